@@ -1,0 +1,1 @@
+"""Benchmarks and compiler reports. They are not part of the package."""

@@ -1,0 +1,47 @@
+"""Builds the C++ kernels. Without a compiler the install goes on without them."""
+
+import importlib.util
+import os
+import pathlib
+
+from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_ext import build_ext
+
+SOURCES = pathlib.Path("sparse_nnx/kernels/cpu/src")
+JAXLIB = pathlib.Path(importlib.util.find_spec("jaxlib").origin).parent
+
+
+class BuildPlainLibrary(build_ext):
+    """The library is loaded by ctypes and uses no Python API, so its name carries no ABI tag."""
+
+    def get_ext_filename(self, name):
+        return os.path.join(*name.split(".")) + ".ffi.so"
+
+    def get_export_symbols(self, extension):
+        return []
+
+
+class AnyPythonWheel(bdist_wheel):
+    """For the same reason, one wheel serves every Python on its platform."""
+
+    def get_tag(self):
+        return "py3", "none", super().get_tag()[2]
+
+
+setup(
+    ext_modules=[
+        Extension(
+            "sparse_nnx.kernels.cpu.kernels",
+            sources=sorted(map(str, SOURCES.glob("*.cc"))),
+            depends=sorted(map(str, [*SOURCES.glob("*.h"), *SOURCES.glob("*.inc")])),
+            language="c++",
+            extra_compile_args=[
+                *("-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-math-errno"),
+                *("-fvisibility=hidden", "-Wno-psabi", "-isystem", str(JAXLIB / "include")),
+            ],
+            optional=True,
+        )
+    ],
+    cmdclass={"build_ext": BuildPlainLibrary, "bdist_wheel": AnyPythonWheel},
+)

@@ -1,0 +1,72 @@
+"""Embedding tables and sparse optimizers for JAX and Flax NNX."""
+
+from sparse_nnx import linen
+from sparse_nnx.autodiff.grad import grad, value_and_grad
+from sparse_nnx.autodiff.in_place import assert_in_place
+from sparse_nnx.checkpoint import restore, save
+from sparse_nnx.core.grad import SparseGrad
+from sparse_nnx.core.hashing import hash_ids
+from sparse_nnx.core.inputs import Bags, RaggedBags
+from sparse_nnx.core.state import OptimizerState
+from sparse_nnx.core.tables import EmbeddingTables
+from sparse_nnx.core.trees import clip_by_global_norm, global_norm, sum_grads
+from sparse_nnx.nn.embed import Embed, EmbedCollection
+from sparse_nnx.nn.optimizer import Optimizer
+from sparse_nnx.optim.adagrad import AdagradMomentumOptimizerSpec, AdagradOptimizerSpec, F2AOptimizerSpec, RowwiseAdagradOptimizerSpec
+from sparse_nnx.optim.adam import AdamOptimizerSpec, LazyAdamMode, SparseAdamConfig
+from sparse_nnx.optim.base import OptimizerSpec, SlotSpec
+from sparse_nnx.optim.custom import CustomOptimizerSpec
+from sparse_nnx.optim.ftrl import FTRLOptimizerSpec
+from sparse_nnx.optim.laprop import LaPropOptimizerSpec
+from sparse_nnx.optim.processor import GradientClipConfig, GradientProcessor
+from sparse_nnx.optim.sgd import SGDOptimizerSpec
+from sparse_nnx.specs.feature import FeatureIdTransformation, FeatureSpec
+from sparse_nnx.specs.initializers import RowIdInitializer
+from sparse_nnx.specs.stacking import auto_stack_tables, prepare_feature_specs_for_training, stack_tables
+from sparse_nnx.specs.table import QuantizationConfig, StackedTableSpec, TableSettingInStack, TableSpec
+
+__all__ = [
+    "AdagradMomentumOptimizerSpec",
+    "AdagradOptimizerSpec",
+    "AdamOptimizerSpec",
+    "Bags",
+    "CustomOptimizerSpec",
+    "Embed",
+    "EmbedCollection",
+    "EmbeddingTables",
+    "F2AOptimizerSpec",
+    "FTRLOptimizerSpec",
+    "FeatureIdTransformation",
+    "FeatureSpec",
+    "GradientClipConfig",
+    "GradientProcessor",
+    "LaPropOptimizerSpec",
+    "LazyAdamMode",
+    "Optimizer",
+    "OptimizerSpec",
+    "OptimizerState",
+    "QuantizationConfig",
+    "RaggedBags",
+    "RowIdInitializer",
+    "RowwiseAdagradOptimizerSpec",
+    "SGDOptimizerSpec",
+    "SlotSpec",
+    "SparseAdamConfig",
+    "SparseGrad",
+    "StackedTableSpec",
+    "TableSettingInStack",
+    "TableSpec",
+    "assert_in_place",
+    "auto_stack_tables",
+    "clip_by_global_norm",
+    "global_norm",
+    "grad",
+    "hash_ids",
+    "linen",
+    "prepare_feature_specs_for_training",
+    "restore",
+    "save",
+    "stack_tables",
+    "sum_grads",
+    "value_and_grad",
+]

@@ -1,0 +1,1 @@
+"""`grad` and `value_and_grad`, which keep the gradients of tables sparse."""

@@ -1,0 +1,97 @@
+"""Stand-ins for table-sized arrays, which the interpreter builds only if something needs them."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad
+
+from sparse_nnx.core.batch import Block, Part, add_blocks, align
+from sparse_nnx.core.grad import densify
+from sparse_nnx.specs.layout import Stack
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Broadcast:
+    """`operand`, with its axes at `dims` of a larger shape. `vmap(cond(...))` makes these."""
+
+    operand: Any
+    dims: tuple[int, ...]
+    aval: Any
+    build: Callable[[], jax.Array]
+
+    @property
+    def repeats_table(self) -> bool:
+        """Whether it is one table, repeated along batch axes."""
+        return self.dims == (self.aval.ndim - 2, self.aval.ndim - 1) and (
+            self.operand.shape == self.aval.shape[-2:]
+        )
+
+    def per_table(self) -> jax.Array | None:
+        """Its value for each table along the batch axes, if it has only one."""
+        batch = self.aval.shape[:-2]
+        if any(dim >= len(batch) for dim in self.dims):
+            return None
+        return jax.lax.broadcast_in_dim(self.operand, batch, self.dims)
+
+
+class Carried(Exception):
+    """What a loop carried in, as a term of a `Sum`. Raised if its value is needed after all."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Sum:
+    """Lines of a stack as a sum of terms. Without any terms, it is zero.
+
+    Attributes:
+      rest: terms that are whole arrays, or `Carried`.
+    """
+
+    aval: Any
+    stack: Stack | None = None
+    parts: tuple[Part, ...] = ()
+    blocks: tuple[Block, ...] = ()
+    rest: tuple[Any, ...] = ()
+
+    @property
+    def is_zero(self) -> bool:
+        return not (self.parts or self.blocks or self.rest)
+
+    def replace(self, **changes: Any) -> "Sum":
+        return dataclasses.replace(self, **changes)
+
+    def __add__(self, other: "Sum") -> "Sum":
+        if self.stack and other.stack and self.stack != other.stack:
+            other = Sum(other.aval, rest=(build(other),))
+        blocks = add_blocks(*self.blocks, *other.blocks)
+        stack = self.stack or other.stack
+        return Sum(self.aval, stack, self.parts + other.parts, blocks, self.rest + other.rest)
+
+    def masked(self, keep: jax.Array) -> "Sum":
+        """Zero and untouched for the tables along the batch axes where `keep` is false."""
+        return self.replace(
+            parts=tuple(Part(part.batch.masked(keep), part.values) for part in self.parts),
+            blocks=tuple(
+                Block(jnp.where(align(keep, b.values), b.values, 0), b.touched & keep, b.table)
+                for b in self.blocks
+            ),
+        )
+
+
+def as_sum(x: Any, aval: Any) -> Sum:
+    return x if isinstance(x, Sum) else Sum(aval, rest=(x,))
+
+
+def build(x: Any) -> Any:
+    """The array that `x` is or stands for."""
+    if isinstance(x, Carried):
+        raise x
+    if isinstance(x, Broadcast):
+        return x.build()
+    if not isinstance(x, Sum):
+        return x
+    first, *others = [*map(build, x.rest)] or [ad.zeros_like_aval(x.aval)]
+    lines = sum(others, first)
+    return lines if x.stack is None else densify(x.stack, lines, x.parts, x.blocks)

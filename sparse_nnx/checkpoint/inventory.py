@@ -1,0 +1,112 @@
+"""Lists what a tree holds, under the names that a checkpoint uses."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from flax import nnx
+
+from sparse_nnx.core.grad import SparseGrad
+from sparse_nnx.core.state import OptimizerState
+from sparse_nnx.core.tables import EmbeddingTables
+from sparse_nnx.nn.embed import UnnamedTableParam
+from sparse_nnx.nn.optimizer import UnnamedTableState
+from sparse_nnx.specs.layout import Stack, Table
+
+WEIGHTS = "weights"
+_SPARSE = EmbeddingTables | OptimizerState | SparseGrad
+Path = tuple[str, ...]
+
+
+def _is_node(x: Any) -> bool:
+    return isinstance(x, nnx.Pytree)
+
+
+def _names(keys: Any) -> Path:
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
+
+
+@dataclasses.dataclass(frozen=True)
+class Item:
+    """A dense leaf, a set of tables or an optimizer state.
+
+    Attributes:
+      path: where it is in the tree.
+      alias: for the table of an unnamed `Embed`, that module's path within its model.
+    """
+
+    path: Path
+    value: Any
+    alias: str | None = None
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether it is saved by table. Tables with batch axes are saved as they are stored."""
+        if isinstance(self.value, EmbeddingTables):
+            return self.value._lines[0].ndim == 2
+        return isinstance(self.value, OptimizerState) and self.value.step.ndim == 0
+
+    @property
+    def kind(self) -> str:
+        return "table" if isinstance(self.value, EmbeddingTables) else "state"
+
+    def tables(self) -> list[tuple[str, int, Stack, Table]]:
+        """Each table's name in a checkpoint, with its stack's index, its stack and its place."""
+        stacks = self.value._layout.stacks
+        return [(self.alias or t.name, i, s, t) for i, s in enumerate(stacks) for t in s.tables]
+
+    def arrays(self, index: int) -> dict[str, Any]:
+        """What it stores for a stack: the weights, or the slots."""
+        return {WEIGHTS: self.value._lines[index]} if self.kind == "table" else self.value._slots[index]
+
+    def dense_leaves(self) -> list[tuple[Path, Any]]:
+        """Its leaves by path, unless it is saved by table. Functions are not data."""
+        leaves = [] if self.is_sparse else jax.tree.leaves_with_path(self.value)
+        return [(self.path + _names(keys), leaf) for keys, leaf in leaves if not callable(leaf)]
+
+
+class Inventory:
+    """The items of a pytree that may hold NNX objects, and a way to put it together again."""
+
+    def __init__(self, tree: Any) -> None:
+        outer, self._outer = jax.tree.flatten_with_path(tree, is_leaf=self._is_outer_leaf)
+        self._is_node = [_is_node(x) for _, x in outer]
+        # Splitting them together keeps what they share shared.
+        self._graphdef, state = nnx.split([x for _, x in outer if _is_node(x)])
+        roots = [_names(keys) for keys, x in outer if _is_node(x)]
+        self._variables = list(nnx.to_flat_state(state))
+        holders = [(roots[p[0]], tuple(map(str, p[1:])), x) for p, x in self._variables]
+        holders += [((), _names(keys), x) for keys, x in outer if not _is_node(x)]
+        self.items: list[Item] = []
+        self._holders = []
+        for root, path, holder in holders:
+            value = holder.get_raw_value() if isinstance(holder, nnx.Variable) else holder
+            leaves, structure = jax.tree.flatten_with_path(value, is_leaf=lambda x: isinstance(x, _SPARSE))
+            self._holders.append((holder, structure))
+            self.items += [Item(root + path + _names(k), x, _alias(holder, path)) for k, x in leaves]
+        for item in self.items:
+            if isinstance(item.value, SparseGrad):
+                raise TypeError(f"A checkpoint can't hold the gradient at {'/'.join(item.path)!r}.")
+
+    @staticmethod
+    def _is_outer_leaf(x: Any) -> bool:
+        return _is_node(x) or isinstance(x, _SPARSE | nnx.Variable)
+
+    def rebuild(self, values: list[Any]) -> Any:
+        """A new tree like the one given, with a value for each item."""
+        remaining, holders = iter(values), []
+        for holder, structure in self._holders:
+            value = structure.unflatten([next(remaining) for _ in range(structure.num_leaves)])
+            holders.append(holder.replace(value) if isinstance(holder, nnx.Variable) else value)
+        paths = [path for path, _ in self._variables]
+        state = nnx.from_flat_state(zip(paths, holders, strict=False))
+        nodes, others = iter(nnx.merge(self._graphdef, state)), iter(holders[len(paths) :])
+        return self._outer.unflatten([next(nodes if node else others) for node in self._is_node])
+
+
+def _alias(holder: Any, path: Path) -> str | None:
+    if isinstance(holder, UnnamedTableState):  # The optimizer keys it by its table's path.
+        path = tuple(path[-1].split("/"))
+    elif not isinstance(holder, UnnamedTableParam):
+        return None
+    return "/".join(path[:-1]) or None

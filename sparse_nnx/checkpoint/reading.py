@@ -1,0 +1,147 @@
+"""Restoring."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from etils import epath
+
+from sparse_nnx.checkpoint import matching, storage
+from sparse_nnx.checkpoint.inventory import WEIGHTS, Inventory, Item, Path
+from sparse_nnx.checkpoint.matching import Record
+from sparse_nnx.core import initialize, logical
+from sparse_nnx.core.state import OptimizerState, counter
+from sparse_nnx.core.tables import EmbeddingTables
+from sparse_nnx.optim.base import SlotSpec
+from sparse_nnx.specs.layout import Stack, Table
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def _place(stack: Stack, table: Table, array: jax.Array, blocks: jax.Array) -> jax.Array:
+    return logical.write_array(stack, table, array, logical.from_blocks(stack, table, blocks))
+
+
+def _read(data: epath.Path, what: str, piece: int, wanted: dict[str, Any]) -> dict[str, Any]:
+    try:
+        arrays = storage.read_piece(data / str(piece), wanted)
+        if not all(hasattr(arrays.get(key), "shape") for key in wanted):
+            raise KeyError("an array is absent")
+    except Exception as error:  # Orbax and TensorStore raise many kinds, the base class included.
+        raise ValueError(
+            f"Can't read {what}: files in {data / str(piece)} are missing, truncated or corrupt "
+            f"({type(error).__name__}: {str(error)[:200]})."
+        ) from error
+    return arrays
+
+
+def _read_blocks(data: epath.Path, record: Record, slot: str, stack: Stack, table: Table) -> Any:
+    saved, what = record["arrays"][slot], f"the {slot} of table {record['name']!r}"
+    shape = (logical.block_rows(stack, table), *saved["shape"][1:])
+    like = jax.ShapeDtypeStruct(shape, saved["dtype"], sharding=stack.sharding)
+    wanted = {saved["key"]: None if stack.sharding is None else like}
+    blocks = _read(data, what, saved["piece"], wanted)[saved["key"]]
+    if stack.sharding is None:
+        blocks = jnp.asarray(blocks[: table.rows])
+    if int(storage.checksum(blocks)) != saved["checksum"]:
+        raise ValueError(f"Can't restore {what}: its data in {data} is corrupt (wrong checksum).")
+    return blocks
+
+
+def _match_tables(records: list[Record], items: list[Item]) -> list[list[Record]]:
+    """For each item, the record of each of its tables."""
+    matches, users = [], {}
+    for item in items:
+        matches.append([])
+        for name, index, stack, table in item.tables() if item.is_sparse else []:
+            record = matching.find_table(records, item, name)
+            matching.check_table(record, stack, table, item.arrays(index))
+            if users.setdefault(id(record), item.path) != item.path:
+                raise ValueError(f"`like` has table {name!r} twice, but the checkpoint only once.")
+            matches[-1].append(record)
+        if len({record.get("step") for record in matches[-1]}) > 1:
+            steps = {record["name"]: record["step"] for record in matches[-1]}
+            raise ValueError(f"These tables were saved at different steps, {steps}, so they can't share a state.")
+    return matches
+
+
+def _restore_tables(data: epath.Path, item: Item, records: list[Record]) -> Any:
+    layout = item.value._layout
+    arrays = [
+        {
+            slot: initialize.constant_array(stack, SlotSpec(0, like.ndim == 1, like.dtype))
+            for slot, like in item.arrays(i).items()
+        }
+        for i, stack in enumerate(layout.stacks)
+    ]
+    for (_, i, stack, table), record in zip(item.tables(), records, strict=True):
+        for slot, array in arrays[i].items():
+            arrays[i][slot] = _place(stack, table, array, _read_blocks(data, record, slot, stack, table))
+    if item.kind == "table":
+        return EmbeddingTables(layout, tuple(each[WEIGHTS] for each in arrays))
+    invalid = sum({tuple(record["path"]): record["invalid_ids"] for record in records}.values())
+    counters = counter(layout, records[0]["step"]), counter(layout, min(invalid, 2**31 - 1))
+    return OptimizerState(layout, item.value._processor, arrays, *counters)
+
+
+def _sharding(like: Any) -> Any:
+    """The sharding of a leaf that spans devices. Others stay free to follow the computation."""
+    sharding = getattr(like, "sharding", None)
+    concrete = isinstance(getattr(sharding, "mesh", None), jax.sharding.Mesh)
+    return sharding if concrete else None
+
+
+def _is_key(like: Any) -> bool:
+    return hasattr(like, "dtype") and jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key)
+
+
+def _restore_dense(data: epath.Path, leaves: list[tuple[Path, Any]], records: list[Record]) -> Any:
+    wanted: dict[int, dict[str, Any]] = {}
+    for (_, like), record in zip(leaves, records, strict=True):
+        if "piece" in record:
+            sharding = None if _is_key(like) else _sharding(like)
+            target = sharding and jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding)
+            wanted.setdefault(record["piece"], {})[record["key"]] = target
+    pieces = {piece: _read(data, "the dense state", piece, keys) for piece, keys in wanted.items()}
+    for (_, like), record in zip(leaves, records, strict=True):
+        if "value" in record:
+            value = record["value"]
+        elif "piece" in record:
+            value = pieces[record["piece"]][record["key"]]
+        else:
+            value = np.zeros(like.shape, like.dtype)
+        if _is_key(like):
+            value = jax.random.wrap_key_data(value, dtype=like.dtype)
+            yield value if _sharding(like) is None else jax.device_put(value, like.sharding)
+        elif isinstance(like, jax.Array | jax.ShapeDtypeStruct):
+            yield value if isinstance(value, jax.Array) else jnp.asarray(value, like.dtype)
+        else:
+            yield value
+
+
+def restore(path: Any, like: Any) -> Any:
+    """A new tree with the structure of `like` and the values saved in directory `path`.
+
+    `like` is left as it is. It may be abstract, as `jax.eval_shape` and `nnx.eval_shape` give, and
+    may be a part of what was saved. Its tables may have any stacking, mesh and backend.
+    """
+    folder, inventory = storage.directory(path), Inventory(like)
+    manifest, items = storage.read_manifest(folder), inventory.items
+    data = folder / manifest["data"]
+    matches = _match_tables(manifest["tables"], items)
+    hints = {
+        tuple(record["path"][: len(record["path"]) - len(item.path)])
+        for item, records in zip(items, matches, strict=True)
+        for record in records
+    }
+    leaves = [leaf for item in items for leaf in item.dense_leaves()]
+    dense = _restore_dense(data, leaves, matching.find_dense(manifest["dense"], leaves, hints))
+    return inventory.rebuild(
+        [
+            _restore_tables(data, item, records)
+            if item.is_sparse
+            else jax.tree.map(lambda x: x if callable(x) else next(dense), item.value)
+            for item, records in zip(items, matches, strict=True)
+        ]
+    )

@@ -1,0 +1,102 @@
+"""Calls the C++ kernels. src/handlers.cc describes their operands."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sparse_nnx.kernels.backend import Backend, Groups, Values
+from sparse_nnx.kernels.cpu.assemble import assemble
+from sparse_nnx.kernels.entries import pad_to, quantization_step
+from sparse_nnx.kernels.program import Program
+from sparse_nnx.kernels.rule import Rule
+from sparse_nnx.optim.base import Arrays
+from sparse_nnx.specs.layout import Packing
+from sparse_nnx.specs.stacking import round_up
+from sparse_nnx.specs.table import QuantizationConfig
+
+
+def _pitch(width: int) -> int:
+    """The columns that the kernels move for a row: whole vectors, or a power of two below one."""
+    return min(Packing(width).stride, round_up(width, 16))
+
+
+def _operands(groups: Groups, values: Values = ()) -> tuple[list[Any], np.ndarray]:
+    """The groups' arrays, and for each group which of the optional ones it has."""
+    operands = [x for g in groups for x in (g.rows, g.gains, g.bags) if x is not None]
+    operands += [pad_to(x, (len(x), _pitch(x.shape[1]))) for x in values]
+    forms = [(g.gains is not None) + 2 * (g.bags is not None) for g in groups]
+    return operands, np.array(forms, np.int32)
+
+
+@dataclasses.dataclass(frozen=True)
+class CpuBackend(Backend):
+    """Each operation is one call, whatever the number of groups."""
+
+    def gather(
+        self,
+        lines: jax.Array,
+        packing: Packing,
+        groups: Groups,
+        quantization: QuantizationConfig | None = None,
+    ) -> list[jax.Array]:
+        operands, forms = _operands(groups)
+        types = [jax.ShapeDtypeStruct((g.count, _pitch(packing.width)), jnp.float32) for g in groups]
+        levels = []
+        if quantization is not None:
+            step = quantization_step(quantization)
+            levels = [quantization.min_value, quantization.max_value, step, 1 / step]
+        pooled = jax.ffi.ffi_call("sparse_nnx_gather", types)(
+            lines,
+            *operands,
+            forms=forms,
+            stride=np.int64(packing.stride),
+            levels=np.array(levels, np.float32),
+        )
+        return [x[:, : packing.width] for x in pooled]
+
+    def merge(self, groups: Groups, values: Values) -> tuple[jax.Array, jax.Array]:
+        operands, forms = _operands(groups, values)
+        count, width = sum(group.rows.size for group in groups), values[0].shape[1]
+        types = [
+            jax.ShapeDtypeStruct((count,), jnp.int32),
+            jax.ShapeDtypeStruct((count, _pitch(width)), jnp.float32),
+        ]
+        rows, sums = jax.ffi.ffi_call("sparse_nnx_merge", types)(*operands, forms=forms)
+        return rows, sums[:, :width]
+
+    def fuses(self, program: Program, rule: Rule, packing: Packing) -> bool:
+        return assemble(program) is not None
+
+    def run(
+        self,
+        arrays: Values,
+        packing: Packing,
+        groups: Groups,
+        values: Values,
+        rule: Rule,
+        program: Program,
+        words: jax.Array,
+    ) -> Arrays:
+        code = assemble(program)
+        assert code is not None
+        operands, forms = _operands(groups, values)
+        call = jax.ffi.ffi_call(
+            "sparse_nnx_update",
+            [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays],
+            input_output_aliases={i + 1: i for i in range(len(arrays))},
+        )
+        updated = call(
+            words,
+            *arrays,
+            *operands,
+            forms=forms,
+            stride=np.int64(packing.stride),
+            width=np.int64(rule.width),
+            code=code.words,
+            outputs=code.outputs,
+            registers=np.int64(code.registers),
+        )
+        return tuple(updated)

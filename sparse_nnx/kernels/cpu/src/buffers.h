@@ -1,0 +1,97 @@
+// Huge pages for tables, and scratch memory that outlives a call.
+#ifndef SPARSE_NNX_BUFFERS_H_
+#define SPARSE_NNX_BUFFERS_H_
+
+#include <algorithm>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <memory>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
+#include "kernels.h"
+
+namespace sparse_nnx {
+
+// With 4 KiB pages nearly every row of a large table misses the TLB. This asks Linux, once for
+// each buffer, to move it to huge pages. The contents stay as they are, and failure is harmless.
+inline void UseHugePages([[maybe_unused]] const void* data, [[maybe_unused]] size_t bytes) {
+#if defined(__linux__)
+  constexpr uintptr_t kHugePage = 2 << 20;
+  constexpr int kCollapse = 25;  // MADV_COLLAPSE, from Linux 6.1; older headers lack the name.
+  constexpr size_t kRemembered = 1024, kCallsBetween = 1024;
+  static const bool enabled = [] {
+    const char* setting = std::getenv("SPARSE_NNX_HUGE_PAGES");
+    return setting == nullptr || std::strcmp(setting, "0") != 0;
+  }();
+  if (!enabled || bytes < 4 * kHugePage) return;
+  // An address can be reused for another buffer, so a known one is asked for again now and then.
+  struct Known {
+    const void* data;
+    size_t bytes;
+    uint64_t calls;
+  };
+  static std::mutex mutex;
+  static std::vector<Known> known;
+  {
+    std::lock_guard<std::mutex> lock(mutex);
+    auto it = std::find_if(known.begin(), known.end(),
+                           [&](const Known& k) { return k.data == data && k.bytes == bytes; });
+    if (it == known.end()) {
+      if (known.size() == kRemembered) known.clear();
+      it = known.insert(known.end(), {data, bytes, 0});
+    }
+    if (it->calls++ % kCallsBetween != 0) return;
+  }
+  const uintptr_t address = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t first = (address + kHugePage - 1) & ~(kHugePage - 1);
+  const uintptr_t last = (address + bytes) & ~(kHugePage - 1);
+  madvise(reinterpret_cast<void*>(first), last - first, kCollapse);
+#endif
+}
+
+// Room for entries, borrowed from a pool so that a training step allocates and faults in nothing.
+class Scratch {
+ public:
+  explicit Scratch(size_t size) {
+    {
+      std::lock_guard<std::mutex> lock(Mutex());
+      if (!Idle().empty()) {
+        buffer_ = std::move(Idle().back());
+        Idle().pop_back();
+      }
+    }
+    if (buffer_.size < size) buffer_ = {std::unique_ptr<Entry[]>(new Entry[size]), size};
+  }
+  ~Scratch() {
+    std::lock_guard<std::mutex> lock(Mutex());
+    Idle().push_back(std::move(buffer_));
+  }
+  Entry* data() const { return buffer_.data.get(); }
+
+ private:
+  struct Buffer {
+    std::unique_ptr<Entry[]> data;
+    size_t size = 0;
+  };
+  static std::mutex& Mutex() {
+    static std::mutex mutex;
+    return mutex;
+  }
+  static std::vector<Buffer>& Idle() {
+    static auto* idle = new std::vector<Buffer>;  // Never destroyed: threads may outlive main.
+    return *idle;
+  }
+
+  Buffer buffer_;
+};
+
+}  // namespace sparse_nnx
+
+#endif  // SPARSE_NNX_BUFFERS_H_

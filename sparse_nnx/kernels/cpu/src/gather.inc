@@ -1,0 +1,54 @@
+// The pooled gather.
+
+inline void Quantize(const float* levels, const float* from, float* to, int count) {
+  const float low = levels[0], high = levels[1], step = levels[2], inverse = levels[3];
+  for (int i = 0; i < count; ++i) {
+    const float x = from[i] < low ? low : from[i] > high ? high : from[i];
+    to[i] = low + step * std::floor((x - low) * inverse + 0.5f);
+  }
+}
+
+template <int N, bool Whole>
+struct GatherKernel {
+  static bool Run(const GatherJob& shared_job, const Group& shared_group, int64_t first, int64_t last) {
+    const GatherJob job = shared_job;  // Local copies, which no store can alias.
+    const Group group = shared_group;
+    const int64_t pitch = Whole ? N : job.pitch, ahead = Distance(pitch, 64);
+    const int64_t stop = StartOf(group, last);
+    const uint32_t rows = static_cast<uint32_t>(job.rows);
+    int64_t begin = StartOf(group, first);
+    bool valid = true;
+    for (int64_t bag = first; bag < last; ++bag) {
+      int64_t end = begin + group.length;
+      if (group.bags != nullptr) {
+        while (end < stop && group.bags[end] == bag) ++end;
+      }
+      for (int64_t column = 0; column < pitch; column += N) {
+        Columns<N> sum;
+        for (int64_t e = begin; e < end; ++e) {
+          if (e + ahead < stop && static_cast<uint32_t>(group.rows[e + ahead]) < rows) {
+            Prefetch(job.table + group.rows[e + ahead] * job.stride + column, N);
+          }
+          if (static_cast<uint32_t>(group.rows[e]) >= rows) {
+            valid &= group.rows[e] == -1;
+            continue;
+          }
+          const float* source = job.table + group.rows[e] * job.stride + column;
+          float rounded[N];
+          if (__builtin_expect(job.levels != nullptr, 0)) {
+            Quantize(job.levels, source, rounded, N);
+            source = rounded;
+          }
+          sum.Add(group.gains != nullptr ? group.gains[e] : 1.0f, source);
+        }
+        sum.Write(group.values + bag * pitch + column);
+      }
+      begin = end;
+    }
+    return valid;
+  }
+};
+
+bool Gather(const GatherJob& job, const Group& group, int64_t first, int64_t last) {
+  return ForPitch<GatherKernel>(job.pitch, job, group, first, last);
+}

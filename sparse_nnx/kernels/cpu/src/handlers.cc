@@ -1,0 +1,257 @@
+// The XLA FFI entry points. They check every operand, then split the work over threads.
+//
+// Each takes groups of bags: per group its rows, then its gains if bit 0 of its `forms` entry is
+// set, then its bags if bit 1 is. Updates and merges take one gradient per group after them all.
+#include <atomic>
+#include <cstdint>
+#include <cstring>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "kernels.h"
+#include "buffers.h"
+#include "sort.h"
+#include "team.h"
+#include "xla/ffi/api/ffi.h"
+
+#pragma GCC visibility push(default)
+extern "C" {
+XLA_FFI_Error* SparseNnxGather(XLA_FFI_CallFrame*);
+XLA_FFI_Error* SparseNnxUpdate(XLA_FFI_CallFrame*);
+XLA_FFI_Error* SparseNnxMerge(XLA_FFI_CallFrame*);
+int SparseNnxInterface();
+const char* SparseNnxOpcodes();
+}
+#pragma GCC visibility pop
+
+namespace sparse_nnx {
+namespace {
+
+namespace ffi = xla::ffi;
+using Ints = ffi::Span<const int32_t>;
+
+constexpr int kInterface = 1;               // Raise it, here and in library.py, with any change.
+constexpr int64_t kWorkPerThread = 1 << 16;  // Floats moved that make one more thread worthwhile.
+
+void Require(bool holds, const char* problem) {
+  if (!holds) throw std::invalid_argument(problem);
+}
+
+template <typename Body>
+ffi::Error Guarded(Body body) {
+  try {
+    body();
+    return ffi::Error::Success();
+  } catch (const std::exception& error) {
+    return ffi::Error::InvalidArgument(std::string("sparse_nnx: ") + error.what());
+  }
+}
+
+ffi::AnyBuffer Argument(ffi::RemainingArgs& args, size_t index) {
+  auto buffer = args.get<ffi::AnyBuffer>(index);
+  Require(buffer.has_value(), "an operand is missing");
+  return *buffer;
+}
+
+ffi::AnyBuffer Result(ffi::RemainingRets& results, size_t index) {
+  auto buffer = results.get<ffi::AnyBuffer>(index);
+  Require(buffer.has_value(), "a result is missing");
+  return **buffer;
+}
+
+template <typename T>
+T* Data(const ffi::AnyBuffer& buffer, ffi::DataType type, int64_t size) {
+  Require(buffer.element_type() == type, "an operand has the wrong type");
+  Require(static_cast<int64_t>(buffer.element_count()) == size, "an operand has the wrong size");
+  return static_cast<T*>(buffer.untyped_data());
+}
+
+// Reads the groups from args[next...]; `values(i)` is group i's [count, pitch] array.
+template <typename Values>
+std::vector<Group> ReadGroups(ffi::RemainingArgs& args, size_t next, Ints forms, Values values,
+                              int64_t* pitch) {
+  Require(forms.size() > 0, "there are no ids");
+  std::vector<Group> groups(forms.size());
+  for (size_t i = 0; i < forms.size(); ++i) {
+    Group& group = groups[i];
+    const ffi::AnyBuffer rows = Argument(args, next++), dense = values(i);
+    Require(dense.dimensions().size() == 2, "values must have two axes");
+    if (i == 0) *pitch = dense.dimensions()[1];
+    group.count = dense.dimensions()[0];
+    group.size = rows.element_count();
+    group.rows = Data<int32_t>(rows, ffi::S32, group.size);
+    group.values = Data<float>(dense, ffi::F32, group.count * *pitch);
+    if (forms[i] & 1) group.gains = Data<float>(Argument(args, next++), ffi::F32, group.size);
+    if (forms[i] & 2) {
+      group.bags = Data<int32_t>(Argument(args, next++), ffi::S32, group.size);
+      const int32_t* end = group.bags + group.size;
+      Require(std::is_sorted(group.bags, end), "bags must not decrease");
+      Require(group.size == 0 || (*group.bags >= 0 && end[-1] < group.count), "a bag is out of range");
+    } else {
+      group.length = group.count > 0 ? group.size / group.count : 0;
+      Require(group.length * group.count == group.size, "ids and values differ in batch size");
+    }
+  }
+  Require(*pitch > 0 && (*pitch % 16 == 0 || 16 % *pitch == 0), "the row pitch is unsupported");
+  Require(TotalSize(groups) <= INT32_MAX, "a step has more ids than int32 can count");
+  return groups;
+}
+
+std::vector<Group> ReadGradients(ffi::RemainingArgs& args, size_t next, Ints forms, int64_t* pitch) {
+  auto values = [&](size_t i) { return Argument(args, args.size() - forms.size() + i); };
+  return ReadGroups(args, next, forms, values, pitch);
+}
+
+int64_t UsefulThreads(const std::vector<Group>& groups, int64_t pitch) {
+  return TotalSize(groups) * std::max<int64_t>(pitch, 16) / kWorkPerThread;
+}
+
+int64_t RowsOf(const ffi::AnyBuffer& table, int64_t stride, int64_t pitch) {
+  Require(table.element_type() == ffi::F32, "the table must be float32");
+  Require(pitch <= stride, "rows are wider than the table's");
+  return std::min<int64_t>(table.element_count() / stride, INT32_MAX);
+}
+
+ffi::Error Gather(ffi::ThreadPool pool, ffi::AnyBuffer table, ffi::RemainingArgs args,
+                  ffi::RemainingRets results, Ints forms, int64_t stride,
+                  ffi::Span<const float> levels) {
+  return Guarded([&] {
+    int64_t pitch = 0;
+    const auto groups = ReadGroups(args, 0, forms, [&](size_t i) { return Result(results, i); }, &pitch);
+    Require(levels.size() == 0 || levels.size() == 4, "a quantizer has four numbers");
+    const GatherJob job{static_cast<const float*>(table.untyped_data()), RowsOf(table, stride, pitch),
+                        stride, pitch, levels.size() ? levels.begin() : nullptr};
+    Team team(pool, UsefulThreads(groups, pitch));
+    UseHugePages(job.table, table.size_bytes());
+    const auto slices = Slices(groups, std::clamp<int64_t>(TotalSize(groups) / 16, 256, 4096));
+    std::atomic<bool> valid{true};
+    team.Run(slices.size(), [&](int64_t i) {
+      if (!BestKernels().gather(job, *slices[i].group, slices[i].first, slices[i].last)) valid = false;
+    });
+    Require(valid, "a row is outside the table");
+  });
+}
+
+void ReadProgram(Ints code, Ints outputs, UpdateJob& job) {
+  constexpr size_t kWords = sizeof(Instruction) / sizeof(int32_t);
+  const int64_t arrays = job.arrays.size(), scalars = job.scalars.size();
+  Require(code.size() % kWords == 0 && outputs.size() == job.arrays.size() &&
+              job.registers > arrays && job.registers <= INT16_MAX,
+          "the rule is malformed");
+  auto is_register = [&](int32_t r) { return r >= 0 && r < job.registers; };
+  for (size_t i = 0; i < code.size(); i += kWords) {
+    const Instruction in{Op{code[i]}, code[i + 1], code[i + 2], {code[i + 3], code[i + 4], code[i + 5]}};
+    Require(in.op >= Op::copy && in.op < Op::kCount && is_register(in.result), "the rule is malformed");
+    const bool reshapes = in.op >= Op::spread && in.op <= Op::reduce_min_f;
+    for (int32_t r : in.operands) {
+      Require(is_register(r) || (!reshapes && r < 0 && r >= -scalars), "the rule is malformed");
+    }
+    job.code.push_back(in);
+  }
+  job.outputs.assign(outputs.begin(), outputs.end());
+  Require(std::all_of(outputs.begin(), outputs.end(), is_register), "the rule is malformed");
+}
+
+// Operands: the rule's scalars, the table and its slots (aliased to the results), the groups.
+ffi::Error Update(ffi::ThreadPool pool, ffi::Buffer<ffi::S32> scalars, ffi::RemainingArgs args,
+                  ffi::RemainingRets results, Ints forms, int64_t stride, int64_t width, Ints code,
+                  Ints outputs, int64_t registers) {
+  return Guarded([&] {
+    UpdateJob job{{}, {}, {}, {}, registers, stride, width, 0};
+    job.scalars.assign(scalars.typed_data(), scalars.typed_data() + scalars.element_count());
+    const auto groups = ReadGradients(args, results.size(), forms, &job.pitch);
+    const int64_t rows = RowsOf(Result(results, 0), stride, job.pitch);
+    Require(width > 0 && width <= job.pitch, "the rule is wider than its gradients");
+    for (size_t i = 0; i < results.size(); ++i) {
+      const ffi::AnyBuffer array = Result(results, i);
+      const bool per_row = array.dimensions().size() == 1;
+      Require(array.untyped_data() == Argument(args, i).untyped_data(), "an array is not aliased");
+      Require(static_cast<int64_t>(array.size_bytes()) >= 4 * rows * (per_row ? 1 : stride),
+              "a slot is smaller than its table");
+      job.arrays.push_back({static_cast<float*>(array.untyped_data()), per_row});
+      UseHugePages(array.untyped_data(), array.size_bytes());
+    }
+    ReadProgram(code, outputs, job);
+    Team team(pool, UsefulThreads(groups, 2 * job.pitch));
+    Sorter sorter(groups);
+    Require(sorter.Partition(team, rows, job.pitch), "a row is outside the table");
+    team.Run(sorter.ranges(), [&](int64_t range) {
+      BestKernels().update(job, sorter.Sort(range), sorter.size(range));
+    });
+  });
+}
+
+// Results: the distinct rows followed by -1s, and their sums followed by zeros.
+ffi::Error Merge(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results, Ints forms) {
+  return Guarded([&] {
+    int64_t pitch = 0, rows = 1;
+    const auto groups = ReadGradients(args, 0, forms, &pitch);
+    const int64_t size = TotalSize(groups);
+    int32_t* unique = Data<int32_t>(Result(results, 0), ffi::S32, size);
+    float* sums = Data<float>(Result(results, 1), ffi::F32, size * pitch);
+    for (const Group& group : groups) {
+      for (int64_t e = 0; e < group.size; ++e) rows = std::max(rows, group.rows[e] + int64_t{1});
+    }
+    Team team(pool, UsefulThreads(groups, pitch));
+    Sorter sorter(groups);
+    Require(sorter.Partition(team, rows, pitch), "a row is negative");
+    std::vector<const Entry*> sorted(sorter.ranges());
+    std::vector<int64_t> starts(sorter.ranges() + 1);
+    team.Run(sorter.ranges(), [&](int64_t range) {
+      const Entry* entries = sorted[range] = sorter.Sort(range);
+      int64_t distinct = 0;
+      for (int64_t i = 0; i < sorter.size(range); ++i) {
+        distinct += i == 0 || entries[i].row != entries[i - 1].row;
+      }
+      starts[range + 1] = distinct;
+    });
+    for (int64_t range = 0; range < sorter.ranges(); ++range) starts[range + 1] += starts[range];
+    team.Run(sorter.ranges(), [&](int64_t range) {
+      BestKernels().merge(sorted[range], sorter.size(range), pitch, unique + starts[range],
+                          sums + starts[range] * pitch);
+    });
+    std::fill(unique + starts.back(), unique + size, -1);
+    std::fill(sums + starts.back() * pitch, sums + size * pitch, 0.0f);
+  });
+}
+
+}  // namespace
+}  // namespace sparse_nnx
+
+namespace ffi = xla::ffi;
+using sparse_nnx::Ints;
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(SparseNnxGather, sparse_nnx::Gather,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .RemainingArgs()
+                                  .RemainingRets()
+                                  .Attr<Ints>("forms")
+                                  .Attr<int64_t>("stride")
+                                  .Attr<ffi::Span<const float>>("levels"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(SparseNnxUpdate, sparse_nnx::Update,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Arg<ffi::Buffer<ffi::S32>>()
+                                  .RemainingArgs()
+                                  .RemainingRets()
+                                  .Attr<Ints>("forms")
+                                  .Attr<int64_t>("stride")
+                                  .Attr<int64_t>("width")
+                                  .Attr<Ints>("code")
+                                  .Attr<Ints>("outputs")
+                                  .Attr<int64_t>("registers"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    SparseNnxMerge, sparse_nnx::Merge,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attr<Ints>("forms"));
+
+int SparseNnxInterface() { return sparse_nnx::kInterface; }
+
+const char* SparseNnxOpcodes() {
+#define SPARSE_NNX_NAME(name) #name " "
+  return SPARSE_NNX_OPCODES(SPARSE_NNX_NAME);
+}

@@ -1,0 +1,82 @@
+// What the handlers hand to the vector code.
+#ifndef SPARSE_NNX_KERNELS_H_
+#define SPARSE_NNX_KERNELS_H_
+
+#include <cstdint>
+#include <vector>
+
+namespace sparse_nnx {
+
+// One feature's bags. A row of -1 is padding.
+struct Group {
+  const int32_t* rows;
+  const float* gains;   // Null for ones.
+  const int32_t* bags;  // Each entry's bag, or null if all bags have `length` entries.
+  float* values;        // [count, pitch]: a gather's result, or the bags' gradients.
+  int64_t size, count, length;
+};
+
+// One term of a row's gradient.
+struct Entry {
+  uint32_t row;
+  float gain;
+  const float* source;
+};
+
+struct GatherJob {
+  const float* table;
+  int64_t rows, stride, pitch;
+  const float* levels;  // Null, or the quantizer's low, high, step and 1 / step.
+};
+
+// The table or a slot. Integer slots travel as the bits of floats.
+struct Array {
+  float* data;
+  bool per_row;
+};
+
+#define SPARSE_NNX_OPCODES(X)                                                                     \
+  X(copy) X(spread) X(reduce_sum_f) X(reduce_max_f) X(reduce_min_f)                               \
+  X(add_f) X(sub_f) X(mul_f) X(div_f) X(max_f) X(min_f) X(neg_f) X(abs_f) X(sign_f) X(sqrt_f)     \
+  X(rsqrt_f) X(exp_f) X(log_f) X(log1p_f) X(expm1_f) X(tanh_f) X(logistic_f) X(pow_f) X(floor_f)  \
+  X(ceil_f) X(is_finite_f) X(lt_f) X(le_f) X(gt_f) X(ge_f) X(eq_f) X(ne_f)                        \
+  X(add_i) X(sub_i) X(mul_i) X(max_i) X(min_i) X(lt_i) X(le_i) X(gt_i) X(ge_i) X(eq_i) X(ne_i)    \
+  X(and_bits) X(or_bits) X(xor_bits) X(not_bits) X(select_n_bits)                                 \
+  X(convert_if) X(convert_bf) X(convert_bi) X(add_product) X(sub_product) X(zero_if_equal)
+
+enum class Op : int32_t {
+#define SPARSE_NNX_ENUM(name) name,
+  SPARSE_NNX_OPCODES(SPARSE_NNX_ENUM) kCount
+#undef SPARSE_NNX_ENUM
+};
+
+// See `Code` in assemble.py.
+struct Instruction {
+  Op op;
+  int32_t kind, result, operands[3];
+};
+constexpr int32_t kPerRow = 1;
+
+struct UpdateJob {
+  std::vector<Array> arrays;
+  std::vector<Instruction> code;
+  std::vector<int32_t> outputs, scalars;
+  int64_t registers, stride, width, pitch;
+};
+
+// One build of the vector code.
+struct Kernels {
+  // Pools bags [first, last) of a group. False if a row is outside the table.
+  bool (*gather)(const GatherJob&, const Group&, int64_t first, int64_t last);
+  // Runs the rule on the rows of sorted entries.
+  void (*update)(const UpdateJob&, const Entry* entries, int64_t size);
+  // Writes the distinct rows of sorted entries, and the sum of each.
+  void (*merge)(const Entry* entries, int64_t size, int64_t pitch, int32_t* rows, float* sums);
+};
+
+// The widest build that this processor can run.
+const Kernels& BestKernels();
+
+}  // namespace sparse_nnx
+
+#endif  // SPARSE_NNX_KERNELS_H_

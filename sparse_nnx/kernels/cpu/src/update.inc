@@ -1,0 +1,96 @@
+// The fused update and the merge, over entries that are sorted by row.
+
+constexpr int64_t kBlockFloats = 512, kBlockRows = 64;
+
+// Writes the summed gradient of the row at `first`, and returns the next row's first entry.
+template <int N>
+SPARSE_NNX_INLINE const Entry* SumRow(const Entry* first, const Entry* end, int64_t pitch, float* out) {
+  const int64_t ahead = Distance(pitch, 32);
+  const uint32_t row = first->row;
+  const Entry* e = first;
+  for (int64_t column = 0; column < pitch; column += N) {
+    Columns<N> sum;
+    e = first;
+    do {
+      if (ahead < end - e) Prefetch(e[ahead].source + column, N);
+      sum.Add(e->gain, e->source + column);
+    } while (++e < end && e->row == row);
+    sum.Write(out + column);
+  }
+  return e;
+}
+
+template <int N, bool Whole>
+struct UpdateKernel {
+  static SPARSE_NNX_INLINE void CopyRow(const float* from, float* to, int64_t pitch) {
+    for (int64_t column = 0; column < pitch; column += N) Columns<N>::Copy(from + column, to + column);
+  }
+
+  static void Run(const UpdateJob& job, const Entry* entries, int64_t size) {
+    const int64_t pitch = Whole ? N : job.pitch, stride = job.stride, width = job.width;
+    const int64_t block = std::clamp<int64_t>(kBlockFloats / pitch, 1, kBlockRows);
+    const int64_t count = job.arrays.size();
+    const Array* const arrays = job.arrays.data();
+    const Machine machine(job, block);
+
+    static thread_local std::vector<uint32_t> distinct;
+    if (static_cast<int64_t>(distinct.size()) <= size) distinct.resize(size + 1);
+    uint32_t* const rows = distinct.data();
+    int64_t total = 0;
+    for (int64_t i = 0; i < size; ++i) {
+      rows[total] = entries[i].row;
+      total += i + 1 == size || entries[i].row != entries[i + 1].row;
+    }
+
+    const int64_t ahead = Distance(pitch * count, 96);
+    const Entry *next = entries, *const end = entries + size;
+    for (int64_t first = 0; first < total; first += block) {
+      const int64_t n = std::min(block, total - first);
+      for (int64_t r = 0; r < n; ++r) {
+        const int64_t row = rows[first + r], coming = rows[std::min(first + r + ahead, total - 1)];
+        for (int64_t a = 0; a < count; ++a) {
+          const float* data = arrays[a].data;
+          if (arrays[a].per_row) {
+            Prefetch(data + coming, 1);
+            std::memcpy(machine.Register(1 + a) + r, data + row, 4);
+          } else {
+            Prefetch(data + coming * stride, pitch);
+            CopyRow(data + row * stride, machine.Register(1 + a) + r * pitch, pitch);
+          }
+        }
+        next = SumRow<N>(next, end, pitch, machine.Register(0) + r * pitch);
+      }
+      machine.Run(n);
+      for (int64_t a = 0; a < count; ++a) {
+        const float* from = machine.Register(job.outputs[a]);
+        float* data = arrays[a].data;
+        const uint32_t* row = rows + first;
+        if (arrays[a].per_row) {
+          for (int64_t r = 0; r < n; ++r) std::memcpy(data + row[r], from + r, 4);
+        } else if (width == pitch) {
+          for (int64_t r = 0; r < n; ++r) CopyRow(from + r * pitch, data + row[r] * stride, pitch);
+        } else {
+          for (int64_t r = 0; r < n; ++r) std::memcpy(data + row[r] * stride, from + r * pitch, 4 * width);
+        }
+      }
+    }
+  }
+};
+
+template <int N, bool Whole>
+struct MergeKernel {
+  static void Run(const Entry* entries, int64_t size, int64_t pitch, int32_t* rows, float* sums) {
+    for (const Entry *next = entries, *end = entries + size; next < end; sums += pitch) {
+      *rows++ = static_cast<int32_t>(next->row);
+      next = SumRow<N>(next, end, Whole ? N : pitch, sums);
+    }
+  }
+};
+
+void Update(const UpdateJob& job, const Entry* entries, int64_t size) {
+  ForPitch<UpdateKernel>(job.pitch, job, entries, size);
+}
+
+void Merge(const Entry* entries, int64_t size, int64_t pitch, int32_t* rows, float* sums) {
+  ForPitch<MergeKernel>(pitch, entries, size, pitch, rows, sums);
+}

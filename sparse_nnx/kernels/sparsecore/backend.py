@@ -1,0 +1,125 @@
+"""Prepares work for the SparseCore bodies, on the storage that every backend uses."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from sparse_nnx.kernels.backend import Backend, Groups, Values
+from sparse_nnx.kernels.entries import (
+    Entries,
+    distinct_rows,
+    in_units,
+    join,
+    pad_to,
+    sort_by_row,
+    split,
+    within_units,
+)
+from sparse_nnx.kernels.program import Program
+from sparse_nnx.kernels.rule import Rule
+from sparse_nnx.kernels.sparsecore.bodies import RECORD, Scratch, Work, gather_body, update_body
+from sparse_nnx.kernels.sparsecore.launch import Launcher, OnChip
+from sparse_nnx.kernels.xla import pool
+from sparse_nnx.optim.base import Arrays
+from sparse_nnx.specs.layout import Packing
+from sparse_nnx.specs.stacking import round_up
+from sparse_nnx.specs.table import QuantizationConfig
+
+_UNIT = Packing(RECORD)  # Narrower rows move in units of this width, and XLA picks them out.
+_LOWERED = set(
+    "spread add sub mul div max min neg abs sign sqrt rsqrt exp log tanh lt le gt ge eq ne and or "
+    "select_n".split()
+)
+
+
+def _cost(entries: int, stride: int, arrays: int) -> pl.CostEstimate:
+    moved = 4 * entries * (stride * (1 + 2 * arrays) + 3)
+    return pl.CostEstimate(flops=2 * entries * stride, transcendentals=0, bytes_accessed=moved)
+
+
+@dataclasses.dataclass(frozen=True)
+class SparseCoreBackend(Backend):
+    """Rules that are elementwise and lower on the subcores are fused; others run in XLA."""
+
+    launcher: Launcher
+
+    @classmethod
+    def for_current_chip(cls) -> "SparseCoreBackend":
+        chip = pltpu.get_tpu_info().sparse_core if pltpu.is_tpu_device() else None
+        if chip is None:
+            raise ValueError(
+                "backend='sparsecore' needs a TPU v5p, v6e or TPU7x; use backend='tpu' on others. "
+                "To compile ahead of time, name the chip with jax.sharding.use_abstract_mesh."
+            )
+        return cls(OnChip(chip.num_cores * chip.num_subcores, chip.num_lanes, chip.vmem_capacity_bytes))
+
+    def _chunk(self, stride: int, buffers: int) -> int:
+        """The most rows, a power of two up to one indirect DMA's 128, that fill half the memory."""
+        fitting = self.launcher.memory // 2 // (4 * stride * buffers)
+        if fitting < RECORD // 2:
+            raise ValueError(f"Rows of {stride} columns are too wide for a SparseCore. Use backend='tpu'.")
+        return min(128, max(RECORD, 1 << (fitting.bit_length() - 1)))
+
+    def gather(
+        self,
+        lines: jax.Array,
+        packing: Packing,
+        groups: Groups,
+        quantization: QuantizationConfig | None = None,
+    ) -> list[jax.Array]:
+        entries, stride = join(groups), packing.stride
+        if stride < RECORD:
+            units = Entries.single(entries.rows // (RECORD // stride))
+            (found,) = self.gather(lines, _UNIT, [units], quantization)
+            return split(pool(within_units(found, packing, entries.rows), entries), groups)
+        size, table = self._chunk(stride, 2), lines.reshape(-1, stride)
+        work = Work.of(size, entries.count, entries.rows, entries.bag_of_entry(), entries.gains, table)
+        (pooled,) = self.launcher(
+            functools.partial(gather_body, quantization),
+            work,
+            [jnp.zeros((round_up(entries.count, size), stride), jnp.float32)],
+            Scratch.shapes(size, stride),
+            name="sparse_nnx_sparsecore_gather",
+            cost_estimate=_cost(len(entries.rows), stride, 0),
+        )
+        return split(pooled[:, : packing.width], groups)
+
+    def put(self, lines: jax.Array, packing: Packing, rows: jax.Array, new: jax.Array) -> jax.Array:
+        if packing.stride < RECORD:
+            rows, new = in_units(packing, RECORD, rows, new, lambda units: self.take(lines, _UNIT, units))
+            packing = _UNIT
+        return super().put(lines, packing, rows, new)
+
+    def fuses(self, program: Program, rule: Rule, packing: Packing) -> bool:
+        per_row = any(form.per_row for form in rule.forms)
+        return packing.stride >= RECORD and not per_row and program.vector_ops <= _LOWERED
+
+    def run(
+        self,
+        arrays: Values,
+        packing: Packing,
+        groups: Groups,
+        values: Values,
+        rule: Rule,
+        program: Program,
+        words: jax.Array,
+    ) -> Arrays:
+        rows, bags, gains = sort_by_row(join(groups))
+        distinct, number = distinct_rows(rows)
+        stride, count = packing.stride, len(rows)
+        size, grads = self._chunk(stride, 2 + len(arrays)), jnp.concatenate(values)
+        grads = pad_to(grads, (len(grads), stride))
+        work = Work.of(size, count, jnp.where(rows < 0, -1, bags), jnp.where(rows < 0, round_up(count, size), number), gains, grads)
+        updated = self.launcher(
+            functools.partial(update_body, program, rule.width),
+            [pad_to(distinct, (round_up(count, size),), -1), jnp.repeat(words, RECORD), *work],
+            [array.reshape(-1, stride) for array in arrays],
+            Scratch.shapes(size, stride, len(arrays), len(words) * RECORD),
+            name=f"sparse_nnx_sparsecore_update_{rule.name}",
+            cost_estimate=_cost(count, stride, len(arrays)),
+        )
+        return tuple(new.reshape(old.shape) for new, old in zip(updated, arrays, strict=True))

@@ -1,0 +1,184 @@
+"""Prepares entries for the TensorCore kernels, sizes their blocks and launches them."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from sparse_nnx.kernels.backend import Backend, Groups, Values, put_scalars, take_scalars
+from sparse_nnx.kernels.entries import join, pack, sort_by_row, split, unpack
+from sparse_nnx.kernels.program import Program
+from sparse_nnx.kernels.rule import Rule
+from sparse_nnx.kernels.tpu.gather import gather_kernel
+from sparse_nnx.kernels.tpu.stream import Buffers, Plan, in_blocks
+from sparse_nnx.kernels.tpu.update import UpdateBuffers, scalar_places, update_kernel
+from sparse_nnx.optim.base import Arrays
+from sparse_nnx.specs.layout import LANES, Packing
+from sparse_nnx.specs.table import QuantizationConfig
+
+_MIB = 2**20
+_BLOCKS_TO_OVERLAP = 8
+
+
+def result_type(shape: Any, dtype: Any = jnp.float32) -> jax.ShapeDtypeStruct:
+    """The type of a kernel's result, complete enough for use inside `shard_map`."""
+    return jax.ShapeDtypeStruct(shape, dtype, manual_axis_type=jax.sharding.ManualAxisType())
+
+
+@dataclasses.dataclass(frozen=True)
+class TpuBackend(Backend):
+    """The defaults suit the chip with the least memory.
+
+    Attributes:
+      interpret: `True` or `InterpretParams` runs the kernels on the host.
+      block: fixes the entries in a block, instead of sizing it by memory.
+    """
+
+    vmem_bytes: int = 16 * _MIB
+    smem_bytes: int = _MIB
+    unroll: int = 16
+    interpret: Any = False
+    block: int | None = None
+
+    @classmethod
+    def for_current_chip(cls) -> "TpuBackend":
+        if not pltpu.is_tpu_device():  # Compiling ahead of time, without a mesh to name the chip.
+            return cls()
+        chip = pltpu.get_tpu_info()
+        # XLA keeps its own operands in VMEM too, so the kernels claim a quarter.
+        return cls(chip.vmem_capacity_bytes // 4, chip.smem_capacity_bytes)
+
+    @classmethod
+    def on_host(cls) -> "TpuBackend":
+        return cls(unroll=1, interpret=True)
+
+    def _plan(self, entries: int, buffers: int, **fields: Any) -> Plan:
+        """The largest block that fits half the memory, and still leaves blocks to overlap."""
+        plan = Plan(block=0, unroll=self.unroll, **fields)
+        lines = 2 * (2 + plan.tags + plan.marks + buffers)
+        by_vmem = self.vmem_bytes // 2 // (4 * lines * plan.packing.line_width)
+        by_smem = self.smem_bytes // 2 // (4 * (3 * plan.fields + 2))
+        if by_vmem < LANES // 2:
+            raise ValueError(
+                f"Rows of {plan.packing.width} columns are too wide for this TPU's vector memory. "
+                "Split the table by columns, or pass backend='xla'."
+            )
+        block = max(LANES, min(by_vmem, by_smem, entries // _BLOCKS_TO_OVERLAP))
+        return dataclasses.replace(plan, block=self.block or 1 << (block.bit_length() - 1))
+
+    def _launch(
+        self,
+        kernel: Any,
+        name: str,
+        scalars: Values,
+        inputs: Values,
+        aliased: Values,
+        extra: Any,
+        scratch: Any,
+        cost: pl.CostEstimate,
+    ) -> list[jax.Array]:
+        """Runs a kernel once. `aliased` are updated in place, and `extra` are further results."""
+        in_hbm = pl.BlockSpec(memory_space=pl.ANY)
+        results = [*(result_type(x.shape) for x in aliased), *extra]
+        first = len(scalars) + len(inputs)
+        with jax.enable_x64(False):  # Mosaic has no 64-bit types.
+            return pl.pallas_call(
+                kernel,
+                name=name,
+                out_shape=results,
+                in_specs=[pl.BlockSpec(memory_space=pltpu.SMEM)] * len(scalars)
+                + [in_hbm] * (len(inputs) + len(aliased)),
+                out_specs=[in_hbm] * len(results),
+                scratch_shapes=scratch,
+                input_output_aliases={first + i: i for i in range(len(aliased))},
+                # Every row was checked against its table before it became an entry.
+                compiler_params=pltpu.CompilerParams(
+                    disable_bounds_checks=True, vmem_limit_bytes=self.vmem_bytes
+                ),
+                cost_estimate=cost,
+                interpret=self.interpret,
+            )(*scalars, *inputs, *aliased)
+
+    def gather(
+        self,
+        lines: jax.Array,
+        packing: Packing,
+        groups: Groups,
+        quantization: QuantizationConfig | None = None,
+    ) -> list[jax.Array]:
+        entries = join(groups)
+        size, gains = len(entries.rows), [] if entries.gains is None else [entries.gains]
+        plan = self._plan(
+            size, 0, packing=packing, weighted=bool(gains), gaps=True, quantization=quantization
+        )
+        counts, blocks = in_blocks(plan, entries.rows, entries.bag_of_entry(), *gains)
+        zeros = jnp.zeros(packing.shape(entries.count), jnp.float32)
+        (pooled,) = self._launch(
+            functools.partial(gather_kernel, plan),
+            "sparse_nnx_gather",
+            [counts],
+            [blocks, lines],
+            [zeros],
+            [],
+            [Buffers.shapes(plan), pltpu.SemaphoreType.DMA((2,))],
+            pl.CostEstimate(
+                flops=2 * size * packing.line_width,
+                transcendentals=0,
+                bytes_accessed=4 * (size * packing.line_width + blocks.size + zeros.size),
+            ),
+        )
+        return split(unpack(pooled, packing), groups)
+
+    def fuses(self, program: Program, rule: Rule, packing: Packing) -> bool:
+        return True
+
+    def run(
+        self,
+        arrays: Values,
+        packing: Packing,
+        groups: Groups,
+        values: Values,
+        rule: Rule,
+        program: Program,
+        words: jax.Array,
+    ) -> Arrays:
+        rows, bags, gains = sort_by_row(join(groups))
+        lines, slots = ([x for x in arrays if x.ndim == rank] for rank in (2, 1))
+        plan = self._plan(
+            len(rows),
+            len(lines),
+            packing=packing,
+            weighted=gains is not None,
+            tags=len(slots),
+            marks=packing.rows_per_line > 1,
+        )
+        fields = [rows, *([] if gains is None else [gains]), *(take_scalars(x, rows) for x in slots)]
+        counts, blocks = in_blocks(plan, jnp.where(rows < 0, -1, bags), *fields)
+        elements = len(rows) * packing.line_width
+        results = self._launch(
+            functools.partial(update_kernel, plan, rule, program),
+            f"sparse_nnx_update_{rule.name}",
+            [counts, words],
+            [blocks, pack(jnp.concatenate(values), packing)],
+            lines,
+            [result_type((len(counts) - 1, packing.rows_per_line, plan.block), jnp.int32)] * len(slots),
+            [Buffers.shapes(plan), UpdateBuffers.shapes(plan, len(lines))],
+            pl.CostEstimate(
+                flops=elements * (2 + len(program.instructions)),
+                transcendentals=elements * sum("sqrt" in i.op for i in program.instructions),
+                bytes_accessed=4 * (elements * (1 + 2 * len(lines)) + blocks.size),
+            ),
+        )
+        new_lines, new_slots = iter(results), iter(results[len(lines) :])
+
+        def updated(array: jax.Array) -> jax.Array:
+            if array.ndim == 2:
+                return next(new_lines)
+            bits = next(new_slots).at[scalar_places(plan, rows)].get(mode="clip")
+            return put_scalars(array, rows, jax.lax.bitcast_convert_type(bits, array.dtype))
+
+        return tuple(map(updated, arrays))

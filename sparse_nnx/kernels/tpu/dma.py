@@ -1,0 +1,57 @@
+"""Loops that move single lines between HBM and VMEM, with many copies in flight."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+
+class Position(NamedTuple):
+    """A loop's index, with its constant part apart: `base + first` is then added once for all."""
+
+    first: Any
+    offset: int = 0
+
+    def after(self, base: Any = 0) -> jax.Array:
+        return base + self.first + self.offset
+
+
+def unrolled(count: Any, unroll: int, body: Callable[[Position, Any], Any], carry: Any = None) -> Any:
+    """`fori_loop(0, count, body, carry)` for a run-time count, `unroll` steps to an iteration."""
+    whole = jnp.int32(0)
+    if unroll > 1:
+
+        def several(i: jax.Array, carry: Any) -> Any:
+            for offset in range(unroll):
+                carry = body(Position(i * unroll, offset), carry)
+            return carry
+
+        chunks = count >> (unroll.bit_length() - 1)
+        carry, whole = jax.lax.fori_loop(whole, chunks, several, carry), chunks * unroll
+    return jax.lax.fori_loop(whole, count, lambda i, carry: body(Position(i), carry), carry)
+
+
+def line(ref: Any, index: Any) -> Any:
+    """One line of a reference."""
+    return ref.at[pl.ds(index, 1)]
+
+
+def start(source: Any, target: Any, semaphore: Any) -> None:
+    pltpu.make_async_copy(source, target, semaphore).start()
+
+
+def wait_lines(buffer: Any, semaphore: Any, count: Any, most: int) -> None:
+    """Waits for `count` copies of a line, to or from `buffer`. `most` is a power of two.
+
+    A semaphore counts bytes, so a full buffer takes one wait, and any other one for each set bit.
+    """
+
+    def wait(lines: int) -> None:
+        part = buffer.at[pl.ds(0, lines)]
+        pltpu.make_async_copy(part, part, semaphore).wait()
+
+    for bit in range(most.bit_length()):
+        pl.when(count & (1 << bit) != 0)(lambda bit=bit: wait(1 << bit))

@@ -1,0 +1,160 @@
+"""The fused update: a stream whose sums are the gradients of table lines.
+
+For each block it reads the touched lines of the table and its slots, runs the rule on all their
+rows at once, keeps the old values of untouched rows, and writes the lines back.
+
+A per-row slot is too narrow for DMA. XLA reads its values into the entries' tags, and scatters the
+new ones, which the kernel leaves in an array `[block, row of the line, place in the block]`.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from sparse_nnx.kernels import program as programs
+from sparse_nnx.kernels.entries import run_numbers, run_starts
+from sparse_nnx.kernels.program import Program
+from sparse_nnx.kernels.rule import Rule
+from sparse_nnx.kernels.tpu import dma
+from sparse_nnx.kernels.tpu.stream import Buffers, Plan, Stream
+from sparse_nnx.specs.layout import LANES
+
+_CHUNK_FLOATS = 64 * LANES  # What the rule works on at a time: eight vector registers an array.
+
+
+class UpdateBuffers(NamedTuple):
+    """Scratch memory beside the stream's."""
+
+    lines: Sequence[Any]
+    read_semaphores: Any
+    write_semaphores: Any
+    scalars: Sequence[Any]
+
+    @classmethod
+    def shapes(cls, plan: Plan, arrays: int) -> "UpdateBuffers":
+        return cls(
+            [plan.lines() for _ in range(arrays)],
+            pltpu.SemaphoreType.DMA((arrays, 2)),
+            pltpu.SemaphoreType.DMA((arrays, 2)),
+            [pltpu.VMEM((plan.packing.rows_per_line, plan.block), jnp.int32)] * bool(plan.tags),
+        )
+
+
+def scalar_places(plan: Plan, rows: jax.Array) -> tuple[jax.Array, ...]:
+    """Where the kernel leaves the new per-row value for each of the sorted rows."""
+    k, size = plan.packing.rows_per_line, len(rows)
+    starts = run_starts(rows // k)
+    number, position = run_numbers(starts), jnp.arange(size, dtype=jnp.int32)
+    later = jnp.append(jnp.where(starts, position, size)[1:], size)
+    following = jax.lax.cummin(later, reverse=True)  # The first entry of the next line.
+    # A line is complete in the block where the next begins, and the last in the flushing block.
+    is_last = following >= (rows >= 0).sum(dtype=jnp.int32)
+    block = jnp.where(is_last, -(-following // plan.block), following // plan.block)
+    carried = jnp.append(0, number[plan.block - 1 :: plan.block])
+    return block, rows % k, jnp.where(is_last, 0, number - carried.at[block].get(mode="clip"))
+
+
+class _Update(Stream):
+    def __init__(
+        self,
+        rule: Rule,
+        program: Program,
+        words: Any,
+        outputs: Sequence[Any],
+        own: UpdateBuffers,
+        *stream: Any,
+    ) -> None:
+        super().__init__(*stream)
+        self._rule, self._program, self._words, self._own = rule, program, words, own
+        self._arrays, self._scalars = outputs[: len(own.lines)], outputs[len(own.lines) :]
+
+    def _move(self, block: Any, write: bool) -> None:
+        semaphores = self._own.write_semaphores if write else self._own.read_semaphores
+
+        def start(i: Any, line: Any) -> None:
+            for a, (array, buffer) in enumerate(zip(self._arrays, self._own.lines, strict=True)):
+                ends = dma.line(array, line), dma.line(buffer.at[block & 1], i)
+                dma.start(ends[write], ends[not write], semaphores.at[a, block & 1])
+
+        self.for_each_line(block, start)
+
+    def _wait(self, block: Any, semaphores: Any) -> None:
+        for a, buffer in enumerate(self._own.lines):
+            half = block & 1
+            dma.wait_lines(buffer.at[half], semaphores.at[a, half], self.size(block), self.plan.block)
+
+    def begin(self, block: Any) -> None:
+        self.wait_for_writes(block - 2)
+        self._move(block, write=False)
+
+    def finish(self, block: Any) -> None:
+        self._wait(block, self._own.read_semaphores)
+        most = max(8, _CHUNK_FLOATS // pl.next_power_of_2(self.plan.packing.line_width))
+        step = min(self.plan.block, most)
+
+        def chunk(i: jax.Array, _: None) -> None:
+            self._apply((block & 1, pl.ds(pl.multiple_of(i * step, step), step), slice(None)))
+
+        chunks = (self.size(block) + step - 1) >> (step.bit_length() - 1)
+        jax.lax.fori_loop(jnp.int32(0), chunks, chunk, None)
+        self._move(block, write=True)
+        for tags, out in zip(self.buffers.spread, self._scalars, strict=False):
+            self._write_scalars(tags[block & 1, : self.plan.block, :LANES].T, out.at[block])
+
+    def wait_for_writes(self, block: Any) -> None:
+        self._wait(block, self._own.write_semaphores)
+
+    def _write_scalars(self, by_lane: jax.Array, out: Any) -> None:
+        (buffer,), stride = self._own.scalars, self.plan.packing.stride
+        for row in range(buffer.shape[0]):
+            buffer[row : row + 1, :] = by_lane[row * stride : row * stride + 1, :]
+        pltpu.sync_copy(buffer, out)
+
+    def _apply(self, where: Any) -> None:
+        """Runs the rule on some lines, in place."""
+        stride, width, forms = self.plan.packing.stride, self._rule.width, self._rule.forms
+        gradient = self.buffers.sums[where]
+        lanes = jax.lax.broadcasted_iota(jnp.int32, gradient.shape, 1)
+        real = (lanes if stride >= LANES else lanes & (stride - 1)) < width
+
+        def reduce(op: str, x: jax.Array) -> jax.Array:
+            x = jnp.where(real, x, programs.identity(op))
+            if stride >= LANES:
+                fold = {"add": jnp.sum, "max": jnp.max, "min": jnp.min}[op]
+                return jnp.broadcast_to(fold(x, axis=1, keepdims=True), x.shape)
+            for bit in range(stride.bit_length() - 1):  # A butterfly within each row's lanes.
+                down, up = (pltpu.roll(x, shift, 1) for shift in (1 << bit, LANES - (1 << bit)))
+                x = programs.combine(op, x, jnp.where(lanes & (1 << bit) != 0, down, up))
+            return x
+
+        lines, tags = iter(self._own.lines), iter(self.buffers.spread)
+        refs = [next(tags if form.per_row else lines) for form in forms]
+        old = [
+            jax.lax.bitcast_convert_type(ref[where], form.dtype)
+            for ref, form in zip(refs, forms, strict=True)
+        ]
+        words = [jnp.full(gradient.shape, self._words[j]) for j in range(self._words.shape[0])]
+        new = self._program.trace([gradient, *old], words, reduce)
+        touched = real & (next(tags)[where] != 0) if self.plan.marks else real
+        for ref, before, after in zip(refs, old, new, strict=True):
+            ref[where] = jax.lax.bitcast_convert_type(jnp.where(touched, after, before), ref.dtype)
+
+
+def update_kernel(
+    plan: Plan,
+    rule: Rule,
+    program: Program,
+    counts: Any,
+    words: Any,
+    entries: Any,
+    gradients: Any,
+    *refs: Any,
+) -> None:
+    """`refs` are the arrays, the same again as results, the per-row results, and the buffers."""
+    *arrays, buffers, own = refs
+    outputs = arrays[len(own.lines) :]
+    _Update(rule, program, words, outputs, own, plan, counts, entries, gradients, buffers).run()

@@ -1,0 +1,157 @@
+"""NNX modules."""
+
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from flax.nnx.nn import dtypes
+
+from sparse_nnx.core.tables import Combiner, EmbeddingTables
+from sparse_nnx.nn import single
+from sparse_nnx.optim.base import OptimizerSpec
+
+
+class TableParam(nnx.Param):
+    """A parameter whose value is `EmbeddingTables`, and whose gradient may be a `SparseGrad`."""
+
+
+class UnnamedTableParam(TableParam):
+    """The table of an `Embed` without a name: a checkpoint knows it by the module's path."""
+
+
+class Embed(nnx.Module):
+    """A replacement for `nnx.Embed` whose training step costs what the batch touches.
+
+    >>> embed = snx.Embed(1000, 8, optimizer=snx.AdagradOptimizerSpec(0.1), rngs=nnx.Rngs(0))
+    >>> embed(jnp.array([[3, 7, -1]])).shape, embed(jnp.array([[3, 7, -1]]), combiner="mean").shape
+    ((1, 3, 8), (1, 8))
+
+    Args:
+      num_embeddings: the number of rows.
+      features: the number of columns.
+      optimizer: the rule that trains the table; `None` freezes it.
+      combiner: `"sum"`, `"mean"` or `"sqrtn"` pools the last axis of the ids.
+      name: the table's name in checkpoints; by default, the module's path.
+      mesh, axis_name, backend: as for `EmbeddingTables.init`.
+      dtype: the type of the output. Only the looked-up rows are cast.
+      param_dtype: must be float32.
+      embedding_init: a JAX initializer; by default, normal with variance `1 / features`.
+      promote_dtype, rngs, embedding_metadata: as for `nnx.Embed`.
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        features: int,
+        *,
+        optimizer: OptimizerSpec | None,
+        combiner: str = "none",
+        name: str | None = None,
+        mesh: Any = None,
+        axis_name: str | tuple[str, ...] | None = None,
+        backend: str = "auto",
+        dtype: Any = None,
+        param_dtype: Any = jnp.float32,
+        embedding_init: Any = None,
+        promote_dtype: Callable[..., Any] = dtypes.promote_dtype,
+        rngs: nnx.Rngs,
+        embedding_metadata: Mapping[str, Any] = types.MappingProxyType({}),
+    ) -> None:
+        tables = single.make_table(
+            rngs.params(),
+            param_dtype,
+            mesh,
+            axis_name,
+            backend,
+            name=single.UNNAMED if name is None else name,
+            vocabulary_size=num_embeddings,
+            embedding_dim=features,
+            initializer=embedding_init,
+            optimizer=optimizer,
+            combiner=combiner,
+        )
+        param = UnnamedTableParam if name is None else TableParam
+        self.embedding = param(tables, **embedding_metadata)
+        self.num_embeddings = num_embeddings
+        self.features = features
+        self.dtype = dtype or jnp.dtype(jnp.float32)
+        self.param_dtype = param_dtype
+        self.promote_dtype = promote_dtype
+
+    @classmethod
+    def from_weights(cls, array: Any, *, optimizer: OptimizerSpec | None, **kwargs: Any) -> "Embed":
+        """A module that starts from `array`, `[V, D]`. It takes the constructor's keywords."""
+        if np.ndim(array) != 2:
+            raise ValueError(f"from_weights needs an array [V, D], got shape {np.shape(array)}.")
+        rows, width = np.shape(array)
+        kwargs = {"rngs": nnx.Rngs(0), **kwargs}
+        array = array if isinstance(array, jax.Array) else np.asarray(array)
+        return cls(rows, width, optimizer=optimizer, embedding_init=array, **kwargs)
+
+    def __call__(self, inputs: Any, out_sharding: Any = None, *, combiner: str | None = None) -> jax.Array:
+        """Looks up an array of ids, `Bags` or `RaggedBags`. `combiner` overrides the module's."""
+        rows = single.look_up(self.embedding.get_value(), inputs, combiner)
+        (rows,) = self.promote_dtype((rows,), dtype=self.dtype, inexact=False)
+        return rows if out_sharding is None else jax.sharding.reshard(rows, out_sharding)
+
+    def embed(self, ids: Any, combiner: str | None = None) -> jax.Array:
+        """The same as calling the module."""
+        return self(ids, combiner=combiner)
+
+    def attend(self, query: Any, ids: Any = None, *, out_sharding: Any = None) -> jax.Array:
+        """The dot products of queries `[..., D]` with rows, for tied weights.
+
+        Without `ids` it scores every row, giving `[..., V]` and a dense gradient. With `ids`,
+        `[K]` for all queries or `[..., K]` for each, it gives `[..., K]` and a sparse one.
+        """
+        (query,) = self.promote_dtype((query,), dtype=self.dtype)
+        scores = single.attend(self.embedding.get_value(), query, ids)
+        return scores if out_sharding is None else jax.sharding.reshard(scores, out_sharding)
+
+    def get_table(self) -> jax.Array:
+        """The table as an array `[V, D]`."""
+        tables = self.embedding.get_value()
+        return tables.get_table(single.table_name(tables))
+
+    def set_table(self, array: Any) -> None:
+        """Replaces the table with `array`, `[V, D]`."""
+        tables = self.embedding.get_value()
+        self.embedding.set_value(tables.set_table(single.table_name(tables), array))
+
+
+class EmbedCollection(nnx.Module):
+    """Many tables, stacked: `EmbeddingTables` as a module. The arguments are those of its `init`."""
+
+    def __init__(
+        self,
+        features: Any,
+        *,
+        rngs: nnx.Rngs,
+        mesh: Any = None,
+        axis_name: str | tuple[str, ...] | None = None,
+        backend: str = "auto",
+    ) -> None:
+        self.embedding = TableParam(
+            EmbeddingTables.init(rngs.params(), features, mesh=mesh, axis_name=axis_name, backend=backend)
+        )
+
+    @property
+    def tables(self) -> EmbeddingTables:
+        """The current tables."""
+        return self.embedding.get_value()
+
+    def __call__(self, ids: Mapping[str, Any], *, combiner: Combiner = None) -> dict[str, jax.Array]:
+        """Looks up `{feature: ids}`, for any subset of the features."""
+        return self.tables(ids, combiner=combiner)
+
+    def get_table(self, name: str) -> jax.Array:
+        """Table `name` as an array `[V, D]`."""
+        return self.tables.get_table(name)
+
+    def set_table(self, name: str, array: Any) -> None:
+        """Replaces table `name` with `array`, `[V, D]`."""
+        self.embedding.set_value(self.tables.set_table(name, array))

@@ -1,0 +1,132 @@
+"""The lookup and a train state for Flax Linen."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import linen, struct
+
+from sparse_nnx.core.state import as_flag
+from sparse_nnx.core.tables import EmbeddingTables
+from sparse_nnx.core.trees import is_tables
+from sparse_nnx.nn import mixed, single
+from sparse_nnx.optim.base import OptimizerSpec
+from sparse_nnx.optim.processor import GradientProcessor
+
+
+class Embed(linen.Module):
+    """A replacement for `flax.linen.Embed`, with the arguments of `snx.Embed`.
+
+    Its parameter `embedding` is `EmbeddingTables` with one table, named after the module's path.
+    """
+
+    num_embeddings: int
+    features: int
+    optimizer: OptimizerSpec | None
+    combiner: str = "none"
+    mesh: Any = None
+    axis_name: str | tuple[str, ...] | None = None
+    backend: str = "auto"
+    dtype: Any = None
+    param_dtype: Any = jnp.float32
+    embedding_init: Any = None
+
+    def setup(self) -> None:
+        def make() -> EmbeddingTables:
+            return single.make_table(
+                self.make_rng("params"),
+                self.param_dtype,
+                self.mesh,
+                self.axis_name,
+                self.backend,
+                name="/".join(self.path) or single.UNNAMED,
+                vocabulary_size=self.num_embeddings,
+                embedding_dim=self.features,
+                initializer=self.embedding_init,
+                optimizer=self.optimizer,
+                combiner=self.combiner,
+            )
+
+        # Unlike `param`, `variable` does not trace the initializer again on every call.
+        self.embedding = self.variable("params", "embedding", make).value
+
+    def __call__(self, inputs: Any, *, combiner: str | None = None) -> jax.Array:
+        """Looks up an array of ids, `Bags` or `RaggedBags`."""
+        rows = single.look_up(self.embedding, inputs, combiner or self.combiner)
+        return rows.astype(self.dtype or jnp.float32)
+
+    def attend(self, query: Any, ids: Any = None) -> jax.Array:
+        """As `snx.Embed.attend`."""
+        return single.attend(self.embedding, jnp.asarray(query, self.dtype or jnp.float32), ids)
+
+    def get_table(self) -> jax.Array:
+        """The table as an array `[V, D]`."""
+        return self.embedding.get_table(single.table_name(self.embedding))
+
+
+def _split(tree: Any) -> tuple[dict[str, Any], Any]:
+    """A tree's tables by path, and the tree with `None` in their place."""
+    tables = {}
+
+    def take(path: Any, x: Any) -> Any:
+        if not is_tables(x):
+            return x
+        tables[jax.tree_util.keystr(path, simple=True, separator="/")] = x
+        return None
+
+    return tables, jax.tree.map_with_path(take, tree, is_leaf=is_tables)
+
+
+class TrainState(struct.PyTreeNode):
+    """As Flax's `TrainState`, for any tree of parameters that holds `EmbeddingTables`.
+
+    `tx` sees only the dense parameters. `table_states` has an `OptimizerState` for each set of
+    tables, by its path.
+    """
+
+    step: jax.Array
+    apply_fn: Callable[..., Any] = struct.field(pytree_node=False)
+    params: Any
+    tx: optax.GradientTransformation = struct.field(pytree_node=False)
+    opt_state: Any
+    table_states: dict[str, Any]
+
+    @classmethod
+    def create(
+        cls,
+        *,
+        apply_fn: Callable[..., Any],
+        params: Any,
+        tx: optax.GradientTransformation,
+        processor: GradientProcessor | None = None,
+        **kwargs: Any,
+    ) -> "TrainState":
+        """The state before the first step. `kwargs` fill the fields that a subclass adds."""
+        tables, dense = _split(params)
+        states = {path: mixed.init_state(x, processor) for path, x in tables.items()}
+        return cls(jnp.zeros((), jnp.int32), apply_fn, params, tx, tx.init(dense), states, **kwargs)
+
+    def apply_gradients(self, *, grads: Any, where: Any = True, **kwargs: Any) -> "TrainState":
+        """The state after one step. If `where` is false, only the fields in `kwargs` change."""
+        (tables, dense), (table_grads, dense_grads) = _split(self.params), _split(grads)
+        updated = {
+            path: mixed.update_tables(path, self.table_states[path], x, table_grads.get(path), where)
+            for path, x in tables.items()
+        }
+        dense, opt_state = mixed.update_dense(self.tx, dense, dense_grads, self.opt_state, where)
+        new_tables = (x for x, _ in updated.values())
+        params = jax.tree.map(
+            lambda old, new: next(new_tables) if is_tables(old) else new,
+            self.params,
+            dense,
+            is_leaf=is_tables,
+        )
+        return self.replace(
+            step=self.step + as_flag(where).astype(jnp.int32),
+            params=params,
+            opt_state=opt_state,
+            table_states={path: state for path, (_, state) in updated.items()},
+            **kwargs,
+        )

@@ -1,0 +1,99 @@
+"""The optimizer of an NNX model."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+from sparse_nnx.core.state import as_flag
+from sparse_nnx.core.trees import is_tables
+from sparse_nnx.nn import mixed
+from sparse_nnx.nn.embed import UnnamedTableParam
+from sparse_nnx.optim.processor import GradientProcessor
+
+
+class TableState(nnx.OptState):
+    """A variable whose value is an `OptimizerState`."""
+
+
+class UnnamedTableState(TableState):
+    """The state of an `UnnamedTableParam`."""
+
+
+def _holds_tables(_: Any, x: Any) -> bool:
+    return isinstance(x, nnx.Variable) and is_tables(x.get_value())
+
+
+def _split(node: Any, wrt: Any) -> tuple[dict[str, Any], Any]:
+    """The variables that hold tables, by path, and the dense values."""
+    tables, dense = nnx.split_state(nnx.state(node, wrt), _holds_tables, ...)
+    by_path = {"/".join(map(str, path)): x for path, x in nnx.to_flat_state(tables)}
+    return by_path, nnx.as_pure(dense)
+
+
+class Optimizer(nnx.Pytree):
+    """Trains dense weights with optax, and each table with its own rule.
+
+    Args:
+      model: the module to train.
+      tx: the optax transform. It sees only the dense weights.
+      wrt: which variables to train.
+      processor: acts on each table's gradient. For dense weights, chain its `as_optax()`.
+
+    Attributes:
+      step: the number of updates so far.
+      opt_state: the state of `tx`.
+      tables: for each table's variable, by its path, a variable holding its `OptimizerState`.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tx: optax.GradientTransformation,
+        *,
+        wrt: Any = nnx.Param,
+        processor: GradientProcessor | None = None,
+    ) -> None:
+        tables, dense = _split(model, wrt)
+        self.tx, self.wrt = tx, wrt
+        self.step = nnx.OptState(jnp.zeros((), jnp.uint32))
+        self.opt_state = nnx.data(jax.tree.map(nnx.OptState, tx.init(dense)))
+        states = {}
+        for path, param in tables.items():
+            variable = UnnamedTableState if isinstance(param, UnnamedTableParam) else TableState
+            states[path] = variable(mixed.init_state(param.get_value(), processor))
+        self.tables = nnx.data(states)
+
+    @property
+    def invalid_ids(self) -> jax.Array:
+        """How many ids so far were outside their table, and so acted as padding."""
+        return sum((x.get_value().invalid_ids.sum() for x in self.tables.values()), jnp.int32(0))
+
+    def update(self, model: Any, grads: Any, where: Any = True, **kwargs: Any) -> None:
+        """One step, in place. If `where` is false nothing changes. `kwargs` go to `tx.update`."""
+        tables, dense = _split(model, self.wrt)
+        table_grads, dense_grads = _split(grads, self.wrt)
+        if set(tables) != set(self.tables):
+            raise ValueError(
+                f"This optimizer was made for tables at {sorted(self.tables)}, but the model has "
+                f"them at {sorted(tables)}. Make a new snx.Optimizer for it."
+            )
+        # Nothing is assigned until everything is computed, so an error leaves all as it was.
+        updated = {}
+        for path, param in tables.items():
+            grad = table_grads[path].get_value() if path in table_grads else None
+            state = self.tables[path].get_value()
+            updated[path] = mixed.update_tables(path, state, param.get_value(), grad, where)
+        dense, opt_state = mixed.update_dense(
+            self.tx, dense, dense_grads, nnx.as_pure(self.opt_state), where, **nnx.as_pure(kwargs)
+        )
+        for path, (new_tables, new_state) in updated.items():
+            tables[path].set_value(new_tables)
+            self.tables[path].set_value(new_state)
+        nnx.update(model, dense)
+        variables = jax.tree.leaves(self.opt_state, is_leaf=lambda x: isinstance(x, nnx.Variable))
+        for variable, value in zip(variables, jax.tree.leaves(opt_state), strict=True):
+            variable.set_value(value)
+        self.step[...] += as_flag(where).astype(jnp.uint32)

@@ -1,0 +1,52 @@
+"""One table behind `nnx.Embed`'s interface: what the NNX and the Linen module share."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from sparse_nnx.core.attend import attend_all
+from sparse_nnx.core.tables import EmbeddingTables
+from sparse_nnx.specs.feature import FeatureSpec
+from sparse_nnx.specs.table import TableSpec
+
+UNNAMED = "embedding"
+
+
+def make_table(
+    key: jax.Array, param_dtype: Any, mesh: Any, axis_name: Any, backend: str, **spec: Any
+) -> EmbeddingTables:
+    """Tables that hold one table, read by one feature of the same name."""
+    if jnp.dtype(param_dtype) != jnp.float32:
+        raise ValueError(
+            f"Tables are float32, not {jnp.dtype(param_dtype)}. Pass dtype= to cast the output."
+        )
+    features = [FeatureSpec(name=spec["name"], table_spec=TableSpec(**spec))]
+    return EmbeddingTables.init(key, features, mesh=mesh, axis_name=axis_name, backend=backend)
+
+
+def table_name(tables: EmbeddingTables) -> str:
+    return tables.features[0].name
+
+
+def look_up(tables: EmbeddingTables, ids: Any, combiner: str | None) -> jax.Array:
+    name = table_name(tables)
+    return tables({name: ids}, combiner=combiner)[name]
+
+
+def attend(tables: EmbeddingTables, query: jax.Array, ids: Any) -> jax.Array:
+    """See `Embed.attend`. The scores have the query's type."""
+    stack, table, lines = tables._differentiable(table_name(tables))
+    if query.shape[-1:] != (table.width,):
+        raise ValueError(f"attend needs queries of width {table.width}, got shape {query.shape}.")
+    if ids is None:
+        return attend_all(stack, table, lines, query)
+    rows = look_up(tables, ids, "none").astype(query.dtype)
+    if rows.ndim == 2:
+        return query @ rows.T
+    if rows.shape[:-2] != query.shape[:-1] or rows.ndim < 2:
+        raise ValueError(
+            f"attend takes ids [K] for all queries or {[*query.shape[:-1], 'K']} for each, got "
+            f"{list(rows.shape[:-1])}."
+        )
+    return jnp.einsum("...d,...kd->...k", query, rows)

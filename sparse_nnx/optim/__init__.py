@@ -1,0 +1,1 @@
+"""Optimizer specs, one row rule each, and the gradient processor."""

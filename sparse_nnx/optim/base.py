@@ -1,0 +1,223 @@
+"""What every optimizer spec has in common."""
+
+import abc
+import collections
+import dataclasses
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sparse_nnx import _checks
+from sparse_nnx.optim.primitive import SparseUpdate
+
+LearningRate = float | Callable[..., Any]
+Step = int | jax.Array | None
+Arrays = tuple[jax.Array, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class SlotSpec:
+    """Declares a slot, and is its constant initializer.
+
+    Attributes:
+      initial_value: what every entry starts as.
+      per_row: one value a row instead of one an element.
+      dtype: float32; a per-row slot may also be int32.
+    """
+
+    initial_value: float = 0.0
+    per_row: bool = False
+    dtype: Any = jnp.float32
+
+    def __post_init__(self) -> None:
+        _checks.number("SlotSpec", "initial_value", self.initial_value)
+        object.__setattr__(self, "dtype", np.dtype(self.dtype))
+        if self.dtype != np.float32 and not (self.per_row and self.dtype == np.int32):
+            raise ValueError(
+                f"SlotSpec: dtype must be float32, or int32 with per_row=True; got {self.dtype}."
+            )
+
+    def __call__(self, key: Any, shape: Sequence[int], dtype: Any = None) -> jax.Array:
+        return jnp.full(shape, self.initial_value, dtype or self.dtype)
+
+
+def named_slots(**initializers: Any) -> tuple[Any, ...]:
+    """A named tuple of slot initializers."""
+    return collections.namedtuple("SlotVariables", initializers)(**initializers)  # type: ignore[misc]
+
+
+def floats(*values: Any) -> Arrays:
+    """The values as float32 scalars."""
+    return tuple(jnp.asarray(value, jnp.float32) for value in values)
+
+
+def step_number(step: Step) -> jax.Array:
+    """The 0-based step as a float, with `None` as 0."""
+    return jnp.asarray(0 if step is None else step, jnp.float32)
+
+
+def one_minus_power(base: float, exponent: jax.Array) -> jax.Array:
+    """`1 - base**exponent`, without the cancellation that float32 suffers for a base near 1."""
+    if base == 0:
+        return jnp.where(exponent > 0, 1.0, 0.0).astype(jnp.float32)
+    # Rules get `base` in float32, so the correction must be for that same number.
+    return -jnp.expm1(exponent * float(np.log(float(np.float32(base)))))
+
+
+def over_root(x: jax.Array, square: jax.Array, epsilon: float = 0.0) -> jax.Array:
+    """`x / (√square + epsilon)`, and 0 where that would divide by zero."""
+    if epsilon:
+        return x / (jnp.sqrt(square) + epsilon)
+    return jnp.where(square == 0, 0.0, x * jax.lax.rsqrt(square))
+
+
+def power(x: jax.Array, exponent: jax.Array, known: float) -> jax.Array:
+    """`x**exponent`; a square root where the exponent is `known` to be one half."""
+    return jnp.sqrt(x) if known == 0.5 else x**exponent
+
+
+def accepts(function: Callable[..., Any], count: int) -> bool:
+    """Whether `function` can be called with `count` positional arguments."""
+    try:
+        inspect.signature(function).bind(*[0] * count)
+    except TypeError:
+        return False
+    except ValueError:  # A builtin without a signature.
+        return count == 1
+    return True
+
+
+def _hashable(value: Any) -> Any:
+    if isinstance(value, np.ndarray | jax.Array):
+        return value.shape, np.asarray(value).tobytes()
+    if isinstance(value, list | tuple):
+        return getattr(value, "_fields", None), tuple(map(_hashable, value))
+    if isinstance(value, dict):
+        return tuple((key, _hashable(value[key])) for key in sorted(value))
+    return value if type(value).__hash__ is not None else id(value)
+
+
+class _Sealing(abc.ABCMeta):
+    """Validates and freezes a spec once its constructor, a subclass's included, has run."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        spec = super().__call__(*args, **kwargs)
+        spec._check_learning_rate()
+        object.__setattr__(spec, "_identity", (cls, _hashable(vars(spec))))
+        return spec
+
+    @property
+    def __signature__(cls) -> inspect.Signature:
+        signature = inspect.signature(cls.__init__)  # type: ignore[misc]
+        return signature.replace(parameters=list(signature.parameters.values())[1:])
+
+
+class OptimizerSpec(metaclass=_Sealing):
+    """A rule that updates one touched row. Subclass it for a rule of your own.
+
+    A subclass defines `update_row`, and overrides `slot_variables_initializers` and
+    `get_hyperparameters` as it needs. Specs are frozen once made, and are equal when their
+    classes and attributes are.
+
+    >>> class SignSGD(snx.OptimizerSpec):
+    ...     def update_row(self, g, w, lr):
+    ...         return (w - lr * jnp.sign(g),)
+    >>> SignSGD(0.5).update_row(jnp.array([[-3.0]]), jnp.array([[1.0]]), 0.5)[0].item()
+    1.5
+    """
+
+    learning_rate: LearningRate
+    _identity: Any
+
+    def __init__(self, learning_rate: LearningRate = 0.001) -> None:
+        self.learning_rate = learning_rate
+
+    @abc.abstractmethod
+    def update_row(self, *args: Any, **kwargs: Any) -> Arrays:
+        """Maps `(g, w, *slots, *hyperparameters)` to `(w, *slots)` for one row.
+
+        `g`, `w` and slots have shape `(1, D)`, per-row slots `(1, 1)`, hyperparameters `()`.
+        """
+
+    def short_name(self) -> str:
+        """A tag for this rule in kernel names, summaries and checkpoints."""
+        return type(self).__name__.lower()
+
+    def slot_variables_initializers(self) -> tuple[Any, ...]:
+        """A named tuple with a `SlotSpec` or a JAX initializer for each slot."""
+        return named_slots()
+
+    def slot_variables_count(self) -> int:
+        """The number of slots."""
+        return len(self.slot_variables_initializers())
+
+    def get_learning_rate(self, step: Step = None) -> jax.Array:
+        """The learning rate at the 0-based `step`, as a float32 scalar."""
+        rate = self.learning_rate
+        if callable(rate):
+            if step is not None and accepts(rate, 1):
+                rate = rate(step)
+            elif accepts(rate, 0):
+                rate = rate()
+            else:
+                raise ValueError(
+                    f"{type(self).__name__}: the learning rate is a schedule, so it needs a "
+                    "step. Call get_learning_rate(step)."
+                )
+        return jnp.asarray(rate, jnp.float32)
+
+    def get_hyperparameters(self, step: Step = None) -> Arrays:
+        """The scalars that `update_row` takes at the 0-based `step`."""
+        return (self.get_learning_rate(step),)
+
+    def get_optimizer_primitive(self) -> SparseUpdate:
+        """This rule's fused sparse update, as a function of plain arrays."""
+        return SparseUpdate(self)
+
+    def _check(self, *names: str, **limits: Any) -> None:
+        for name in names:
+            value = _checks.number(type(self).__name__, name, getattr(self, name), **limits)
+            object.__setattr__(self, name, value)
+
+    def _check_learning_rate(self) -> None:
+        rate = getattr(self, "learning_rate", 0.0)
+        if callable(rate) and not (accepts(rate, 1) or accepts(rate, 0)):
+            raise ValueError(
+                f"{type(self).__name__}: a learning rate schedule takes the step or nothing, "
+                f"but {rate!r} needs more. Bind the rest with functools.partial."
+            )
+        if hasattr(self, "learning_rate") and not callable(rate):
+            self._check("learning_rate", at_least=0)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_identity" in vars(self):
+            raise dataclasses.FrozenInstanceError(
+                f"{type(self).__name__} is frozen: make a new spec to change {name}."
+            )
+        object.__setattr__(self, name, value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, OptimizerSpec) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def __repr__(self) -> str:
+        shown = (f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_")
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def slots_of(optimizer: OptimizerSpec | None) -> dict[str, Any]:
+    """The slot initializers by name. Those of a plain tuple are `slot_0`, `slot_1`, ..."""
+    initializers = () if optimizer is None else optimizer.slot_variables_initializers()
+    names = getattr(initializers, "_fields", [f"slot_{i}" for i in range(len(initializers))])
+    return dict(zip(names, initializers, strict=True))
+
+
+def slot_form(initializer: Any) -> SlotSpec:
+    """The shape and type of a slot: a plain initializer makes one like the table."""
+    return initializer if isinstance(initializer, SlotSpec) else SlotSpec()

@@ -1,0 +1,50 @@
+"""Stochastic gradient descent."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from sparse_nnx.optim.base import Arrays, LearningRate, OptimizerSpec, SlotSpec, named_slots
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SGDOptimizerSpec(OptimizerSpec):
+    """SGD, with optional momentum and coupled weight decay on touched rows.
+
+    ::
+
+        d = g + weight_decay·w
+        m = momentum·m + d                      (with momentum)
+        d = d + momentum·m if nesterov else m   (with momentum)
+        w -= lr·d
+
+    >>> sgd = snx.SGDOptimizerSpec(0.5)
+    >>> sgd.update_row(jnp.array([[2.0]]), jnp.array([[3.0]]), 0.5)[0].item()
+    2.0
+    """
+
+    learning_rate: LearningRate = 0.001
+    _: dataclasses.KW_ONLY
+    momentum: float = 0.0
+    nesterov: bool = False
+    weight_decay: float = 0.0
+
+    def __post_init__(self) -> None:
+        self._check("momentum", at_least=0, below=1)
+        self._check("weight_decay", at_least=0)
+
+    def short_name(self) -> str:
+        return "sgd"
+
+    def slot_variables_initializers(self) -> tuple[Any, ...]:
+        return named_slots(momentum=SlotSpec()) if self.momentum else named_slots()
+
+    def update_row(self, g: jax.Array, w: jax.Array, *rest: jax.Array) -> Arrays:
+        *slots, lr = rest
+        if self.weight_decay:
+            g = g + self.weight_decay * w
+        if not self.momentum:
+            return (w - lr * g,)
+        m = self.momentum * slots[0] + g
+        return w - lr * (g + self.momentum * m if self.nesterov else m), m

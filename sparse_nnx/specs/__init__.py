@@ -1,0 +1,1 @@
+"""Table and feature specs, initializers, stacking and the storage layout."""

@@ -1,0 +1,97 @@
+"""The library's own initializers."""
+
+import abc
+import copy
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sparse_nnx import _checks
+
+
+class RowInitializer(abc.ABC):
+    """An initializer that can make any row by itself, so a table is filled in small chunks."""
+
+    @abc.abstractmethod
+    def row(self, key: jax.Array, index: jax.Array, width: int) -> jax.Array:
+        """Logical row `index` of the table whose key is `key`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class ScaledNormal(RowInitializer):
+    """The default: normal with variance `1 / D`, the distribution that `nnx.Embed` uses."""
+
+    def row(self, key: jax.Array, index: jax.Array, width: int) -> jax.Array:
+        return jax.random.normal(jax.random.fold_in(key, index), (width,), jnp.float32) / width**0.5
+
+    def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
+        rows = jax.vmap(lambda index: self.row(key, index, shape[1]))(jnp.arange(shape[0]))
+        return rows.astype(dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class RowIdInitializer(RowInitializer):
+    """Fills logical row `i` with `offset + i`. Float32 is exact up to 2**24.
+
+    >>> snx.RowIdInitializer(offset=5)(None, (2, 2), jnp.int32).tolist()
+    [[5, 5], [6, 6]]
+    """
+
+    offset: int = 0
+
+    def __post_init__(self) -> None:
+        _checks.number("RowIdInitializer", "offset", self.offset)
+
+    def row(self, key: jax.Array, index: jax.Array, width: int) -> jax.Array:
+        return jnp.full((width,), index.astype(jnp.float32) + float(self.offset))
+
+    def __call__(self, key: Any, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
+        return jax.lax.broadcasted_iota(dtype, tuple(shape), 0) + jnp.asarray(self.offset, dtype)
+
+
+class Pretrained:
+    """An array given where an initializer is expected. Two are equal if they hold one object."""
+
+    def __init__(self, weights: Any) -> None:
+        self.weights, self.shape, self._identity = weights, weights.shape, id(weights)
+
+    def released(self) -> "Pretrained":
+        """A copy without the array, for tables to keep: they would otherwise hold it for ever."""
+        released = copy.copy(self)
+        released.weights = None
+        return released
+
+    def __call__(self, key: Any, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
+        return jnp.asarray(self.array(), dtype)
+
+    def array(self) -> Any:
+        if self.weights is None:
+            raise ValueError(
+                "tables.features does not keep pretrained weights. Initialize from the features "
+                "that you made, or copy the weights over with get_table and set_table."
+            )
+        return self.weights
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Pretrained) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return self._identity
+
+    def __repr__(self) -> str:
+        return f"<weights of shape {self.shape}>"
+
+
+def name_words(name: str) -> np.ndarray:
+    """A table's name as two uint32."""
+    return np.frombuffer(hashlib.sha256(name.encode()).digest()[:8], "<u4")
+
+
+def table_key(key: jax.Array, words: Any) -> jax.Array:
+    """The key of the table whose name gave `words`, whatever its neighbours or place."""
+    return jax.random.fold_in(jax.random.fold_in(key, words[0]), words[1])

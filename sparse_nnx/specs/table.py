@@ -1,0 +1,190 @@
+"""The description of a table."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from sparse_nnx import _checks
+from sparse_nnx.optim.base import OptimizerSpec
+from sparse_nnx.specs.initializers import Pretrained, ScaledNormal
+
+COMBINERS = ("sum", "mean", "sqrtn", "none")
+CAPACITIES = (
+    "max_ids_per_partition",
+    "max_unique_ids_per_partition",
+    "suggested_coo_buffer_size_per_device",
+)
+MAX_ROWS = 2**31 - 1
+Bounds = tuple[float | None, float | None]
+
+
+def check_combiner(owner: str, combiner: Any) -> None:
+    """Raises unless `combiner` names one."""
+    if combiner not in COMBINERS:
+        raise ValueError(f"{owner}: unknown combiner {combiner!r}. Use one of {COMBINERS}.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class QuantizationConfig:
+    """Rounds each looked-up value to one of `num_buckets` levels, before pooling.
+
+    This simulates quantization: storage stays float32 and the gradient passes straight through.
+    """
+
+    min_value: float
+    max_value: float
+    num_buckets: int
+
+    def __post_init__(self) -> None:
+        owner = "QuantizationConfig"
+        _checks.integer(owner, "num_buckets", self.num_buckets, at_least=2)
+        low = _checks.number(owner, "min_value", self.min_value)
+        high = _checks.number(owner, "max_value", self.max_value, above=low)
+        object.__setattr__(self, "min_value", low)
+        object.__setattr__(self, "max_value", high)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TableSettingInStack:
+    """Where a table lies in its stack.
+
+    On `N` shards, logical row `i` is row `row_offset_in_shard + i // N` of shard
+    `(i + shard_rotation) % N`.
+    """
+
+    stack_name: str
+    padded_vocab_size: int
+    padded_embedding_dim: int
+    row_offset_in_shard: int = 0
+    shard_rotation: int = 0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StackedTableSpec:
+    """A stack: tables that share storage, one lookup kernel and one update kernel."""
+
+    stack_name: str
+    stack_vocab_size: int
+    stack_embedding_dim: int
+    optimizer: OptimizerSpec | None
+    combiner: str
+    total_sample_count: int
+    max_ids_per_partition: int | None = None
+    max_unique_ids_per_partition: int | None = None
+    suggested_coo_buffer_size_per_device: int | None = None
+    activation_mem_bytes_limit: int | None = None
+    quantization_config: QuantizationConfig | None = None
+    # These two let `EmbeddingTables.init` lay the stack out again for another device count.
+    table_names: tuple[str, ...] = ()
+    rotation: int | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TableSpec:
+    """A float32 table of `vocabulary_size` rows and `embedding_dim` columns.
+
+    Attributes:
+      name: the table's identity, in lookups and checkpoints.
+      initializer: a JAX initializer, or an array of pretrained weights. By default, normal with
+        variance `1 / embedding_dim`.
+      optimizer: the rule that trains the table; `None` freezes it.
+      combiner: `"sum"`, `"mean"`, `"sqrtn"`, or `"none"` for no pooling.
+      max_ids_per_partition: the most rows that one device sends another in a round.
+      max_unique_ids_per_partition: the same bound, since rows are deduplicated first.
+      suggested_coo_buffer_size_per_device: the most rows that a device sends in all in a round.
+      quantization_config: simulated quantization of looked-up values.
+      weight_bounds: `(low, high)`, either of which may be `None`; clips a row after its update.
+    """
+
+    name: str
+    vocabulary_size: int
+    embedding_dim: int
+    initializer: Any = None
+    optimizer: OptimizerSpec | None
+    combiner: str = "sum"
+    max_ids_per_partition: int | None = None
+    max_unique_ids_per_partition: int | None = None
+    suggested_coo_buffer_size_per_device: int | None = None
+    quantization_config: QuantizationConfig | None = None
+    weight_bounds: Bounds | None = None
+    # Not arguments, so that `dataclasses.replace` gives an unstacked spec, never a stale one.
+    _stacking: tuple[TableSettingInStack, StackedTableSpec] | None = dataclasses.field(
+        default=None, init=False, compare=False, repr=False
+    )
+
+    def __post_init__(self) -> None:
+        _checks.label("TableSpec", self.name)
+        owner = f"Table {self.name!r}"
+        for field in ("vocabulary_size", "embedding_dim", *CAPACITIES):
+            if field not in CAPACITIES or getattr(self, field) is not None:
+                object.__setattr__(self, field, _checks.integer(owner, field, getattr(self, field)))
+        if self.vocabulary_size > MAX_ROWS:
+            raise ValueError(
+                f"{owner}: ids are int32, so a table holds at most {MAX_ROWS:,} rows, not "
+                f"{self.vocabulary_size:,}. Split it into several tables."
+            )
+        check_combiner(owner, self.combiner)
+        if not isinstance(self.optimizer, OptimizerSpec | None):
+            raise TypeError(
+                f"{owner}: optimizer must be an OptimizerSpec, such as "
+                f"snx.AdagradOptimizerSpec(0.1), or None to freeze it; got {self.optimizer!r}."
+            )
+        if not isinstance(self.quantization_config, QuantizationConfig | None):
+            raise TypeError(f"{owner}: quantization_config must be a QuantizationConfig or None.")
+        object.__setattr__(self, "initializer", self._checked_initializer(owner))
+        object.__setattr__(self, "weight_bounds", self._checked_bounds(owner))
+
+    def _checked_initializer(self, owner: str) -> Any:
+        initializer = ScaledNormal() if self.initializer is None else self.initializer
+        if isinstance(initializer, np.ndarray | jax.Array):
+            initializer = Pretrained(initializer)
+        if not callable(initializer):
+            raise TypeError(
+                f"{owner}: initializer must be a function (key, shape) -> array or an array of "
+                f"weights, got {type(initializer).__name__}."
+            )
+        shape = (self.vocabulary_size, self.embedding_dim)
+        if isinstance(initializer, Pretrained) and initializer.shape != shape:
+            raise ValueError(
+                f"{owner} has shape {shape}, but its weights have {initializer.shape}."
+            )
+        return initializer
+
+    def _checked_bounds(self, owner: str) -> Bounds | None:
+        if self.weight_bounds is None:
+            return None
+        if not isinstance(self.weight_bounds, tuple | list) or len(self.weight_bounds) != 2:
+            raise ValueError(f"{owner}: weight_bounds must be a pair (low, high).")
+        low, high = self.weight_bounds
+        if low is not None:
+            low = _checks.number(owner, "weight_bounds[0]", low, finite=False)
+        if high is not None:
+            high = _checks.number(owner, "weight_bounds[1]", high, at_least=low, finite=False)
+        return low, high
+
+    def is_stacked(self) -> bool:
+        """Whether this spec came out of one of the stacking functions."""
+        return self._stacking is not None
+
+    @property
+    def setting_in_stack(self) -> TableSettingInStack:
+        """The table's place in its stack; before stacking, its own name and sizes."""
+        if self._stacking is not None:
+            return self._stacking[0]
+        return TableSettingInStack(
+            stack_name=self.name,
+            padded_vocab_size=self.vocabulary_size,
+            padded_embedding_dim=self.embedding_dim,
+        )
+
+    @property
+    def stacked_table_spec(self) -> StackedTableSpec:
+        """The stack that holds the table."""
+        if self._stacking is None:
+            raise AssertionError(
+                f"Table {self.name!r} is not stacked. Use the features that "
+                "snx.prepare_feature_specs_for_training returns, or tables.features."
+            )
+        return self._stacking[1]

@@ -1,0 +1,44 @@
+"""Sets the environment before JAX is imported: eight CPU devices, and libtpu kept offline."""
+
+import os
+
+import pytest
+
+from benchmarks import tpu_target
+
+
+def pytest_addoption(parser):
+    parser.addoption("--accelerator", action="store_true", help="use the attached GPU or TPU")
+    parser.addoption("--all-chips", action="store_true", help="compile every rule for every TPU")
+
+
+def pytest_configure(config):
+    if not config.getoption("--accelerator"):
+        tpu_target.prepare()
+        # The tests' programs are tiny, so their time goes to compiling them.
+        os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    import hypothesis
+    import jax
+
+    # Many tests compile the same small programs.
+    jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_num_cpu_devices", 8)
+    jax.config.update("jax_numpy_rank_promotion", "raise")
+    jax.config.update("jax_default_matmul_precision", "highest")
+    if config.getoption("--accelerator") and jax.default_backend() == "cpu":
+        raise pytest.UsageError("--accelerator was given, but JAX found no GPU or TPU.")
+    hypothesis.settings.register_profile(
+        "quick", derandomize=True, deadline=None, database=None, max_examples=25
+    )
+    hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_compiled_code():
+    """Thousands of executables would exhaust the process's memory mappings."""
+    yield
+    import jax
+
+    jax.clear_caches()

@@ -1,0 +1,142 @@
+"""One suite for every backend. With --accelerator, it runs on the attached device."""
+
+import collections
+import dataclasses
+
+import hypothesis
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import strategies
+
+import sparse_nnx as snx
+from sparse_nnx import _compat
+from sparse_nnx.kernels.entries import Entries
+from sparse_nnx.kernels.program import compile_rule
+from sparse_nnx.kernels.rule import Rule
+from sparse_nnx.kernels.select import check_backend, get_backend
+from sparse_nnx.kernels.sparsecore import SparseCoreBackend
+from sparse_nnx.kernels.sparsecore.launch import OnHost
+from sparse_nnx.kernels.xla import XlaBackend
+from sparse_nnx.specs.layout import Packing
+from tests import reference
+from tests.helpers import BACKENDS, OPTIMIZERS, assert_close, normal
+from tests.kernels import suite
+
+
+def _backends():
+    platform = jax.default_backend()
+    for name in BACKENDS:
+        check_backend(name)
+    found = {name: get_backend(name, platform) for name in BACKENDS}
+    if platform == "cpu":
+        found["interpret"] = dataclasses.replace(found["interpret"], block=16)
+        found["xla_by_line"] = XlaBackend(whole_lines=True)
+        found["sparsecore_on_host"] = SparseCoreBackend(OnHost(workers=3, lanes=8, memory=2**18))
+    if platform == "tpu" and _compat.supports_sparsecore():
+        from jax.experimental.pallas import tpu
+
+        if tpu.get_tpu_info().sparse_core:
+            found["sparsecore"] = get_backend("sparsecore", platform)
+    return found
+
+
+KERNELS = _backends()
+WIDTHS = [1, 2, 3, 8, 17, 48, 64, 100, 128, 129]
+
+
+@pytest.fixture(params=KERNELS)
+def backend(request):
+    return KERNELS[request.param]
+
+
+@pytest.mark.parametrize("width", [1, 3, 16, 48, 128, 200])
+def test_gather(backend, width):
+    suite.check_gather(backend, width, bags=40, weighted=width != 16, quantized=width in (3, 48))
+
+
+@pytest.mark.parametrize("width", [2, 32, 129])
+def test_scatter_add(backend, width):
+    suite.check_scatter_add(backend, width, bags=40)
+
+
+@pytest.mark.parametrize(
+    "optimizer, width",
+    [*zip(OPTIMIZERS, WIDTHS, strict=True), ("rowwise", 1), ("rowwise", 200), ("laprop", 24)],
+)
+def test_update(backend, optimizer, width):
+    suite.check_update(backend, width, optimizer, bags=40, weighted=width != 64)
+
+
+def _busy(xp, g, w, a):
+    """Uses most of what a program can hold."""
+    peak, low = xp.max(xp.abs(g), axis=-1, keepdims=True), xp.min(w, axis=-1, keepdims=True)
+    x = xp.tanh(g) + xp.exp(-a) * xp.log(a) + xp.log1p(a) + xp.expm1(-(g**2)) + a**-2 + a**1.5
+    x = x + xp.floor(a) - xp.ceil(w) + xp.clip(g, -0.5, 0.5) + xp.sign(w) * (g > 0) + low
+    keep = ((g <= w) | (a >= 2)) & ~(w < -1) & xp.isfinite(g) & (g != 0)
+    return xp.where(keep, x, w) / (1 + peak), xp.minimum(a, peak)
+
+
+def _unfusable(xp, g, w, a):
+    return w - xp.cumsum(g, axis=-1) * xp.arange(g.shape[-1])[None], a + g[:, ::-1]
+
+
+@pytest.mark.parametrize("function, fused", [(_busy, True), (_unfusable, False)])
+def test_user_rules(backend, function, fused):
+    slots = collections.namedtuple("Slots", "a")(snx.SlotSpec())
+    spec = snx.CustomOptimizerSpec(0.1, lambda g, w, a, _: function(jnp, g, w, a), None, slots)
+
+    def expected(g, w, slots, _):
+        w, a = function(np, g, w, slots["a"])
+        return w, {"a": a}
+
+    assert (compile_rule(Rule(spec, 20), spec.get_hyperparameters(0)) is not None) == fused
+    suite.check_update(backend, 20, (spec, expected), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("width", [1, 64])
+def test_built_in_rules_are_fused(optimizer, width):
+    spec = OPTIMIZERS[optimizer][0]
+    rule = Rule(spec, width, (-1.0, None))
+    program = compile_rule(rule, spec.get_hyperparameters(0))
+    assert program is not None
+    for name in {"cpu", "interpret", "tpu"} & set(KERNELS):
+        assert KERNELS[name].fuses(program, rule, Packing(width))
+
+
+def test_a_nan_stays_in_its_row(backend):
+    table, values = normal(256, 8), normal(3, 8)
+    table[[0, 5]], values[[0, 2]] = np.nan, np.inf
+    groups = [Entries(np.array([[-1], [4], [6]], np.int32), None, None, 3)]
+    (found,) = jax.jit(lambda t: backend.gather(t, Packing(8), groups))(suite.stored(table))
+    assert_close(found, np.stack([0 * table[4], table[4], table[6]]))
+    added = jax.jit(lambda t: backend.scatter_add(t, Packing(8), groups, [values]))(suite.stored(table))
+    table[[4, 6]] += values[1:]
+    np.testing.assert_allclose(added, suite.stored(table), rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_any_pattern_of_ids(name):
+    """Runs that end at, before and after a block's edge; padding anywhere; nothing at all."""
+    backend, (spec, expected_rule) = KERNELS[name], OPTIMIZERS["rowwise"]
+    table, packing, values = normal(256, 16), Packing(16), normal(16, 16)
+
+    @jax.jit
+    def run(ids):
+        groups, arrays = [Entries(ids, None, None, 16)], [suite.stored(table), jnp.ones(256)]
+        new = backend.update(arrays, packing, groups, [values], Rule(spec, 16), spec.get_hyperparameters())
+        return backend.gather(arrays[0], packing, groups)[0], *new
+
+    runs = strategies.tuples(strategies.integers(-1, 40), strategies.sampled_from([1, 2, 15, 16, 17]))
+
+    @hypothesis.given(strategies.lists(runs, max_size=30))
+    def check(pattern):
+        flat = [row for row, length in pattern for _ in range(length)]
+        ids = np.array((flat + [-1] * 48)[:48], np.int32).reshape(16, 3)
+        grads = reference.gradient(table.shape, ids, values)
+        new, slots = reference.step(expected_rule, table, {"accumulator": np.ones(256)}, *grads, 1)
+        assert_close(run(ids), (reference.lookup(table, ids), suite.stored(new), slots["accumulator"]))
+
+    check()

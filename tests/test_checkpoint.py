@@ -1,0 +1,190 @@
+"""Checkpoints restore whole, in any layout, or say why not."""
+
+import json
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx
+
+import sparse_nnx as snx
+from tests.helpers import (
+    ADAGRAD, ADAM, OPTIMIZERS, ROOT, assert_close, contents, feature, init, mesh_of, normal, random_ids, train,
+)
+
+DORMANCY = OPTIMIZERS["dormancy"][0]
+FEATURES = [feature("a", 101, 5, DORMANCY), feature("b", 37, 8, DORMANCY), feature("c", 9, 2, None)]
+
+
+def steps(tables, state, seeds):
+    for seed in seeds:
+        ids = {"a": random_ids(103, 6, 3, seed=seed), "b": random_ids(37, 5, seed=seed)}
+        tables, state, _ = train(tables, state, ids, {"a": normal(6, 5), "b": normal(5, 8)})
+    return tables, state
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """A checkpoint from eight devices, after three steps, and its contents."""
+    folder = tmp_path_factory.mktemp("checkpoint")
+    both = steps(*init(*FEATURES, mesh=mesh_of(8)), range(3))
+    snx.save(folder, both)
+    return folder, contents(*both)
+
+
+def test_resuming_on_other_devices_equals_an_unbroken_run(saved):
+    apart = snx.prepare_feature_specs_for_training(FEATURES, 3)
+    like = jax.eval_shape(lambda: init(*apart, mesh=mesh_of(3, explicit=True), backend="xla"))
+    restored = snx.restore(saved[0], like)
+    assert_close(contents(*restored), saved[1], 0)
+    assert_close(contents(*steps(*restored, range(3, 6))), contents(*steps(*init(*FEATURES), range(6))))
+
+
+def test_subsets(saved):
+    like, _ = init(feature("b", 37, 8, ADAGRAD))
+    assert_close(snx.restore(str(saved[0]), like).get_table("b"), saved[1][0]["b"][0], 0)
+
+
+@pytest.mark.parametrize(
+    "like, message",
+    [
+        (lambda: init(feature("z"))[0], r"does not hold table 'z'.*\['a', 'b', 'c'\]"),
+        (lambda: init(feature("a", 100, 5))[0], r"Table 'a'.*\(101, 5\).*\(100, 5\)"),
+        (lambda: init(feature("a", 101, 5, ADAGRAD)), "Table 'a' was saved with optimizer adam"),
+        (lambda: {"w": jnp.ones(2)}, "holds nothing at 'w'"),
+        (lambda: [init(FEATURES[0])[0]] * 2, "table 'a' twice"),
+    ],
+)
+def test_mismatches(saved, like, message):
+    with pytest.raises(ValueError, match=message):
+        snx.restore(saved[0], jax.eval_shape(like))
+
+
+def data_files(folder):
+    return [file for file in folder.glob("data-*/**/d/*") if file.is_file()]
+
+
+def edit_manifest(folder, edit):
+    manifest = json.loads((folder / "manifest.json").read_text())
+    edit(manifest)
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+
+
+@pytest.mark.parametrize(
+    "damage, message",
+    [
+        (shutil.rmtree, "No checkpoint at"),
+        (lambda f: (f / "manifest.json").write_text('{"format": "spa'), "truncated"),
+        (lambda f: edit_manifest(f, lambda m: m.update(version=2)), "version 2, newer"),
+        (lambda f: shutil.rmtree(f / "data-1"), "weights of table 'a'.*missing"),
+        (lambda f: [x.write_bytes(x.read_bytes()[:50]) for x in data_files(f)], "table 'a'.*truncated"),
+        (lambda f: edit_manifest(f, lambda m: m["tables"][0]["arrays"]["weights"].update(checksum=0)), "table 'a'.*checksum"),
+    ],
+)
+def test_damage(saved, tmp_path, damage, message):
+    damage(folder := shutil.copytree(saved[0], tmp_path / "copy"))
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        snx.restore(folder, jax.eval_shape(lambda: init(*FEATURES)))
+
+
+def test_saving_replaces_only_a_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for epoch in range(2):
+        snx.save("run", {"epoch": epoch, "w": np.arange(3) + 2**40 * epoch})
+    restored = snx.restore("run", {"epoch": 0, "w": np.arange(3)})
+    assert restored["epoch"] == 1 and restored["w"].tolist() == [2**40, 2**40 + 1, 2**40 + 2]
+    assert sorted(x.name for x in (tmp_path / "run").iterdir()) == ["data-2", "manifest.json"]
+    with pytest.raises(FileExistsError, match="no checkpoint"):
+        snx.save(tmp_path, {})
+
+
+class Model(nnx.Module):
+    def __init__(self, seed, **options):
+        rngs = nnx.Rngs(seed)
+        self.towers = nnx.List([snx.Embed(9, 4, optimizer=ADAM, rngs=rngs, **options) for _ in range(2)])
+        self.named = snx.Embed(7, 4, optimizer=ADAGRAD, name="words", rngs=rngs, **options)
+        self.head, self.dropout = nnx.Linear(4, 1, rngs=rngs), nnx.Dropout(0.2, rngs=rngs)
+
+
+def make(seed, **options):
+    model = Model(seed, **options)
+    return {"model": model, "optimizer": snx.Optimizer(model, TX)}
+
+
+TX = optax.adam(0.1)
+
+
+@nnx.jit
+def model_step(model, optimizer):
+    def loss(m):
+        return m.head(m.dropout(m.towers[0]([1, 2]) * m.towers[1]([3, 3]) + m.named([0, 6]))).sum()
+
+    optimizer.update(model, snx.grad(loss)(model))
+
+
+def visible(model):
+    return (*(x.get_table() for x in (*model.towers, model.named)), model.head.kernel[...])
+
+
+def test_nnx_models(tmp_path):
+    run = make(0)
+    for _ in range(3):
+        model_step(**run)
+    snx.save(tmp_path, run)
+    alone = snx.restore(tmp_path, Model(5, mesh=mesh_of(2)))
+    assert_close(visible(alone), visible(run["model"]), 0)
+    pure = snx.restore(tmp_path, init(feature("towers/1", 9, 4), feature("words", 7, 4))[0])
+    assert_close((pure.get_table("towers/1"), pure.get_table("words")), visible(alone)[1:3], 0)
+    resumed = snx.restore(tmp_path, nnx.eval_shape(lambda: make(1)))
+    for _ in range(3):
+        model_step(**run)
+        model_step(**resumed)
+    assert_close(visible(resumed["model"]), visible(run["model"]), 0)
+    assert resumed["optimizer"].step[...] == 6
+
+
+def test_two_models_with_the_same_table_names(tmp_path):
+    models = {"student": Model(0), "teacher": Model(1)}
+    snx.save(tmp_path, models)
+    assert_close(visible(snx.restore(tmp_path, {"teacher": Model(2)})["teacher"]), visible(models["teacher"]), 0)
+    with pytest.raises(ValueError, match="structure that was saved"):
+        snx.restore(tmp_path, Model(2))
+
+
+def test_raw_leaves_do_not_restore_into_another_layout(tmp_path):
+    """The two layouts have leaves of one shape, so only their keys can tell them apart."""
+    features = [feature("a", 64, 16), feature("b", 64, 16)]
+    first, second = (init(*snx.stack_tables(features, order, 1, stack_name="s"))[0] for order in ("ab", "ba"))
+    assert [x.shape for x in jax.tree.leaves(first)] == [x.shape for x in jax.tree.leaves(second)]
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "raw", first)
+        checkpointer.wait_until_finished()
+        assert_close(checkpointer.restore(tmp_path / "raw", first).get_table("a"), first.get_table("a"), 0)
+        with pytest.raises(ValueError, match="s@1x128x16"):
+            checkpointer.restore(tmp_path / "raw", second)
+
+
+def version_1_tree():
+    class Old(nnx.Module):
+        def __init__(self):
+            rowwise = snx.RowwiseAdagradOptimizerSpec(1.0, epsilon=0.0)
+            self.item = snx.Embed(5, 2, optimizer=rowwise, embedding_init=snx.RowIdInitializer(), rngs=nnx.Rngs(0), mesh=mesh_of(2))
+            self.bias = nnx.Param(jnp.array([10.0]))
+
+    model = Old()
+    return {"model": model, "optimizer": snx.Optimizer(model, optax.sgd(1.0, momentum=0.5)), "epoch": 0}
+
+
+def test_format_version_1_opens():
+    """It was saved after one step on `2 * item([3]).sum() + bias`. Never write it again."""
+    tree = snx.restore(ROOT / "tests" / "checkpoints" / "v1", version_1_tree())
+    model, optimizer = tree["model"], tree["optimizer"]
+    state = optimizer.tables["item/embedding"].get_value()
+    assert_close(model.item.get_table(), np.outer([0, 1, 2, 2, 4], [1, 1]))
+    assert_close((state.get_slots("embedding"), state.step), ({"accumulator": [0, 0, 0, 4, 0]}, 1))
+    assert_close((model.bias[...], tuple(jax.tree.leaves(optimizer.opt_state))), ([9], ([1],)))
+    assert tree["epoch"] == 7
