@@ -12,7 +12,12 @@ from sparse_nnx.core.tables import EmbeddingTables
 from sparse_nnx.core.trees import clip_by_global_norm, global_norm, sum_grads
 from sparse_nnx.nn.embed import Embed, EmbedCollection
 from sparse_nnx.nn.optimizer import Optimizer
-from sparse_nnx.optim.adagrad import AdagradMomentumOptimizerSpec, AdagradOptimizerSpec, F2AOptimizerSpec, RowwiseAdagradOptimizerSpec
+from sparse_nnx.optim.adagrad import (
+    AdagradMomentumOptimizerSpec,
+    AdagradOptimizerSpec,
+    F2AOptimizerSpec,
+    RowwiseAdagradOptimizerSpec,
+)
 from sparse_nnx.optim.adam import AdamOptimizerSpec, LazyAdamMode, SparseAdamConfig
 from sparse_nnx.optim.base import OptimizerSpec, SlotSpec
 from sparse_nnx.optim.custom import CustomOptimizerSpec
@@ -22,8 +27,17 @@ from sparse_nnx.optim.processor import GradientClipConfig, GradientProcessor
 from sparse_nnx.optim.sgd import SGDOptimizerSpec
 from sparse_nnx.specs.feature import FeatureIdTransformation, FeatureSpec
 from sparse_nnx.specs.initializers import RowIdInitializer
-from sparse_nnx.specs.stacking import auto_stack_tables, prepare_feature_specs_for_training, stack_tables
-from sparse_nnx.specs.table import QuantizationConfig, StackedTableSpec, TableSettingInStack, TableSpec
+from sparse_nnx.specs.stacking import (
+    auto_stack_tables,
+    prepare_feature_specs_for_training,
+    stack_tables,
+)
+from sparse_nnx.specs.table import (
+    QuantizationConfig,
+    StackedTableSpec,
+    TableSettingInStack,
+    TableSpec,
+)
 
 __all__ = [
     "AdagradMomentumOptimizerSpec",

@@ -12,7 +12,9 @@ import sparse_nnx as snx
 from tests import reference
 
 ROOT = pathlib.Path(__file__).parent.parent
-BACKENDS = {"cpu": ["xla", "cpu", "interpret"], "tpu": ["xla", "tpu"]}.get(jax.default_backend(), ["xla"])
+BACKENDS = {"cpu": ["xla", "cpu", "interpret"], "tpu": ["xla", "tpu"]}.get(
+    jax.default_backend(), ["xla"]
+)
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
 
 _ADAM = {"learning_rate": 0.1, "beta_2": 0.99, "epsilon": 1e-2}
@@ -30,7 +32,10 @@ OPTIMIZERS = {
         reference.adagrad_momentum,
     ),
     "adam": (snx.AdamOptimizerSpec(**_ADAM), reference.adam),
-    "dormancy": (snx.AdamOptimizerSpec(**_ADAM, mode=snx.LazyAdamMode.DORMANCY_DECAY), reference.adam),
+    "dormancy": (
+        snx.AdamOptimizerSpec(**_ADAM, mode=snx.LazyAdamMode.DORMANCY_DECAY),
+        reference.adam,
+    ),
     "ftrl": (snx.FTRLOptimizerSpec(0.1, -0.5, 0.1, 0.2), reference.ftrl),
     "laprop": (snx.LaPropOptimizerSpec(0.1, eps=1e-3, rms_clip_threshold=0.7), reference.laprop),
     "f2a": (snx.F2AOptimizerSpec(0.1, l1_regularization_strength=0.01), reference.f2a),
@@ -61,7 +66,9 @@ def random_ids(rows, *shape, seed=0):
 
 def feature(name="t", rows=20, width=4, optimizer=SGD, **fields):
     """A feature and its table, both called `name`."""
-    spec = snx.TableSpec(name=name, vocabulary_size=rows, embedding_dim=width, optimizer=optimizer, **fields)
+    spec = snx.TableSpec(
+        name=name, vocabulary_size=rows, embedding_dim=width, optimizer=optimizer, **fields
+    )
     return snx.FeatureSpec(name=name, table_spec=spec)
 
 
@@ -91,7 +98,9 @@ def contents(tables, state):
 
 def assert_close(actual, expected, tolerance=1e-5):
     def as_arrays(tree):
-        return jax.tree.map(lambda x: np.asarray(x, np.float64), tree, is_leaf=lambda x: isinstance(x, list))
+        return jax.tree.map(
+            lambda x: np.asarray(x, np.float64), tree, is_leaf=lambda x: isinstance(x, list)
+        )
 
     actual, expected = as_arrays(actual), as_arrays(expected)
     chex.assert_trees_all_equal_shapes(actual, expected)

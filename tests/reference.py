@@ -99,8 +99,13 @@ def f2a(g, w, slots, t):
 
 def step(rule, table, slots, dense, touched, t):
     """The table and slots after step `t`, counted from 1."""
-    table, slots = np.array(table, np.float64), {k: np.array(v, np.float64) for k, v in slots.items()}
-    table[touched], new = rule(dense[touched], table[touched], {k: v[touched] for k, v in slots.items()}, t)
+    table, slots = (
+        np.array(table, np.float64),
+        {k: np.array(v, np.float64) for k, v in slots.items()},
+    )
+    table[touched], new = rule(
+        dense[touched], table[touched], {k: v[touched] for k, v in slots.items()}, t
+    )
     for name, slot in slots.items():
         slot[touched] = new[name]
     return table, slots

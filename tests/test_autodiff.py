@@ -13,7 +13,17 @@ from flax import nnx
 
 import sparse_nnx as snx
 from tests import reference
-from tests.helpers import ADAM, BACKENDS, SGD, assert_close, feature, holding, init, normal, random_ids
+from tests.helpers import (
+    ADAM,
+    BACKENDS,
+    SGD,
+    assert_close,
+    feature,
+    holding,
+    init,
+    normal,
+    random_ids,
+)
 
 ROWS, WIDTH = 30_000, 8
 TABLE = normal(ROWS, WIDTH)
@@ -23,7 +33,9 @@ IDS = np.random.default_rng(0).integers(0, 12, (2, 2, 3), np.int32) * 2500
 class Model(nnx.Module):
     def __init__(self, optimizer="dense", backend="auto"):
         if optimizer == "dense":
-            self.embed = nnx.Embed(ROWS, WIDTH, embedding_init=lambda *_: jnp.array(TABLE), rngs=nnx.Rngs(0))
+            self.embed = nnx.Embed(
+                ROWS, WIDTH, embedding_init=lambda *_: jnp.array(TABLE), rngs=nnx.Rngs(0)
+            )
         else:
             self.embed = snx.Embed.from_weights(TABLE, optimizer=optimizer, backend=backend)
         self.scale = nnx.Param(jnp.array(0.7))
@@ -32,14 +44,20 @@ class Model(nnx.Module):
         return jnp.sin(self.embed(ids) * self.scale[...]).sum()
 
     def table(self):
-        return self.embed.get_table() if isinstance(self.embed, snx.Embed) else self.embed.embedding[...]
+        return (
+            self.embed.get_table()
+            if isinstance(self.embed, snx.Embed)
+            else self.embed.embedding[...]
+        )
 
 
 def scan(f):
     def body(total, model, ids):
         return 0.5 * total + f(model, ids)
 
-    return lambda m, ids: nnx.scan(body, in_axes=(nnx.Carry, None, 0), out_axes=nnx.Carry)(0.0, m, ids)
+    return lambda m, ids: nnx.scan(body, in_axes=(nnx.Carry, None, 0), out_axes=nnx.Carry)(
+        0.0, m, ids
+    )
 
 
 def scan_carrying_the_model(f):
@@ -99,9 +117,13 @@ def check_against_dense(loss, sparse=True, backend="auto"):
     assert not np.array_equal(model.table(), TABLE)
 
 
-@pytest.mark.parametrize("names", [*zip(TRANSFORMS), *itertools.product(TRANSFORMS, repeat=2)], ids="-".join)
+@pytest.mark.parametrize(
+    "names", [*zip(TRANSFORMS), *itertools.product(TRANSFORMS, repeat=2)], ids="-".join
+)
 def test_transforms(names):
-    check_against_dense(functools.reduce(lambda f, name: TRANSFORMS[name](f), names[::-1], Model.__call__))
+    check_against_dense(
+        functools.reduce(lambda f, name: TRANSFORMS[name](f), names[::-1], Model.__call__)
+    )
 
 
 @pytest.mark.parametrize("name", OTHERS)
@@ -121,7 +143,10 @@ def inside_custom_vjp(model, ids):
         return nnx.merge(graphdef, state, copy=True)(IDS)
 
     f = jax.custom_vjp(plain)
-    f.defvjp(lambda s: (plain(s), s), lambda s, ct: (jax.tree.map(lambda x: ct * x / 2, jax.grad(plain)(s)),))
+    f.defvjp(
+        lambda s: (plain(s), s),
+        lambda s, ct: (jax.tree.map(lambda x: ct * x / 2, jax.grad(plain)(s)),),
+    )
     return f(state)
 
 
@@ -151,10 +176,21 @@ def test_what_cannot_stay_sparse_is_right_and_reported(loss):
     "loss, touched",
     [
         (lambda m: m([1]) + jax.lax.stop_gradient(m([2])), [1]),
-        (lambda m: scan(lambda m, i: m(i) + jax.lax.stop_gradient(m(i + 2)))(m, jnp.arange(2)), [0, 1]),
-        (lambda m: scan_carrying_the_model(lambda m, i: m.scale * jax.lax.stop_gradient(m(i)))(m, IDS), []),
+        (
+            lambda m: scan(lambda m, i: m(i) + jax.lax.stop_gradient(m(i + 2)))(m, jnp.arange(2)),
+            [0, 1],
+        ),
+        (
+            lambda m: scan_carrying_the_model(lambda m, i: m.scale * jax.lax.stop_gradient(m(i)))(
+                m, IDS
+            ),
+            [],
+        ),
         (lambda m: cond(Model.__call__)(m, jnp.array([3, 9])), [4]),
-        (lambda m: TRANSFORMS["vmap"](cond(Model.__call__))(m, jnp.array([[3], [20_000]])), [4, 20_000]),
+        (
+            lambda m: TRANSFORMS["vmap"](cond(Model.__call__))(m, jnp.array([[3], [20_000]])),
+            [4, 20_000],
+        ),
         (lambda m: nnx.cond(m.scale[...] > 1, tied, Model.__call__, m, jnp.array([5])), [5]),
         (lambda m: 0 * m([6]), [6]),
     ],
@@ -195,7 +231,9 @@ def test_higher_derivatives_and_set_table():
         return jnp.sin((table[ids] * (weights * (ids >= 0))[..., None]).sum(1)).sum()
 
     def second(f):
-        return jax.jit(jax.jacrev(jax.grad(f, (0, 1)), (0, 1)))(table, weights), jax.jit(jax.hessian(f))(table, weights)
+        return jax.jit(jax.jacrev(jax.grad(f, (0, 1)), (0, 1)))(table, weights), jax.jit(
+            jax.hessian(f)
+        )(table, weights)
 
     assert_close(second(ours), second(plain))
 
@@ -216,12 +254,23 @@ def test_nnx_arguments_and_state():
     only_embed = nnx.DiffState(1, nnx.PathContains("embed"))
     for grad, model in [(nnx.grad, Stateful("dense")), (snx.grad, Stateful(SGD))]:
         for _ in range(2):
-            wrapped = grad(functools.partial(loss, label="ab", ids=IDS), argnums=(0, only_embed), has_aux=True)
+            wrapped = grad(
+                functools.partial(loss, label="ab", ids=IDS), argnums=(0, only_embed), has_aux=True
+            )
             (d_x, grads), aux = wrapped(2.0, model)
         assert list(grads) == ["embed"]
         table = grads["embed"]["embedding"].get_value()
         table = table.to_dense("embedding") if grad is snx.grad else table
-        results.append((d_x, table, aux, model.norm.mean[...], model.dropout.rngs.count[...], model.y.get_value()))
+        results.append(
+            (
+                d_x,
+                table,
+                aux,
+                model.norm.mean[...],
+                model.dropout.rngs.count[...],
+                model.y.get_value(),
+            )
+        )
     assert_close(*results, 1e-4)
 
 
@@ -246,7 +295,9 @@ def test_gradients_for_each_example():
     ids = random_ids(20, 3, 2, 4)
     each = jax.vmap(snx.grad(lambda t, ids: t({"t": ids})["t"].sum()), (None, 0))(tables, ids)
     expected = np.stack([reference.gradient((20, WIDTH), x, np.ones((2, WIDTH)))[0] for x in ids])
-    assert_close((each.to_dense("t"), snx.sum_grads(each).to_dense("t")), (expected, expected.sum(0)))
+    assert_close(
+        (each.to_dense("t"), snx.sum_grads(each).to_dense("t")), (expected, expected.sum(0))
+    )
     assert_close(jax.vmap(snx.global_norm)(each), np.sqrt((expected**2).sum((1, 2))))
 
 
@@ -254,7 +305,9 @@ def test_gradients_for_each_example():
 def test_a_lookup_that_feeds_only_an_auxiliary_output_copies_nothing(backend):
     @nnx.jit(donate_argnums=(0, 1))
     def step(model, optimizer, ids):
-        grads, aux = snx.grad(lambda m: (m.embed(ids).sum(), jnp.tanh(m.embed(ids + 1))), has_aux=True)(model)
+        grads, aux = snx.grad(
+            lambda m: (m.embed(ids).sum(), jnp.tanh(m.embed(ids + 1))), has_aux=True
+        )(model)
         optimizer.update(model, grads, where=jnp.isfinite(snx.global_norm(grads)))
         return aux
 
@@ -278,4 +331,6 @@ def test_assert_in_place_tells_the_causes_apart():
         return jax.tree.map(lambda a, b: jnp.where(ok, a, b), new, (tables, state))
 
     with pytest.raises(AssertionError, match="^The compiled step copies table 't'"):
-        snx.assert_in_place(jax.jit(skip_by_select, donate_argnums=(0, 1)), *init(feature(rows=9999)), True)
+        snx.assert_in_place(
+            jax.jit(skip_by_select, donate_argnums=(0, 1)), *init(feature(rows=9999)), True
+        )

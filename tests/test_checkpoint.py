@@ -13,7 +13,18 @@ from flax import nnx
 
 import sparse_nnx as snx
 from tests.helpers import (
-    ADAGRAD, ADAM, OPTIMIZERS, ROOT, assert_close, contents, feature, init, mesh_of, normal, random_ids, train,
+    ADAGRAD,
+    ADAM,
+    OPTIMIZERS,
+    ROOT,
+    assert_close,
+    contents,
+    feature,
+    init,
+    mesh_of,
+    normal,
+    random_ids,
+    train,
 )
 
 DORMANCY = OPTIMIZERS["dormancy"][0]
@@ -41,7 +52,9 @@ def test_resuming_on_other_devices_equals_an_unbroken_run(saved):
     like = jax.eval_shape(lambda: init(*apart, mesh=mesh_of(3, explicit=True), backend="xla"))
     restored = snx.restore(saved[0], like)
     assert_close(contents(*restored), saved[1], 0)
-    assert_close(contents(*steps(*restored, range(3, 6))), contents(*steps(*init(*FEATURES), range(6))))
+    assert_close(
+        contents(*steps(*restored, range(3, 6))), contents(*steps(*init(*FEATURES), range(6)))
+    )
 
 
 def test_subsets(saved):
@@ -81,8 +94,16 @@ def edit_manifest(folder, edit):
         (lambda f: (f / "manifest.json").write_text('{"format": "spa'), "truncated"),
         (lambda f: edit_manifest(f, lambda m: m.update(version=2)), "version 2, newer"),
         (lambda f: shutil.rmtree(f / "data-1"), "weights of table 'a'.*missing"),
-        (lambda f: [x.write_bytes(x.read_bytes()[:50]) for x in data_files(f)], "table 'a'.*truncated"),
-        (lambda f: edit_manifest(f, lambda m: m["tables"][0]["arrays"]["weights"].update(checksum=0)), "table 'a'.*checksum"),
+        (
+            lambda f: [x.write_bytes(x.read_bytes()[:50]) for x in data_files(f)],
+            "table 'a'.*truncated",
+        ),
+        (
+            lambda f: edit_manifest(
+                f, lambda m: m["tables"][0]["arrays"]["weights"].update(checksum=0)
+            ),
+            "table 'a'.*checksum",
+        ),
     ],
 )
 def test_damage(saved, tmp_path, damage, message):
@@ -105,7 +126,9 @@ def test_saving_replaces_only_a_checkpoint(tmp_path, monkeypatch):
 class Model(nnx.Module):
     def __init__(self, seed, **options):
         rngs = nnx.Rngs(seed)
-        self.towers = nnx.List([snx.Embed(9, 4, optimizer=ADAM, rngs=rngs, **options) for _ in range(2)])
+        self.towers = nnx.List(
+            [snx.Embed(9, 4, optimizer=ADAM, rngs=rngs, **options) for _ in range(2)]
+        )
         self.named = snx.Embed(7, 4, optimizer=ADAGRAD, name="words", rngs=rngs, **options)
         self.head, self.dropout = nnx.Linear(4, 1, rngs=rngs), nnx.Dropout(0.2, rngs=rngs)
 
@@ -150,7 +173,11 @@ def test_nnx_models(tmp_path):
 def test_two_models_with_the_same_table_names(tmp_path):
     models = {"student": Model(0), "teacher": Model(1)}
     snx.save(tmp_path, models)
-    assert_close(visible(snx.restore(tmp_path, {"teacher": Model(2)})["teacher"]), visible(models["teacher"]), 0)
+    assert_close(
+        visible(snx.restore(tmp_path, {"teacher": Model(2)})["teacher"]),
+        visible(models["teacher"]),
+        0,
+    )
     with pytest.raises(ValueError, match="structure that was saved"):
         snx.restore(tmp_path, Model(2))
 
@@ -158,12 +185,16 @@ def test_two_models_with_the_same_table_names(tmp_path):
 def test_raw_leaves_do_not_restore_into_another_layout(tmp_path):
     """The two layouts have leaves of one shape, so only their keys can tell them apart."""
     features = [feature("a", 64, 16), feature("b", 64, 16)]
-    first, second = (init(*snx.stack_tables(features, order, 1, stack_name="s"))[0] for order in ("ab", "ba"))
+    first, second = (
+        init(*snx.stack_tables(features, order, 1, stack_name="s"))[0] for order in ("ab", "ba")
+    )
     assert [x.shape for x in jax.tree.leaves(first)] == [x.shape for x in jax.tree.leaves(second)]
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "raw", first)
         checkpointer.wait_until_finished()
-        assert_close(checkpointer.restore(tmp_path / "raw", first).get_table("a"), first.get_table("a"), 0)
+        assert_close(
+            checkpointer.restore(tmp_path / "raw", first).get_table("a"), first.get_table("a"), 0
+        )
         with pytest.raises(ValueError, match="s@1x128x16"):
             checkpointer.restore(tmp_path / "raw", second)
 
@@ -172,11 +203,22 @@ def version_1_tree():
     class Old(nnx.Module):
         def __init__(self):
             rowwise = snx.RowwiseAdagradOptimizerSpec(1.0, epsilon=0.0)
-            self.item = snx.Embed(5, 2, optimizer=rowwise, embedding_init=snx.RowIdInitializer(), rngs=nnx.Rngs(0), mesh=mesh_of(2))
+            self.item = snx.Embed(
+                5,
+                2,
+                optimizer=rowwise,
+                embedding_init=snx.RowIdInitializer(),
+                rngs=nnx.Rngs(0),
+                mesh=mesh_of(2),
+            )
             self.bias = nnx.Param(jnp.array([10.0]))
 
     model = Old()
-    return {"model": model, "optimizer": snx.Optimizer(model, optax.sgd(1.0, momentum=0.5)), "epoch": 0}
+    return {
+        "model": model,
+        "optimizer": snx.Optimizer(model, optax.sgd(1.0, momentum=0.5)),
+        "epoch": 0,
+    }
 
 
 def test_format_version_1_opens():

@@ -12,7 +12,16 @@ from hypothesis import strategies
 
 import sparse_nnx as snx
 from tests import reference
-from tests.helpers import assert_close, every_backend, feature, holding, init, normal, random_ids, train
+from tests.helpers import (
+    assert_close,
+    every_backend,
+    feature,
+    holding,
+    init,
+    normal,
+    random_ids,
+    train,
+)
 
 TABLE = normal(20, 4)
 COMBINERS = ["sum", "mean", "sqrtn"]
@@ -27,7 +36,9 @@ def ragged(ids, weights):
     """The same bags in one buffer, with junk before and after them."""
     kept = ids >= 0
     offsets = 1 + np.cumsum([0, *kept.sum(1)])
-    return snx.RaggedBags(np.r_[3, ids[kept], 999, 4], offsets, jnp.pad(weights[kept], (1, 2), constant_values=np.nan))
+    return snx.RaggedBags(
+        np.r_[3, ids[kept], 999, 4], offsets, jnp.pad(weights[kept], (1, 2), constant_values=np.nan)
+    )
 
 
 @pytest.mark.parametrize("shape", [(), (5,), (2, 3, 4)])
@@ -38,7 +49,9 @@ def test_unpooled(tables, shape):
 
 def test_the_last_axis_is_a_bag_unless_it_is_the_batch(tables):
     ids = random_ids(20, 2, 3, 4)
-    assert_close(tables({"t": ids}, combiner={"t": "mean"})["t"], reference.lookup(TABLE, ids, None, "mean"))
+    assert_close(
+        tables({"t": ids}, combiner={"t": "mean"})["t"], reference.lookup(TABLE, ids, None, "mean")
+    )
     assert_close(tables({"t": [3, -1]}, combiner="sqrtn")["t"], TABLE[[3, 0]] * [[1], [0]])
 
 
@@ -58,7 +71,9 @@ def test_weights_and_their_gradients(tables, combiner, form):
     nudges = 1e-6 * np.eye(15).reshape(15, 5, 3)
     slopes = [(expected(weights + h) - expected(weights - h)) / 2e-6 for h in nudges]
     assert_close((value, d_weights), (expected(weights), np.reshape(slopes, (5, 3))))
-    assert_close(grad.to_dense("t"), reference.gradient(TABLE.shape, ids, d_out, weights, combiner)[0])
+    assert_close(
+        grad.to_dense("t"), reference.gradient(TABLE.shape, ids, d_out, weights, combiner)[0]
+    )
 
 
 @every_backend
@@ -79,13 +94,18 @@ def test_empty_bags_and_batches(backend, combiner):
 
 def test_features_share_a_table_and_shape_their_outputs():
     whole = holding(TABLE)
-    folded = dataclasses.replace(whole, name="f", input_shape=(12, 2), output_shape=(4, 3, 2), combiner="mean")
+    folded = dataclasses.replace(
+        whole, name="f", input_shape=(12, 2), output_shape=(4, 3, 2), combiner="mean"
+    )
     tables = snx.EmbeddingTables.init(jax.random.key(0), {"key": folded, "t": whole})
     ids, d_out = random_ids(20, 6, 2), normal(2, 3, 2)
     out, pullback = tables.vjp({"key": ids})
     assert_close(out, {"key": reference.lookup(TABLE, ids, None, "mean")[:, :2].reshape(2, 3, 2)})
     padded = np.pad(d_out.reshape(6, 2), ((0, 0), (0, 2)))
-    assert_close(pullback({"key": d_out}).to_dense("t"), reference.gradient((20, 4), ids, padded, None, "mean")[0])
+    assert_close(
+        pullback({"key": d_out}).to_dense("t"),
+        reference.gradient((20, 4), ids, padded, None, "mean")[0],
+    )
     assert list(tables({"t": [1], "f": ids})) == ["t", "f"]
 
 
@@ -177,12 +197,25 @@ def test_quantization_has_a_straight_through_gradient():
 def test_hashes_are_pinned():
     """These must never change: users' checkpoints depend on them."""
     buckets = 2**31 - 1
-    assert snx.hash_ids([""], buckets)[0] == 0xEF46DB3751D8E999 % buckets  # XXH64's published value.
-    assert snx.hash_ids(["tea", "thé", b"tea"], buckets).tolist() == [1201878976, 907176594, 1201878976]
-    assert snx.hash_ids(np.array([3, 2**32 + 3, -2, -1]), buckets).tolist() == [928806174, 1434804853, 1724664315, -1]
+    assert (
+        snx.hash_ids([""], buckets)[0] == 0xEF46DB3751D8E999 % buckets
+    )  # XXH64's published value.
+    assert snx.hash_ids(["tea", "thé", b"tea"], buckets).tolist() == [
+        1201878976,
+        907176594,
+        1201878976,
+    ]
+    assert snx.hash_ids(np.array([3, 2**32 + 3, -2, -1]), buckets).tolist() == [
+        928806174,
+        1434804853,
+        1724664315,
+        -1,
+    ]
 
 
-@hypothesis.given(strategies.lists(strategies.integers(-(2**63), 2**63 - 1).filter(lambda x: x != -1)))
+@hypothesis.given(
+    strategies.lists(strategies.integers(-(2**63), 2**63 - 1).filter(lambda x: x != -1))
+)
 def test_integers_hash_as_their_bytes(values):
     expected = [xxhash.xxh64_intdigest(x.to_bytes(8, "little", signed=True)) % 1009 for x in values]
     for given in (values, np.array(values, np.int64)):

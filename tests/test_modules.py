@@ -38,7 +38,9 @@ def test_two_towers_with_sampled_negatives():
 
     def loss(model, users, items):
         negatives = jax.random.randint(model.rngs.sample(), (len(users), 30), 0, 200)
-        scores = model.item.attend(model.user(users), jnp.concatenate([items[:, None], negatives], 1))
+        scores = model.item.attend(
+            model.user(users), jnp.concatenate([items[:, None], negatives], 1)
+        )
         return -jax.nn.log_softmax(scores)[:, 0].mean()
 
     model, users = TwoTowers(nnx.Rngs(0, sample=1)), np.arange(32)
@@ -55,7 +57,9 @@ def test_one_table_unpooled_pooled_and_tied():
 
     def loss(model, x, y):
         hidden = model.mix(model.tokens(x) + model.tokens.embed(x, "mean")[:, None])
-        return optax.softmax_cross_entropy_with_integer_labels(model.tokens.attend(hidden), y).mean()
+        return optax.softmax_cross_entropy_with_integer_labels(
+            model.tokens.attend(hidden), y
+        ).mean()
 
     x = np.random.default_rng(0).integers(0, 20, (16, 5))
     first, last = fit(Sequence(nnx.Rngs(0)), loss, x, (x + 1) % 20)
@@ -71,7 +75,12 @@ def test_a_frozen_table_beside_a_trained_one():
             self.trained = snx.EmbedCollection([feature("a", 10, 4, RATE)], rngs=rngs)
 
     model = Both(nnx.Rngs(0))
-    _, last = fit(model, lambda m, ids: ((m.frozen(ids) - m.trained({"a": ids})["a"]) ** 2).mean(), np.arange(10), steps=150)
+    _, last = fit(
+        model,
+        lambda m, ids: ((m.frozen(ids) - m.trained({"a": ids})["a"]) ** 2).mean(),
+        np.arange(10),
+        steps=150,
+    )
     assert last < 1e-3
     assert_close(model.frozen.get_table(), pretrained, 0)
     assert_close(model.trained.get_table("a"), pretrained, 0.1)
@@ -79,7 +88,9 @@ def test_a_frozen_table_beside_a_trained_one():
 
 class Small(nnx.Module):
     def __init__(self, optimizer, **options):
-        self.embed = snx.Embed(12, 4, optimizer=optimizer, combiner="sum", rngs=nnx.Rngs(0), **options)
+        self.embed = snx.Embed(
+            12, 4, optimizer=optimizer, combiner="sum", rngs=nnx.Rngs(0), **options
+        )
         self.head = nnx.Linear(4, 1, rngs=nnx.Rngs(1))
 
     def __call__(self, ids):
@@ -103,7 +114,9 @@ def test_micro_batches_equal_the_joined_batch(spec):
         return jax.tree.map(lambda *g: sum(g) / 1024, *each, is_leaf=is_sparse)
 
     def scanned(model, ids):
-        return snx.sum_grads(nnx.scan(snx.grad(Small.__call__), in_axes=(None, 0), out_axes=0)(model, ids))
+        return snx.sum_grads(
+            nnx.scan(snx.grad(Small.__call__), in_axes=(None, 0), out_axes=0)(model, ids)
+        )
 
     results = []
     for accumulate in (joined, added, scanned):
@@ -118,7 +131,9 @@ def test_micro_batches_equal_the_joined_batch(spec):
 
 def test_a_skipped_step_leaves_every_bit():
     model = Small(ADAM)
-    optimizer = snx.Optimizer(model, optax.adam(0.1), processor=snx.GradientProcessor().set_max_norm(1.0))
+    optimizer = snx.Optimizer(
+        model, optax.adam(0.1), processor=snx.GradientProcessor().set_max_norm(1.0)
+    )
 
     @nnx.jit
     def step(model, optimizer, scale):
@@ -143,7 +158,9 @@ def test_wrt_and_missing_gradients():
 
 
 def test_layers_made_by_vmap_and_run_by_scan():
-    layers = nnx.vmap(lambda key: snx.Embed(6, 4, optimizer=SGD, rngs=nnx.Rngs(key)))(jax.random.split(jax.random.key(0), 3))
+    layers = nnx.vmap(lambda key: snx.Embed(6, 4, optimizer=SGD, rngs=nnx.Rngs(key)))(
+        jax.random.split(jax.random.key(0), 3)
+    )
     tables = nnx.vmap(snx.Embed.get_table)
     before, optimizer = tables(layers), snx.Optimizer(layers, optax.sgd(0.1))
     run = nnx.scan(lambda layer, i: layer(i).sum(), in_axes=(0, 0), out_axes=0)
@@ -165,7 +182,11 @@ def test_graph_operations(capsys):
 
 def test_dtypes():
     embed = snx.Embed.from_weights(normal(500, 4), optimizer=SGD, dtype=jnp.bfloat16)
-    assert embed(np.arange(3)).dtype == embed.attend(np.ones((2, 4)), np.arange(3)).dtype == jnp.bfloat16
+    assert (
+        embed(np.arange(3)).dtype
+        == embed.attend(np.ones((2, 4)), np.arange(3)).dtype
+        == jnp.bfloat16
+    )
     assert embed.get_table().dtype == jnp.float32
     grad = snx.grad(lambda m: m(np.zeros(1000, int)).sum().astype(jnp.float32))(embed)
     assert grad["embedding"].get_value().to_dense("embedding")[0, 0] == 1000  # Summed in float32.
@@ -177,7 +198,9 @@ def test_attend():
     table, query = normal(9, 4), normal(2, 4, seed=1)
     embed = snx.Embed.from_weights(table, optimizer=SGD, combiner="mean")
     scores = query @ table.T
-    assert_close((embed.attend(query), embed.attend(query, [5, 0, 5])), (scores, scores[:, [5, 0, 5]]))
+    assert_close(
+        (embed.attend(query), embed.attend(query, [5, 0, 5])), (scores, scores[:, [5, 0, 5]])
+    )
     assert_close(embed.attend(query, [[1], [8]]), [[scores[0, 1]], [scores[1, 8]]])
     with pytest.raises(ValueError, match="attend takes ids"):
         embed.attend(query, np.zeros((3, 2), int))
@@ -203,16 +226,27 @@ def test_linen():
 
     ids = random_ids(4000, 5, 3)
     params = Net().init(jax.random.key(0), ids)["params"]
-    table, kernel = np.array(params["tags"]["embedding"].get_table("tags")), np.array(params["Dense_0"]["kernel"])
+    table, kernel = (
+        np.array(params["tags"]["embedding"].get_table("tags")),
+        np.array(params["Dense_0"]["kernel"]),
+    )
     state = snx.linen.TrainState.create(apply_fn=Net().apply, params=params, tx=optax.sgd(0.1))
 
     def step(state, ids):
-        return state.apply_gradients(grads=snx.grad(lambda p: state.apply_fn({"params": p}, ids))(state.params))
+        return state.apply_gradients(
+            grads=snx.grad(lambda p: state.apply_fn({"params": p}, ids))(state.params)
+        )
 
     step = jax.jit(step, donate_argnums=0)
     snx.assert_in_place(step, state, ids)
     params = step(state, ids).params
     dense, _ = reference.gradient(table.shape, ids, np.tile(kernel.T, (5, 1)), None, "mean")
     dense[7] += 1
-    assert_close(params["tags"]["embedding"].get_table("tags"), reference.adagrad(dense, table, {"accumulator": 0.1}, 1)[0])
-    assert_close(params["Dense_0"]["kernel"], kernel - 0.1 * reference.lookup(table, ids, None, "mean").sum(0)[:, None])
+    assert_close(
+        params["tags"]["embedding"].get_table("tags"),
+        reference.adagrad(dense, table, {"accumulator": 0.1}, 1)[0],
+    )
+    assert_close(
+        params["Dense_0"]["kernel"],
+        kernel - 0.1 * reference.lookup(table, ids, None, "mean").sum(0)[:, None],
+    )

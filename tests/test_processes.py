@@ -14,7 +14,9 @@ ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 def start(*args):
     command = [sys.executable, "-m", "tests.test_processes", *map(str, args)]
-    return subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    return subprocess.Popen(
+        command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
 
 
 def finish(*processes, expected=0):
@@ -37,7 +39,11 @@ def steps(both, seeds, place=lambda x: x):
     from tests.helpers import normal, random_ids, train
 
     for seed in seeds:
-        both = train(*both, {"t": place(random_ids(55, 8, 3, seed=seed))}, {"t": place(normal(8, 6, seed=seed))})[:2]
+        both = train(
+            *both,
+            {"t": place(random_ids(55, 8, 3, seed=seed))},
+            {"t": place(normal(8, 6, seed=seed))},
+        )[:2]
     return both
 
 
@@ -47,14 +53,21 @@ def host(rank, port, folder):
     address, rank = f"127.0.0.1:{port}", int(rank)
     jax.config.update("jax_num_cpu_devices", 2)
     jax.distributed.initialize(
-        address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address, initialization_timeout=120
+        address,
+        2,
+        rank,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=address,
+        initialization_timeout=120,
     )
     import sparse_nnx as snx
 
     mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,))
 
     def own_half(x):
-        return jax.make_array_from_process_local_data(jax.NamedSharding(mesh, jax.P("x")), np.split(x, 2)[rank])
+        return jax.make_array_from_process_local_data(
+            jax.NamedSharding(mesh, jax.P("x")), np.split(x, 2)[rank]
+        )
 
     for seeds in ([0], [1, 2]):
         tree = {"both": fresh(mesh=mesh), "dense": jax.numpy.arange(3.0)}

@@ -14,7 +14,19 @@ from flax import nnx
 import sparse_nnx as snx
 from tests import reference
 from tests.helpers import (
-    ADAGRAD, ADAM, OPTIMIZERS, SGD, assert_close, contents, feature, holding, init, mesh_of, normal, random_ids, train,
+    ADAGRAD,
+    ADAM,
+    OPTIMIZERS,
+    SGD,
+    assert_close,
+    contents,
+    feature,
+    holding,
+    init,
+    mesh_of,
+    normal,
+    random_ids,
+    train,
 )
 
 PROCESSOR = snx.GradientProcessor().set_max_value(1.5).set_max_norm(3.0).enable_centralization()
@@ -71,7 +83,9 @@ def test_a_thousand_ids_on_one_shard(name):
     tables, state = init(holding(table, spec), mesh=mesh_of(2, 2))
     slots = state.get_slots("t")
     tables, state, out = train(tables, state, {"t": ids}, {"t": d_out})
-    expected = reference.step(rule, table, slots, *reference.gradient(table.shape, ids[:, None], d_out), 1)
+    expected = reference.step(
+        rule, table, slots, *reference.gradient(table.shape, ids[:, None], d_out), 1
+    )
     assert_close((out["t"], contents(tables, state)[0]["t"]), (table[ids], expected))
 
 
@@ -83,7 +97,9 @@ def test_keys_too_wide_for_one_word():
     features = [feature(name, 2**31 - 1, 1) for name in "ab"]
     (stack,) = jax.eval_shape(lambda: init(*features, mesh=mesh_of(8))[0])._layout.stacks
     ids = np.array([[2**31 - 2], [7], [-1], [7]], np.int32)
-    routes = find_routes(stack, [Batch(jnp.array(ids), None, None, table) for table in stack.tables])
+    routes = find_routes(
+        stack, [Batch(jnp.array(ids), None, None, table) for table in stack.tables]
+    )
     rows, starts = Code.of(stack).decode(routes.codes).tolist(), routes.starts.tolist()
     found = {(shard, row) for shard in range(8) for row in rows[starts[shard] : starts[shard + 1]]}
     assert found == {(6, 2**28 - 1), (7, 0), (7, 2**29 - 1), (0, 2**28)} and starts[-1] == 4
@@ -92,12 +108,19 @@ def test_keys_too_wide_for_one_word():
 class Model(nnx.Module):
     def __init__(self, **options):
         self.item = snx.Embed(50, 4, optimizer=ADAM, combiner="sqrtn", rngs=nnx.Rngs(0), **options)
-        self.more = snx.EmbedCollection([feature("m", 30, 4, ADAGRAD, max_ids_per_partition=2)], rngs=nnx.Rngs(1), **options)
+        self.more = snx.EmbedCollection(
+            [feature("m", 30, 4, ADAGRAD, max_ids_per_partition=2)], rngs=nnx.Rngs(1), **options
+        )
         self.scale = nnx.Param(jnp.array(0.5))
 
     def __call__(self, ids, weights):
         x = self.item(snx.Bags(ids, weights * self.scale[...]), combiner="sum")
-        y = nnx.cond(self.scale[...] > 0, lambda m: m({"m": ids[:, 0] // 2})["m"], lambda m: 2 * m({"m": ids[:, 1] // 2})["m"], self.more)
+        y = nnx.cond(
+            self.scale[...] > 0,
+            lambda m: m({"m": ids[:, 0] // 2})["m"],
+            lambda m: 2 * m({"m": ids[:, 1] // 2})["m"],
+            self.more,
+        )
         return jnp.sin(self.item.attend(x * y)).sum(axis=1)
 
 
@@ -110,7 +133,10 @@ def model_step(model, optimizer, ids, weights, grad=snx.grad, total=lambda x: x)
 def train_model(step, place=lambda x: x, **options):
     model = Model(**options)
     optimizer = snx.Optimizer(model, optax.sgd(0.1))
-    norms = [step(model, optimizer, place(random_ids(50, 8, 3, seed=i)), place(normal(8, 3))) for i in range(2)]
+    norms = [
+        step(model, optimizer, place(random_ids(50, 8, 3, seed=i)), place(normal(8, 3)))
+        for i in range(2)
+    ]
     return tuple(norms), model.item.get_table(), model.more.get_table("m"), model.scale[...]
 
 
@@ -120,7 +146,14 @@ def unsharded():
 
 
 @pytest.mark.parametrize(
-    "explicit, sharded, grad", [(False, True, snx.grad), (True, True, snx.grad), (True, True, nnx.grad), (False, False, snx.grad), (True, False, snx.grad)]
+    "explicit, sharded, grad",
+    [
+        (False, True, snx.grad),
+        (True, True, snx.grad),
+        (True, True, nnx.grad),
+        (False, False, snx.grad),
+        (True, False, snx.grad),
+    ],
 )
 def test_a_model_under_jit(unsharded, explicit, sharded, grad):
     """Without a mesh of their own, tables are replicated and only the batch is split."""
@@ -129,15 +162,15 @@ def test_a_model_under_jit(unsharded, explicit, sharded, grad):
     options = {"mesh": mesh, "axis_name": "x"} if sharded else {}
     with jax.set_mesh(mesh) if explicit else contextlib.nullcontext():
         result = train_model(nnx.jit(functools.partial(model_step, grad=grad)), place, **options)
-    if grad is nnx.grad:  # Every row of both tables has a dense part, so the two kinds agree.
-        result = jax.device_get(result)
     assert_close(result, unsharded, 1e-4)
 
 
 def specs_of(tree):
     kinds = snx.EmbeddingTables | snx.OptimizerState
     return jax.tree.map(
-        lambda x: x.partition_specs() if isinstance(x, kinds) else jax.P(), tree, is_leaf=lambda x: isinstance(x, kinds)
+        lambda x: x.partition_specs() if isinstance(x, kinds) else jax.P(),
+        tree,
+        is_leaf=lambda x: isinstance(x, kinds),
     )
 
 
@@ -149,7 +182,9 @@ def test_a_model_inside_shard_map(unsharded, sharded):
     def step(model, optimizer, *batch):
         graphdef, state = nnx.split((model, optimizer))
 
-        @jax.shard_map(mesh=mesh, in_specs=(specs_of(state), jax.P(axes)), out_specs=(specs_of(state), jax.P()))
+        @jax.shard_map(
+            mesh=mesh, in_specs=(specs_of(state), jax.P(axes)), out_specs=(specs_of(state), jax.P())
+        )
         def per_device(state, batch):
             nodes = nnx.merge(graphdef, state)
             norm = model_step(*nodes, *batch, total=lambda x: jax.lax.psum(x, axes))
@@ -159,11 +194,19 @@ def test_a_model_inside_shard_map(unsharded, sharded):
         nnx.update((model, optimizer), state)
         return norm
 
-    assert_close(train_model(step, **({"mesh": mesh, "axis_name": "x"} if sharded else {})), unsharded, 1e-4)
+    assert_close(
+        train_model(step, **({"mesh": mesh, "axis_name": "x"} if sharded else {})), unsharded, 1e-4
+    )
 
 
 def test_init_and_update_inside_shard_map():
-    mesh, features = mesh_of(4), [feature("t", 41, 3, ADAGRAD), feature("u", 9, 3, ADAGRAD, initializer=jax.nn.initializers.normal())]
+    mesh, features = (
+        mesh_of(4),
+        [
+            feature("t", 41, 3, ADAGRAD),
+            feature("u", 9, 3, ADAGRAD, initializer=jax.nn.initializers.normal()),
+        ],
+    )
     ids, d_out = {"t": random_ids(41, 8, 2)}, {"t": normal(8, 3)}
     specs = specs_of(jax.eval_shape(lambda: init(*features, mesh=mesh)))
 
@@ -172,17 +215,26 @@ def test_init_and_update_inside_shard_map():
     def first_step(ids, d_out):
         return train(*init(*features, mesh=mesh), ids, d_out)[:2]
 
-    assert_close(contents(*first_step(ids, d_out)), contents(*train(*init(*features), ids, d_out)[:2]))
+    assert_close(
+        contents(*first_step(ids, d_out)), contents(*train(*init(*features), ids, d_out)[:2])
+    )
 
 
 def test_a_gradient_taken_outside_shard_map():
     mesh, table, ids = mesh_of(2, 2), normal(40, 4), random_ids(40, 8, 3)
     tables, _ = init(holding(table), mesh=mesh, axis_name="x")
     batch = jax.P(("data", "x"))
-    look_up = jax.shard_map(lambda t, i: t({"t": i})["t"], mesh=mesh, in_specs=(tables.partition_specs(), batch), out_specs=batch)
+    look_up = jax.shard_map(
+        lambda t, i: t({"t": i})["t"],
+        mesh=mesh,
+        in_specs=(tables.partition_specs(), batch),
+        out_specs=batch,
+    )
     grad = jax.jit(snx.grad(lambda t: (look_up(t, ids) ** 2).sum() / 2))(tables)
     assert repr(grad) == "SparseGrad(t: 24 ids)"
-    assert_close(grad.to_dense("t"), reference.gradient((40, 4), ids, reference.lookup(table, ids))[0])
+    assert_close(
+        grad.to_dense("t"), reference.gradient((40, 4), ids, reference.lookup(table, ids))[0]
+    )
 
 
 @pytest.mark.parametrize(
@@ -194,12 +246,18 @@ def test_a_gradient_taken_outside_shard_map():
         (True, jax.P(), jax.P("x"), True, "partition_specs"),
     ],
 )
-def test_set_ups_that_would_scale_gradients_raise(sharded, table_spec, batch_spec, check_vma, message):
+def test_set_ups_that_would_scale_gradients_raise(
+    sharded, table_spec, batch_spec, check_vma, message
+):
     mesh = mesh_of(4)
     both = init(feature(width=64), mesh=mesh if sharded else None)
     specs = specs_of(both) if table_spec is None else table_spec
     step = jax.shard_map(
-        lambda both, batch: train(*both, *batch)[:2], mesh=mesh, in_specs=(specs, batch_spec), out_specs=specs, check_vma=check_vma
+        lambda both, batch: train(*both, *batch)[:2],
+        mesh=mesh,
+        in_specs=(specs, batch_spec),
+        out_specs=specs,
+        check_vma=check_vma,
     )
     with pytest.raises(ValueError, match=message):
         jax.eval_shape(step, both, ({"t": np.arange(8)}, {"t": normal(8, 64)}))
@@ -208,7 +266,10 @@ def test_set_ups_that_would_scale_gradients_raise(sharded, table_spec, batch_spe
 def test_eager_calls_and_closed_over_tables():
     table, ids = normal(21, 4), random_ids(21, 5, 2)
     tables, state = init(feature(rows=21), mesh=mesh_of(3))
-    for tables in (tables.set_table("t", table), jax.jit(tables.set_table, static_argnums=0)("t", table)):  # noqa: B020
+    for tables in (
+        tables.set_table("t", table),
+        jax.jit(tables.set_table, static_argnums=0)("t", table),
+    ):  # noqa: B020
         for call in (tables, jax.jit(lambda ids, t=tables: t(ids))):
             assert_close(call({"t": ids})["t"], reference.lookup(table, ids))
     new, _ = state.update(tables, tables.grad({"t": [3]}, {"t": table[3:4]}))
@@ -218,7 +279,9 @@ def test_eager_calls_and_closed_over_tables():
 @pytest.mark.parametrize("initializer", [None, jax.nn.initializers.glorot_uniform()])
 def test_no_device_initializes_a_whole_table(initializer):
     rows = 4_000_003
-    make = jax.jit(lambda: init(feature("t", rows, 64, SGD, initializer=initializer), mesh=mesh_of(8)))
+    make = jax.jit(
+        lambda: init(feature("t", rows, 64, SGD, initializer=initializer), mesh=mesh_of(8))
+    )
     memory = make.lower().compile().memory_analysis()
     assert memory.output_size_in_bytes < 1.01 * rows * 256 / 8
     assert memory.temp_size_in_bytes < rows * 256 * (0.01 if initializer is None else 0.75)
@@ -227,7 +290,10 @@ def test_no_device_initializes_a_whole_table(initializer):
 def test_a_step_is_in_place_and_gathers_nothing():
     mesh = mesh_of(8)
     both = init(feature("t", 80_000, 16, ADAGRAD, initializer=snx.RowIdInitializer()), mesh=mesh)
-    batch = jax.device_put(({"t": random_ids(999, 256, 4)}, {"t": normal(256, 16)}), jax.NamedSharding(mesh, jax.P("x")))
+    batch = jax.device_put(
+        ({"t": random_ids(999, 256, 4)}, {"t": normal(256, 16)}),
+        jax.NamedSharding(mesh, jax.P("x")),
+    )
     step = jax.jit(train, donate_argnums=(0, 1))
     snx.assert_in_place(step, *both, *batch)
     text = step.lower(*both, *batch).compile().as_text()

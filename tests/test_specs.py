@@ -28,7 +28,10 @@ TABLE = feature().table_spec
         (lambda: feature(weight_bounds=(1, 0)), "weight_bounds"),
         (lambda: feature(max_ids_per_partition=0), "max_ids_per_partition"),
         (lambda: feature(initializer=np.ones((3, 3))), r"weights have \(3, 3\)"),
-        (lambda: init(feature(initializer=lambda key, shape: jnp.ones(3))), "initializer of table 't'"),
+        (
+            lambda: init(feature(initializer=lambda key, shape: jnp.ones(3))),
+            "initializer of table 't'",
+        ),
         (lambda: snx.FeatureSpec(name="f", table_spec=TABLE, output_shape=(8, 5)), "5 columns"),
         (lambda: snx.FeatureSpec(name="f", table_spec=TABLE, input_shape=(0,)), "input_shape"),
         (lambda: snx.FeatureSpec(name="f", table_spec=TABLE, combiner="avg"), "Feature 'f'"),
@@ -47,7 +50,10 @@ TABLE = feature().table_spec
         (lambda: snx.SlotSpec(dtype=jnp.bfloat16), "dtype"),
         (lambda: snx.GradientProcessor().set_value_clip(1, 0), "above max_value"),
         (lambda: init(feature(), feature()), "Two features are named 't'"),
-        (lambda: init(feature(), dataclasses.replace(feature(rows=9), name="f")), "differ in vocabulary_size"),
+        (
+            lambda: init(feature(), dataclasses.replace(feature(rows=9), name="f")),
+            "differ in vocabulary_size",
+        ),
         (lambda: init(TABLE), "Wrap a table"),
         (lambda: init(feature(), backend="gpu"), "Unknown backend"),
         (lambda: init(feature(), axis_name="x"), "needs a mesh"),
@@ -73,7 +79,13 @@ class Halving(snx.OptimizerSpec):
 
 @pytest.mark.parametrize(
     "spec, field",
-    [(TABLE, "name"), (feature(), "name"), (SGD, "learning_rate"), (Halving(0.5), "factor"), (snx.SparseAdamConfig(), "epsilon")],
+    [
+        (TABLE, "name"),
+        (feature(), "name"),
+        (SGD, "learning_rate"),
+        (Halving(0.5), "factor"),
+        (snx.SparseAdamConfig(), "epsilon"),
+    ],
 )
 def test_frozen(spec, field):
     with pytest.raises(AttributeError):
@@ -95,7 +107,13 @@ def test_models_built_twice_have_one_structure():
 
 
 @pytest.mark.parametrize(
-    "rate", [lambda: 0.5, lambda s, k=2: s / k / 2, functools.partial(lambda k, s: s / k, 4), jax.jit(lambda s: s / 4)]
+    "rate",
+    [
+        lambda: 0.5,
+        lambda s, k=2: s / k / 2,
+        functools.partial(lambda k, s: s / k, 4),
+        jax.jit(lambda s: s / 4),
+    ],
 )
 def test_any_callable_is_a_learning_rate(rate):
     assert snx.SGDOptimizerSpec(rate).get_learning_rate(2) == 0.5
@@ -107,7 +125,9 @@ def test_a_schedule_needs_a_step():
 
 
 def test_unstacked_specs():
-    assert TABLE.setting_in_stack == snx.TableSettingInStack(stack_name="t", padded_vocab_size=20, padded_embedding_dim=4)
+    assert TABLE.setting_in_stack == snx.TableSettingInStack(
+        stack_name="t", padded_vocab_size=20, padded_embedding_dim=4
+    )
     for read in (lambda: TABLE.stacked_table_spec, lambda: feature().id_transformation):
         with pytest.raises(AssertionError, match="not stacked"):
             read()
@@ -126,7 +146,9 @@ def test_processor_setters_return_new_processors():
 def test_initial_values():
     """Normal with variance 1 / D by default, a key for each name, and the full fan for others."""
     glorot = jax.nn.initializers.glorot_uniform()
-    tables, _ = init(feature("a", 9000, 64), feature("b", 9000, 64), feature("c", 536, 64, initializer=glorot))
+    tables, _ = init(
+        feature("a", 9000, 64), feature("b", 9000, 64), feature("c", 536, 64, initializer=glorot)
+    )
     a, b, c = (np.asarray(tables.get_table(name)) for name in "abc")
     assert abs(a.std() * 8 - 1) < 0.01 and abs(np.corrcoef(a.ravel(), b.ravel())[0, 1]) < 0.01
     assert len(np.unique(a, axis=0)) == 9000
@@ -135,12 +157,19 @@ def test_initial_values():
 
 
 def test_summary():
-    features = [feature("user", 2**20, 48, snx.AdamOptimizerSpec()), feature("bias", 2**20, 1, None)]
+    features = [
+        feature("user", 2**20, 48, snx.AdamOptimizerSpec()),
+        feature("bias", 2**20, 1, None),
+    ]
     tables = jax.eval_shape(lambda: init(*features, backend="xla")[0])
-    assert repr(tables) == tables.summary() == (
-        "EmbeddingTables: backend xla, not sharded\n"
-        "  stack bias (frozen): 4.0 MiB of weights and 0 B of slots per device, 0% padding\n"
-        "    bias: 1,048,576 x 1, read by bias\n"
-        "  stack user (adam): 256.0 MiB of weights and 512.0 MiB of slots per device, 25% padding\n"
-        "    user: 1,048,576 x 48, read by user"
+    assert (
+        repr(tables)
+        == tables.summary()
+        == (
+            "EmbeddingTables: backend xla, not sharded\n"
+            "  stack bias (frozen): 4.0 MiB of weights and 0 B of slots per device, 0% padding\n"
+            "    bias: 1,048,576 x 1, read by bias\n"
+            "  stack user (adam): 256.0 MiB of weights and 512.0 MiB of slots per device, 25% padding\n"
+            "    user: 1,048,576 x 48, read by user"
+        )
     )

@@ -9,7 +9,18 @@ import pytest
 
 import sparse_nnx as snx
 from tests.helpers import (
-    ADAGRAD, OPTIMIZERS, assert_close, cases, contents, every_backend, feature, init, mesh_of, normal, random_ids, train,
+    ADAGRAD,
+    OPTIMIZERS,
+    assert_close,
+    cases,
+    contents,
+    every_backend,
+    feature,
+    init,
+    mesh_of,
+    normal,
+    random_ids,
+    train,
 )
 
 
@@ -17,14 +28,20 @@ def features_of(case):
     tables = {}
     for fields in map(dict, case["tables"]):
         settings = dict(fields.pop("optimizer"))
-        rule = {"sgd": snx.SGDOptimizerSpec, "adagrad": snx.AdagradOptimizerSpec}[settings.pop("rule")]
+        rule = {"sgd": snx.SGDOptimizerSpec, "adagrad": snx.AdagradOptimizerSpec}[
+            settings.pop("rule")
+        ]
         if fields.get("quantization_config"):
             fields["quantization_config"] = snx.QuantizationConfig(**fields["quantization_config"])
         tables[fields["name"]] = snx.TableSpec(
-            **fields, optimizer=rule(**settings), initializer=snx.RowIdInitializer(1000 * len(tables) + 1)
+            **fields,
+            optimizer=rule(**settings),
+            initializer=snx.RowIdInitializer(1000 * len(tables) + 1),
         )
     features = [
-        snx.FeatureSpec(table_spec=tables[f["table"]], **{k: v for k, v in f.items() if k != "table"})
+        snx.FeatureSpec(
+            table_spec=tables[f["table"]], **{k: v for k, v in f.items() if k != "table"}
+        )
         for f in case["features"]
     ]
     return features if case["features_container"] == "list" else {f.name: f for f in features}
@@ -37,7 +54,9 @@ def run_calls(case, features, devices, per_device):
                 call[key] = lambda _, samples, k=value["samples_times"]: k * samples
         function = getattr(snx, call.pop("function"))
         with warnings.catch_warnings(action="ignore"):
-            features = function(features, global_device_count=devices, num_sc_per_device=per_device, **call)
+            features = function(
+                features, global_device_count=devices, num_sc_per_device=per_device, **call
+            )
     return features
 
 
@@ -61,11 +80,16 @@ def test_vectors(case):
             assert default or getattr(stack, field) == value
 
 
-@pytest.mark.parametrize("case", [p for p in cases("stacking_*") if "physical_row" in p.values[0]["expected"]])
+@pytest.mark.parametrize(
+    "case", [p for p in cases("stacking_*") if "physical_row" in p.values[0]["expected"]]
+)
 def test_rows_lie_where_upstream_puts_them(case):
     shards = case["global_device_count"] * case["num_sc_per_device"]
     # One device stands for each SparseCore, which leaves the default rotation to be stated.
-    calls = [c if "prepare" in c["function"] else {"rotation": case["num_sc_per_device"], **c} for c in case["calls"]]
+    calls = [
+        c if "prepare" in c["function"] else {"rotation": case["num_sc_per_device"], **c}
+        for c in case["calls"]
+    ]
     features = run_calls({"calls": calls}, features_of(case), shards, 1)
     tables = snx.EmbeddingTables.init(jax.random.key(0), features, mesh=mesh_of(shards))
     for stack, lines in zip(tables._layout.stacks, jax.tree.leaves(tables), strict=True):
@@ -74,7 +98,9 @@ def test_rows_lie_where_upstream_puts_them(case):
             if spec.setting_in_stack.stack_name == stack.name:
                 per_shard = spec.stacked_table_spec.stack_vocab_size // shards
                 found = stored[np.divmod(case["expected"]["physical_row"][spec.name], per_shard)]
-                np.testing.assert_array_equal(found, spec.initializer.offset + np.arange(spec.vocabulary_size))
+                np.testing.assert_array_equal(
+                    found, spec.initializer.offset + np.arange(spec.vocabulary_size)
+                )
 
 
 @pytest.mark.parametrize(
@@ -92,7 +118,10 @@ def test_stacking_changes_nothing(backend, name):
     d_out = {f.name: normal(6, f.table_spec.embedding_dim) for f in features}
     processor = snx.GradientProcessor().set_max_norm(2.0).enable_centralization()
     results = []
-    for grouped in (snx.stack_tables(features, ["c", "a", "b"], 4), snx.prepare_feature_specs_for_training(features, 1)):
+    for grouped in (
+        snx.stack_tables(features, ["c", "a", "b"], 4),
+        snx.prepare_feature_specs_for_training(features, 1),
+    ):
         tables, state = init(*grouped, processor=processor, backend=backend)
         start = contents(tables, state)
         for _ in range(2):
@@ -104,7 +133,9 @@ def test_stacking_changes_nothing(backend, name):
 
 
 def test_a_stack_is_one_kernel_call_each_way():
-    features = [feature(name, 50, width, ADAGRAD) for name, width in zip("abc", (5, 8, 8), strict=True)]
+    features = [
+        feature(name, 50, width, ADAGRAD) for name, width in zip("abc", (5, 8, 8), strict=True)
+    ]
     features.append(dataclasses.replace(features[0], name="again", combiner="mean"))
     ids = {f.name: random_ids(50, 4 + i, 1 + i) for i, f in enumerate(features)}
     d_out = {f.name: normal(4 + i, f.table_spec.embedding_dim) for i, f in enumerate(features)}
@@ -118,7 +149,11 @@ def test_an_invalid_id_does_not_reach_the_next_table(backend):
     assert len(jax.tree.leaves(tables)) == 1
     new_tables, new_state, out = train(tables, state, {"a": np.array([8])}, {"a": np.ones((1, 4))})
     assert not out["a"].any() and new_state.invalid_ids == 1
-    jax.tree.map(np.testing.assert_array_equal, contents(new_tables, new_state)[0], contents(tables, state)[0])
+    jax.tree.map(
+        np.testing.assert_array_equal,
+        contents(new_tables, new_state)[0],
+        contents(tables, state)[0],
+    )
 
 
 def test_init_keeps_groups_and_lays_them_out_for_the_mesh():
@@ -126,13 +161,20 @@ def test_init_keeps_groups_and_lays_them_out_for_the_mesh():
     stacked = snx.stack_tables(features, ["c", "a"], 2, 4, stack_name="mine")
     laid = snx.EmbeddingTables.init(jax.random.key(0), stacked, mesh=mesh_of(3)).features
     assert laid["a"].table_spec.setting_in_stack == snx.TableSettingInStack(
-        stack_name="mine", padded_vocab_size=120, padded_embedding_dim=8, row_offset_in_shard=40, shard_rotation=1
+        stack_name="mine",
+        padded_vocab_size=120,
+        padded_embedding_dim=8,
+        row_offset_in_shard=40,
+        shard_rotation=1,
     )
     assert laid["b"].table_spec.setting_in_stack.stack_name == "b"
 
 
 def test_a_users_capacity_survives_stacking():
-    features = [feature("a", max_ids_per_partition=9), feature("b", suggested_coo_buffer_size_per_device=64)]
+    features = [
+        feature("a", max_ids_per_partition=9),
+        feature("b", suggested_coo_buffer_size_per_device=64),
+    ]
     for devices, capacity in [(2, 9), (8, 64 // 8)]:
         tables, _ = init(*snx.auto_stack_tables(features, 2), mesh=mesh_of(devices))
         assert [stack.capacity for stack in tables._layout.stacks] == [capacity]

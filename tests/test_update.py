@@ -11,7 +11,20 @@ import pytest
 import sparse_nnx as snx
 from tests import reference
 from tests.helpers import (
-    ADAGRAD, ADAM, BACKENDS, OPTIMIZERS, SGD, assert_close, contents, every_backend, feature, holding, init, normal, random_ids, train,
+    ADAGRAD,
+    ADAM,
+    BACKENDS,
+    OPTIMIZERS,
+    SGD,
+    assert_close,
+    contents,
+    every_backend,
+    feature,
+    holding,
+    init,
+    normal,
+    random_ids,
+    train,
 )
 
 TABLE = normal(12, 5)
@@ -56,12 +69,16 @@ def test_adam_against_optax(mode):
         updates, dense_state = tx.update(jnp.float32(grad), dense_state)
         dense, slots = dense + updates, state.get_slots("t")
         assert_close(slots["momentum"][touched], dense_state[0].mu[touched])
-        np.testing.assert_allclose(slots["velocity"][touched], dense_state[0].nu[touched], rtol=3e-5)
+        np.testing.assert_allclose(
+            slots["velocity"][touched], dense_state[0].nu[touched], rtol=3e-5
+        )
     assert lazy == np.allclose(tables.get_table("t"), dense, atol=1e-5)
 
 
 def test_a_schedule_compiles_once():
-    tables, state = init(holding(np.zeros((2, 1)), snx.SGDOptimizerSpec(optax.linear_schedule(3.0, 0.0, 3))))
+    tables, state = init(
+        holding(np.zeros((2, 1)), snx.SGDOptimizerSpec(optax.linear_schedule(3.0, 0.0, 3)))
+    )
     traces = []
 
     @jax.jit
@@ -86,7 +103,9 @@ def test_a_schedule_compiles_once():
 )
 @pytest.mark.parametrize("backend", BACKENDS[:2])
 def test_zero_over_zero_is_no_step(optimizer, backend):
-    tables, *_ = train(*init(holding(TABLE, optimizer), backend=backend), {"t": np.arange(12)}, {"t": 0 * TABLE})
+    tables, *_ = train(
+        *init(holding(TABLE, optimizer), backend=backend), {"t": np.arange(12)}, {"t": 0 * TABLE}
+    )
     assert_close(tables.get_table("t"), TABLE, 0)
 
 
@@ -115,7 +134,9 @@ def test_optimizer_primitive(name, backend):
     table, new = spec.get_optimizer_primitive()(
         ids, TABLE, list(slots.values()), grads, spec.get_hyperparameters(3), backend=backend
     )
-    expected = reference.step(rule, TABLE, slots, *reference.gradient(TABLE.shape, ids[:, None], grads), 4)
+    expected = reference.step(
+        rule, TABLE, slots, *reference.gradient(TABLE.shape, ids[:, None], grads), 4
+    )
     assert_close((table, dict(zip(slots, new, strict=True))), expected)
 
 
@@ -127,15 +148,23 @@ def test_custom_rule_with_plain_initializers():
     spec = snx.CustomOptimizerSpec(0.5, rule, None, (jax.nn.initializers.constant(2.0),))
     tables, state, _ = train(*init(holding(TABLE, spec)), {"t": np.arange(12)}, {"t": TABLE})
     total = 2 + (TABLE**2).sum(1, keepdims=True) + 0 * TABLE
-    assert_close((tables.get_table("t"), state.get_slots("t")), (TABLE - 0.5 * TABLE / total, {"slot_0": total}))
+    assert_close(
+        (tables.get_table("t"), state.get_slots("t")),
+        (TABLE - 0.5 * TABLE / total, {"slot_0": total}),
+    )
 
 
 @pytest.mark.parametrize(
-    "rule, message", [(lambda g, w, lr: (w, w), "returned 2 arrays"), (lambda g, w, lr: w[:, :2], "shape")]
+    "rule, message",
+    [(lambda g, w, lr: (w, w), "returned 2 arrays"), (lambda g, w, lr: w[:, :2], "shape")],
 )
 def test_bad_rules(rule, message):
     with pytest.raises(ValueError, match=message):
-        train(*init(holding(TABLE, snx.CustomOptimizerSpec(0.1, rule))), {"t": np.arange(12)}, {"t": TABLE})
+        train(
+            *init(holding(TABLE, snx.CustomOptimizerSpec(0.1, rule))),
+            {"t": np.arange(12)},
+            {"t": TABLE},
+        )
 
 
 def test_a_dense_gradient_touches_every_row():
@@ -149,7 +178,10 @@ def test_a_dense_gradient_touches_every_row():
 def test_gradient_arithmetic_and_norms():
     tables, _ = init(holding(TABLE))
     ids, d_out = random_ids(12, 8, 3), normal(8, 5)
-    grad, dense = tables.grad({"t": ids}, {"t": d_out}), reference.gradient(TABLE.shape, ids, d_out)[0]
+    grad, dense = (
+        tables.grad({"t": ids}, {"t": d_out}),
+        reference.gradient(TABLE.shape, ids, d_out)[0],
+    )
     penalty = snx.grad(lambda t: (t.get_table("t") ** 2).sum() / 2)(tables)
     assert_close((np.float32(3) * grad - grad / 2 + penalty).to_dense("t"), 2.5 * dense + TABLE)
     tree = {"sparse": grad + penalty, "dense": jnp.array([3.0, 4.0], jnp.bfloat16)}
@@ -208,17 +240,30 @@ def test_other_jax_settings(backend, setting):
         table, slots = contents(tables, state)[0]["t"]
         tables, state, _ = train(tables, state, {"t": ids.astype(np.int64)}, {"t": d_out})
         result = contents(tables, state)[0]["t"]
-    assert_close(result, reference.step(rule, table, slots, *reference.gradient((12, 5), ids, d_out, None, "mean"), 1))
+    assert_close(
+        result,
+        reference.step(
+            rule, table, slots, *reference.gradient((12, 5), ids, d_out, None, "mean"), 1
+        ),
+    )
 
 
 @pytest.mark.parametrize("backend", BACKENDS[:2])
-@pytest.mark.parametrize("name, width", list(zip(OPTIMIZERS, [1, 16, 64, 128, 17] * 2, strict=True)))
+@pytest.mark.parametrize(
+    "name, width", list(zip(OPTIMIZERS, [1, 16, 64, 128, 17] * 2, strict=True))
+)
 def test_in_place_with_the_same_temporaries_at_any_size(backend, name, width):
     temporaries = []
     for rows in (10**3, 10**6):
-        shapes = jax.eval_shape(lambda n=rows: init(feature("t", n, width, OPTIMIZERS[name][0]), backend=backend))
+        shapes = jax.eval_shape(
+            lambda n=rows: init(feature("t", n, width, OPTIMIZERS[name][0]), backend=backend)
+        )
         step = jax.jit(train, donate_argnums=(0, 1))
-        memory = step.lower(*shapes, {"t": random_ids(99, 16, 4)}, {"t": normal(16, width)}).compile().memory_analysis()
+        memory = (
+            step.lower(*shapes, {"t": random_ids(99, 16, 4)}, {"t": normal(16, width)})
+            .compile()
+            .memory_analysis()
+        )
         assert memory.alias_size_in_bytes >= sum(4 * x.size for x in jax.tree.leaves(shapes))
         temporaries.append(memory.temp_size_in_bytes)
     assert temporaries[1] <= temporaries[0]
@@ -228,9 +273,14 @@ def test_in_place_with_the_same_temporaries_at_any_size(backend, name, width):
 def test_the_last_row_of_more_than_two_billion_elements():
     rows, lines = 2**24 + 8, None
     for count, backend in enumerate(BACKENDS[:2], 1):
-        shapes, state = jax.eval_shape(lambda b=backend: init(feature("t", rows, 128, SGD), backend=b))
+        shapes, state = jax.eval_shape(
+            lambda b=backend: init(feature("t", rows, 128, SGD), backend=b)
+        )
         lines = lines or [jnp.zeros((rows, 128))]
-        tables, state = jax.tree.structure(shapes).unflatten(lines), jax.tree.map(jnp.zeros_like, state)
+        tables, state = (
+            jax.tree.structure(shapes).unflatten(lines),
+            jax.tree.map(jnp.zeros_like, state),
+        )
         step = jax.jit(train, donate_argnums=0)
         tables, *_ = step(tables, state, {"t": np.array([rows - 1])}, {"t": np.ones((1, 128))})
         assert_close(tables({"t": [rows - 1, 7]})["t"], np.outer([-0.1 * count, 0], np.ones(128)))

@@ -59,7 +59,9 @@ def test_optimizer(case, backend):
     settings = dict(case["hyperparameters"])
     bounds = settings.pop("min_value", None), settings.pop("max_value", None)
     if settings["learning_rate"] is None:
-        settings["learning_rate"] = lambda s: jnp.array([x["learning_rate"] for x in case["steps"]])[s]
+        settings["learning_rate"] = lambda s: jnp.array(
+            [x["learning_rate"] for x in case["steps"]]
+        )[s]
     feature = holding(case["initial_table"], RULES[case["rule"]](**settings), weight_bounds=bounds)
     tables, state = init(feature, backend=backend)
     assert_close(state.get_slots("t"), case["initial_slots"])
@@ -69,7 +71,9 @@ def test_optimizer(case, backend):
         count = len(expected["ids"])
         ids[:count], grads[:count] = expected["ids"], np.reshape(expected["grads"], (-1, 4))
         tables, state = step(tables, state, ids, grads)
-        assert_close((tables.get_table("t"), state.get_slots("t")), (expected["table"], expected["slots"]))
+        assert_close(
+            (tables.get_table("t"), state.get_slots("t")), (expected["table"], expected["slots"])
+        )
 
 
 def both_forms(bags, weights):
@@ -96,7 +100,9 @@ def test_gather(case, backend):
     tables, _ = init(holding(case["table"], combiner="none"), backend=backend)
     ids, d_out = np.array(case["ids"]), {"t": jnp.array(case["output_grad"])}
     out, pullback = jax.vjp(lambda tables: tables({"t": ids}), tables)
-    assert_close((out["t"], pullback(d_out)[0].get_table("t")), (case["output"], case["table_grad"]))
+    assert_close(
+        (out["t"], pullback(d_out)[0].get_table("t")), (case["output"], case["table_grad"])
+    )
     without_zero = tables.grad({"t": np.where(ids == 0, -1, ids)}, d_out)
     assert_close(without_zero.to_dense("t"), case["table_grad_padding_idx_0"])
 
@@ -115,7 +121,9 @@ def test_gains(case, backend):
 
 
 # OptiRS ignores a bound that is set alone; here it applies.
-PROCESSOR_CASES = exempt(cases("gradient_*"), lambda case: case["name"].endswith("alone_is_ignored"))
+PROCESSOR_CASES = exempt(
+    cases("gradient_*"), lambda case: case["name"].endswith("alone_is_ignored")
+)
 
 
 @pytest.mark.parametrize("case", PROCESSOR_CASES)
@@ -138,10 +146,14 @@ def test_processor_in_update(case, backend):
     processor = snx.GradientProcessor.with_config(snx.GradientClipConfig(**case["config"]))
     x = np.array(case["input"], np.float32).reshape(-1, np.shape(case["input"])[-1])
     zeros = np.zeros((len(x) + 2, x.shape[1]))
-    tables, state = init(holding(zeros, snx.SGDOptimizerSpec(1.0)), processor=processor, backend=backend)
+    tables, state = init(
+        holding(zeros, snx.SGDOptimizerSpec(1.0)), processor=processor, backend=backend
+    )
     halves = (np.tile(np.arange(1, len(x) + 1), 2), np.tile(x / 2, (2, 1)))
     tables, _ = state.update(tables, snx.SparseGrad.from_rows(tables, {"t": halves}))
-    assert_close(-tables.get_table("t"), np.pad(np.reshape(case["output"], x.shape), ((1, 1), (0, 0))))
+    assert_close(
+        -tables.get_table("t"), np.pad(np.reshape(case["output"], x.shape), ((1, 1), (0, 0)))
+    )
 
 
 @pytest.mark.parametrize("case", cases("row_id_*"))
@@ -157,7 +169,10 @@ def test_optimizer_spec(case):
     positional = [p for p in inspect.signature(cls).parameters.values() if p.kind != p.KEYWORD_ONLY]
     assert [[p.name, p.default] for p in positional] == case["signature"]
     spec = cls(**case["arguments"])
-    assert (spec.short_name(), spec.slot_variables_count()) == (case["short_name"], case["slot_variables_count"])
+    assert (spec.short_name(), spec.slot_variables_count()) == (
+        case["short_name"],
+        case["slot_variables_count"],
+    )
     slots = spec.slot_variables_initializers()
     assert list(slots._fields) == [name for name, _ in case["slots"]]
     for initializer, (_, value) in zip(slots, case["slots"], strict=True):

@@ -13,6 +13,7 @@ from sparse_nnx import _compat
 from sparse_nnx.autodiff.values import Carried, Sum, build
 from sparse_nnx.core.batch import Part, add_blocks
 from sparse_nnx.core.inputs import PADDING
+from sparse_nnx.core.meshes import varying
 
 Evaluate = Callable[[Any, Sequence[Any]], list[Any]]
 
@@ -52,7 +53,9 @@ def remat(evaluate: Evaluate, eqn: core.JaxprEqn, args: list[Any], is_table: Any
         # A barrier would give all its results the manual axes of any operand.
         for kind in {jax.typeof(args[i]).manual_axis_type for i in held}:
             alike = [i for i in held if jax.typeof(args[i]).manual_axis_type == kind]
-            for i, x in zip(alike, jax.lax.optimization_barrier([args[i] for i in alike]), strict=True):
+            for i, x in zip(
+                alike, jax.lax.optimization_barrier([args[i] for i in alike]), strict=True
+            ):
                 args[i] = x
     return evaluate(eqn.params["jaxpr"], args)
 
@@ -63,13 +66,17 @@ def scan(evaluate: Evaluate, eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
     jaxpr = _compat.open_jaxpr(eqn.params["jaxpr"])[0]
     initial = args[consts : consts + carries]
     unchanged = {i for i in range(carries) if jaxpr.outvars[i] is jaxpr.invars[consts + i]}
-    sums = {i: Carried() for i, x in enumerate(initial) if isinstance(x, Sum) and i not in unchanged}
+    sums = {
+        i: Carried() for i, x in enumerate(initial) if isinstance(x, Sum) and i not in unchanged
+    }
     stacks: dict[int, Any] = {}
 
     def body(carry: dict[int, Any], xs: list[Any]) -> Any:
         carry = carry | {i: initial[i] for i in unchanged}
         carry |= {i: Sum(initial[i].aval, rest=(term,)) for i, term in sums.items()}
-        results = evaluate(eqn.params["jaxpr"], [*args[:consts], *map(carry.get, range(carries)), *xs])
+        results = evaluate(
+            eqn.params["jaxpr"], [*args[:consts], *map(carry.get, range(carries)), *xs]
+        )
         for i, term in sums.items():
             if not isinstance(results[i], Sum) or [*map(id, results[i].rest)] != [id(term)]:
                 raise term
@@ -128,7 +135,9 @@ def cond(evaluate: Evaluate, eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
         if all(x is column[0] for x in column) and any(x is column[0] for x in operands)
     }
     sparse = {
-        j for j, column in enumerate(columns) if all(isinstance(x, Sum) and not x.rest for x in column)
+        j
+        for j, column in enumerate(columns)
+        if all(isinstance(x, Sum) and not x.rest for x in column)
     }
 
     def run(taken: int) -> dict[int, Any]:
@@ -149,3 +158,35 @@ def cond(evaluate: Evaluate, eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
         each = (x.replace(parts=parts, blocks=blocks) for x, (parts, blocks) in terms)
         results[j] = sum(each, Sum(eqn.outvars[j].aval))
     return [(results | passed)[j] for j in range(len(columns))]
+
+
+def shard_map(evaluate: Evaluate, eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
+    """Brings parts out with one more batch axis, which has an entry for each device."""
+    params, axes = eqn.params, eqn.params["newly_manual_axes"]
+    stacks: dict[int, Any] = {}
+
+    def per_device(*args: Any) -> Any:
+        arrays, parts = evaluate(params["jaxpr"], args), {}
+        for j, x in enumerate(arrays):
+            only_parts = isinstance(x, Sum) and not (x.rest or x.blocks) and x.aval.ndim == 2
+            if only_parts and all(varying(part) >= axes for part in x.parts):
+                arrays[j], stacks[j], parts[j] = (
+                    (),
+                    x.stack,
+                    jax.tree.map(lambda y: y[None], x.parts),
+                )
+        return tuple(map(build, arrays)), parts
+
+    by_device = jax.P(tuple(axis for axis in params["mesh"].axis_names if axis in axes))
+    arrays, parts = jax.shard_map(
+        per_device,
+        mesh=params["mesh"],
+        in_specs=params["in_specs"],
+        out_specs=(params["out_specs"], by_device),
+        axis_names=axes,
+        check_vma=params["check_vma"],
+    )(*map(build, args))
+    return [
+        Sum(var.aval, stacks[j], parts[j]) if j in parts else arrays[j]
+        for j, var in enumerate(eqn.outvars)
+    ]

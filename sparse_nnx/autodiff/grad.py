@@ -36,18 +36,25 @@ def _sparse_grad(tables: EmbeddingTables, mark: jax.Array) -> SparseGrad:
             terms = as_sum(build(terms), terms.aval)
         parts += terms.parts
         if stack.optimizer is not None:
-            blocks += [*terms.blocks, *(b for x in terms.rest for b in dense_blocks(stack, build(x)))]
+            blocks += [
+                *terms.blocks,
+                *(b for x in terms.rest for b in dense_blocks(stack, build(x))),
+            ]
     batch = terms.aval.shape[:-2]
     return SparseGrad._of(tables._layout, parts, blocks, jnp.broadcast_to(mark, batch))
 
 
-def _differentiate(f: Callable[..., Any], argnums: Argnums, args: Any, kwargs: Any, **options: Any) -> Any:
+def _differentiate(
+    f: Callable[..., Any], argnums: Argnums, args: Any, kwargs: Any, **options: Any
+) -> Any:
     """`nnx.value_and_grad`, with `None` for leaves that are no numbers, as Equinox models have."""
     chosen = argnums if isinstance(argnums, Sequence) else [argnums]
     args, fixed = list(args), {}
     for i in (getattr(argnum, "argnum", argnum) for argnum in chosen):
         if not -len(args) <= i < len(args):
-            raise TypeError(f"argnums={argnums} needs more than the {len(args)} positional arguments given.")
+            raise TypeError(
+                f"argnums={argnums} needs more than the {len(args)} positional arguments given."
+            )
         leaves, tree = jax.tree.flatten(args[i], is_leaf=_is_node)
         if tree.num_nodes > 1 and not all(map(_is_number, leaves)):
             fixed[i] = (leaves, tree)
@@ -76,7 +83,11 @@ def value_and_grad(
     It also takes plain pytrees and Equinox models that hold `EmbeddingTables`. Like `jit`, it
     traces `f`, which therefore can't branch in Python on the values that it computes.
     """
-    options: dict[str, Any] = {"has_aux": has_aux, "holomorphic": holomorphic, "allow_int": allow_int}
+    options: dict[str, Any] = {
+        "has_aux": has_aux,
+        "holomorphic": holomorphic,
+        "allow_int": allow_int,
+    }
     if f is None:
         return functools.partial(value_and_grad, argnums=argnums, **options)
 
@@ -91,7 +102,9 @@ def value_and_grad(
         def differentiate() -> list[Any]:
             copies = nnx.merge(graphdef, state, copy=True)
             remaining = iter(copies)
-            inner_args, inner_kwargs = tree.unflatten([next(remaining) if _is_node(x) else x for x in leaves])
+            inner_args, inner_kwargs = tree.unflatten(
+                [next(remaining) if _is_node(x) else x for x in leaves]
+            )
             value, grads = _differentiate(f, argnums, inner_args, inner_kwargs, **options)
             flat, structure = jax.tree.flatten((value, nnx.state(copies), grads))
             results.extend((flat, structure, grads))
@@ -100,7 +113,14 @@ def value_and_grad(
         jaxpr = jax.make_jaxpr(differentiate)()
         flat, structure, traced_grads = results
         tables = [x for x in jax.tree.leaves(traced_grads, is_leaf=is_tables) if is_tables(x)]
-        interpreter = Interpreter({x.shape[-2:] for x in jax.tree.leaves(tables)})
+        interpreter = Interpreter(
+            {
+                s.packing.shape(n * s.shard_rows)
+                for x in tables
+                for s in x._layout.stacks
+                for n in (1, s.shards)
+            }
+        )
         computed = iter(interpreter.evaluate(jaxpr, []))
         value, new_state, grads = structure.unflatten(
             [next(computed) if isinstance(x, jax.core.Tracer) else x for x in flat]
@@ -126,7 +146,11 @@ def grad(
     allow_int: bool = False,
 ) -> Callable[..., Any]:
     """As `nnx.grad`, with a `SparseGrad` in place of each set of tables. See `value_and_grad`."""
-    options: dict[str, Any] = {"has_aux": has_aux, "holomorphic": holomorphic, "allow_int": allow_int}
+    options: dict[str, Any] = {
+        "has_aux": has_aux,
+        "holomorphic": holomorphic,
+        "allow_int": allow_int,
+    }
     if f is None:
         return functools.partial(grad, argnums=argnums, **options)
     both = value_and_grad(f, argnums=argnums, **options)

@@ -28,7 +28,9 @@ def _arguments(args_info: Any) -> Iterator[tuple[Stack, str, Any]]:
             if isinstance(x, EmbeddingTables):
                 yield stack, _name(stack), x._lines[i]
             else:
-                yield from ((stack, f"the slots of {_name(stack)}", y) for y in x._slots[i].values())
+                yield from (
+                    (stack, f"the slots of {_name(stack)}", y) for y in x._slots[i].values()
+                )
 
 
 def _dense_gradients(eqns: list[Any], shapes: set[Any]) -> Iterator[str]:

@@ -33,7 +33,7 @@ class Interpreter:
     """Evaluates jaxprs on arrays and stand-ins.
 
     Attributes:
-      shapes: the shapes of the stacks' lines. Only equations that touch one need a rule.
+      shapes: the shapes of the stacks' lines, whole and on one device. Only equations that touch one need a rule.
       reads: results that exist only once the lookups evaluated so far are done.
     """
 
@@ -60,7 +60,9 @@ class Interpreter:
         if any(self.is_table(var.aval) for var in (*eqn.invars, *eqn.outvars)):
             with eqn.ctx.manager:
                 if name in ("jit", "closed_call"):
-                    return self.evaluate(eqn.params.get("jaxpr", eqn.params.get("call_jaxpr")), args)
+                    return self.evaluate(
+                        eqn.params.get("jaxpr", eqn.params.get("call_jaxpr")), args
+                    )
                 if name in ("remat2", "checkpoint"):
                     return control_flow.remat(self.evaluate, eqn, args, self.is_table)
                 inner = Interpreter(self.shapes).evaluate
@@ -68,6 +70,8 @@ class Interpreter:
                     results = control_flow.scan(inner, eqn, args)
                 elif name == "cond" and "branches_platforms" not in eqn.params:
                     results = control_flow.cond(inner, eqn, args)
+                elif name == "shard_map":
+                    results = control_flow.shard_map(inner, eqn, args)
                 elif name in RULES:
                     results = RULES[name](eqn, *args)
         results = bind(eqn, args) if results is None else results

@@ -20,7 +20,10 @@ def bind(eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
     """Evaluates an equation as it stands."""
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
     arrays = [*map(build, args)]
-    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
+    with (
+        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
+        eqn.ctx.manager,
+    ):
         result = eqn.primitive.bind(*arrays, **eqn.primitive.get_bind_params(eqn.params))
     return list(result) if eqn.primitive.multiple_results else [result]
 
@@ -34,7 +37,9 @@ def _broadcast(eqn: core.JaxprEqn, x: Any) -> Results:
     if isinstance(x, Sum):
         return [Sum(aval)] if x.is_zero else None
     if isinstance(x, Broadcast):
-        return [Broadcast(x.operand, tuple(dims[d] for d in x.dims), aval, lambda: bind(eqn, [x])[0])]
+        return [
+            Broadcast(x.operand, tuple(dims[d] for d in x.dims), aval, lambda: bind(eqn, [x])[0])
+        ]
     if not isinstance(x, jax.Array) and np.ndim(x) == 0 and x == 0:
         return [Sum(aval)]
     return [Broadcast(x, dims, aval, lambda: bind(eqn, [x])[0])]
@@ -77,9 +82,12 @@ def _add(eqn: core.JaxprEqn, x: Any, y: Any) -> Results:
 def _select(eqn: core.JaxprEqn, which: Any, *cases: Any) -> Results:
     first = cases[0]
     if all(
-        isinstance(x, Broadcast) and x.operand is first.operand and x.dims == first.dims for x in cases
+        isinstance(x, Broadcast) and x.operand is first.operand and x.dims == first.dims
+        for x in cases
     ):
-        return [Broadcast(first.operand, first.dims, _type(eqn), lambda: bind(eqn, [which, *cases])[0])]
+        return [
+            Broadcast(first.operand, first.dims, _type(eqn), lambda: bind(eqn, [which, *cases])[0])
+        ]
     choice = which.per_table() if isinstance(which, Broadcast) else None
     if choice is None or not all(isinstance(x, Sum) and not x.rest for x in cases):
         return None

@@ -57,7 +57,11 @@ class Item:
 
     def arrays(self, index: int) -> dict[str, Any]:
         """What it stores for a stack: the weights, or the slots."""
-        return {WEIGHTS: self.value._lines[index]} if self.kind == "table" else self.value._slots[index]
+        return (
+            {WEIGHTS: self.value._lines[index]}
+            if self.kind == "table"
+            else self.value._slots[index]
+        )
 
     def dense_leaves(self) -> list[tuple[Path, Any]]:
         """Its leaves by path, unless it is saved by table. Functions are not data."""
@@ -81,9 +85,13 @@ class Inventory:
         self._holders = []
         for root, path, holder in holders:
             value = holder.get_raw_value() if isinstance(holder, nnx.Variable) else holder
-            leaves, structure = jax.tree.flatten_with_path(value, is_leaf=lambda x: isinstance(x, _SPARSE))
+            leaves, structure = jax.tree.flatten_with_path(
+                value, is_leaf=lambda x: isinstance(x, _SPARSE)
+            )
             self._holders.append((holder, structure))
-            self.items += [Item(root + path + _names(k), x, _alias(holder, path)) for k, x in leaves]
+            self.items += [
+                Item(root + path + _names(k), x, _alias(holder, path)) for k, x in leaves
+            ]
         for item in self.items:
             if isinstance(item.value, SparseGrad):
                 raise TypeError(f"A checkpoint can't hold the gradient at {'/'.join(item.path)!r}.")

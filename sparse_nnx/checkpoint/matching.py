@@ -71,7 +71,9 @@ def find_dense(
         )
     if len(fitting) > 1:
         places = ", ".join(sorted(map(_show, fitting)))
-        raise ValueError(f"`like` fits the checkpoint at {places}. Wrap it in the key that you mean.")
+        raise ValueError(
+            f"`like` fits the checkpoint at {places}. Wrap it in the key that you mean."
+        )
     (root,) = fitting
     found = [by_path[root + path] for path in paths]
     for record, (path, leaf) in zip(found, leaves, strict=True):

@@ -62,7 +62,9 @@ def _match_tables(records: list[Record], items: list[Item]) -> list[list[Record]
             matches[-1].append(record)
         if len({record.get("step") for record in matches[-1]}) > 1:
             steps = {record["name"]: record["step"] for record in matches[-1]}
-            raise ValueError(f"These tables were saved at different steps, {steps}, so they can't share a state.")
+            raise ValueError(
+                f"These tables were saved at different steps, {steps}, so they can't share a state."
+            )
     return matches
 
 
@@ -77,7 +79,9 @@ def _restore_tables(data: epath.Path, item: Item, records: list[Record]) -> Any:
     ]
     for (_, i, stack, table), record in zip(item.tables(), records, strict=True):
         for slot, array in arrays[i].items():
-            arrays[i][slot] = _place(stack, table, array, _read_blocks(data, record, slot, stack, table))
+            arrays[i][slot] = _place(
+                stack, table, array, _read_blocks(data, record, slot, stack, table)
+            )
     if item.kind == "table":
         return EmbeddingTables(layout, tuple(each[WEIGHTS] for each in arrays))
     invalid = sum({tuple(record["path"]): record["invalid_ids"] for record in records}.values())

@@ -48,7 +48,9 @@ def write_piece(folder: epath.Path, arrays: dict[str, Any]) -> None:
         checkpointer.save(folder, args=orbax().args.PyTreeSave(arrays))
 
 
-def read_piece(folder: epath.Path, wanted: dict[str, jax.ShapeDtypeStruct | None]) -> dict[str, Any]:
+def read_piece(
+    folder: epath.Path, wanted: dict[str, jax.ShapeDtypeStruct | None]
+) -> dict[str, Any]:
     """Some of a piece's arrays: sharded, and padded or cut to the shapes given, or else NumPy."""
     ocp = orbax()
     restore_args = {

@@ -51,7 +51,11 @@ def _table_records(item: Item, pieces: _Pieces) -> list[dict[str, Any]]:
         for slot, array in item.arrays(index).items():
             blocks = _blocks(stack, table, array)
             shape = [table.rows, *blocks.shape[1:]]
-            facts = {"shape": shape, "dtype": blocks.dtype.name, "checksum": int(storage.checksum(blocks))}
+            facts = {
+                "shape": shape,
+                "dtype": blocks.dtype.name,
+                "checksum": int(storage.checksum(blocks)),
+            }
             arrays[slot] = facts | pieces.add(blocks)
             del blocks
         record = {"kind": item.kind, "name": name, "path": item.path, "arrays": arrays}

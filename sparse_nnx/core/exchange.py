@@ -77,7 +77,11 @@ def deliver(
         groups += map(Entries.single, dense_rows)
         return consume(carry, groups, values + dense_values) if groups else carry
 
-    routes, code, joined = find_routes(stack, [p.batch for p in parts]), Code.of(stack), join(groups)
+    routes, code, joined = (
+        find_routes(stack, [p.batch for p in parts]),
+        Code.of(stack),
+        join(groups),
+    )
     gains = None if joined.gains is None else joined.gains[routes.order]
     bags = joined.bag_of_entry()[routes.order]
     sums = site.kernels.sum_runs(routes.places, bags, gains, jnp.concatenate(values))

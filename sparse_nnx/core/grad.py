@@ -76,7 +76,9 @@ class SparseGrad:
         return (
             [Part(_unsealed(p.batch), p.values.astype(jnp.float32)) for p in parts],
             [
-                Block(b.values.astype(jnp.float32), opaque.unseal(b.touched, jnp.uint32) > 0, b.table)
+                Block(
+                    b.values.astype(jnp.float32), opaque.unseal(b.touched, jnp.uint32) > 0, b.table
+                )
                 for b in blocks
             ],
         )
@@ -140,7 +142,9 @@ class SparseGrad:
         if isinstance(scalar, SparseGrad) or jnp.ndim(scalar):
             raise TypeError("A SparseGrad can only be scaled by a scalar.")
         scalar = jnp.asarray(scalar, jnp.float32)
-        return jax.tree.map(lambda x: x * scalar if jnp.issubdtype(x.dtype, jnp.floating) else x, self)
+        return jax.tree.map(
+            lambda x: x * scalar if jnp.issubdtype(x.dtype, jnp.floating) else x, self
+        )
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -155,7 +159,9 @@ class SparseGrad:
         return self + -other
 
     def __repr__(self) -> str:
-        terms = [f"{p.batch.table.name}: {getattr(p.batch.ids, 'size', '?')} ids" for p in self._parts]
+        terms = [
+            f"{p.batch.table.name}: {getattr(p.batch.ids, 'size', '?')} ids" for p in self._parts
+        ]
         terms += [f"{block.table.name}: dense" for block in self._blocks]
         return f"SparseGrad({', '.join(terms)})"
 

@@ -43,7 +43,9 @@ def _fill_by_row(
     step = min(count, max(1, _CHUNK_BYTES // (4 * packing.line_width)))
 
     def fill(lines: jax.Array, key: jax.Array) -> jax.Array:
-        keys = jax.vmap(table_key, (None, 0))(key, jnp.asarray([name_words(t.name) for t in tables]))
+        keys = jax.vmap(table_key, (None, 0))(
+            key, jnp.asarray([name_words(t.name) for t in tables])
+        )
         shard = logical.shard_index(stack)
 
         def fill_chunk(i: jax.Array, lines: jax.Array) -> jax.Array:

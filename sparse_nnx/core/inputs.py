@@ -49,7 +49,9 @@ class Bags:
         if weights is None:
             return cls(ids)
         if [len(bag) for bag in weights] != lengths.tolist():
-            raise ValueError("weights must hold one number for each id, in lists as long as theirs.")
+            raise ValueError(
+                "weights must hold one number for each id, in lists as long as theirs."
+            )
         padded = np.zeros(filled.shape, np.float32)
         padded[filled] = [x for bag in weights for x in bag]
         return cls(ids, padded)

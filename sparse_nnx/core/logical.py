@@ -45,7 +45,9 @@ def shard_index(stack: Stack) -> jax.Array:
 
 def block_rows(stack: Stack, table: Table) -> int:
     """The padded length of a table in blocks."""
-    return table.rows if stack.shards == 1 else stack.shards * round_up(table.shard_rows, stack.shards)
+    return (
+        table.rows if stack.shards == 1 else stack.shards * round_up(table.shard_rows, stack.shards)
+    )
 
 
 def _transpose(stack: Stack, x: jax.Array, before: Any, after: Any) -> jax.Array:
@@ -125,7 +127,9 @@ def get_logical(stack: Stack, table: Table, array: jax.Array) -> jax.Array:
         rows = jax.lax.all_gather(rows, stack.axes, tiled=True, to="invarying")
     elif stack.mesh is not None:
         whole = NamedSharding(stack.mesh, PartitionSpec())
-        place = jax.sharding.reshard if stack.mesh.explicit_axes else jax.lax.with_sharding_constraint
+        place = (
+            jax.sharding.reshard if stack.mesh.explicit_axes else jax.lax.with_sharding_constraint
+        )
         rows = place(rows, whole)
     return in_logical_order(stack, table, rows, axis=max(array.ndim - 2, 0))
 

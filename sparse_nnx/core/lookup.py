@@ -74,7 +74,9 @@ def _lower_scatter(site: Site, lines: jax.Array, parts: Sequence[Part]) -> Any:
         return site.kernels.scatter_add(lines, site.stack.packing, groups, values)
 
     def add_all(lines: jax.Array, parts: Sequence[Part]) -> jax.Array:
-        return exchange.deliver(site, [splitting.local_part(site, p) for p in parts], [], lines, add)
+        return exchange.deliver(
+            site, [splitting.local_part(site, p) for p in parts], [], lines, add
+        )
 
     spec = site.stack.spec
     split_add = site.per_device(add_all, (spec, site.batch_spec), spec)
@@ -130,7 +132,9 @@ def _lookup_jvp(stack: Stack, primals: Any, tangents: Any, quantized: bool) -> A
     return results, changes
 
 
-def _lookup_transpose(stack: Stack, cotangents: Any, lines: Any, batches: Any, quantized: bool) -> Any:
+def _lookup_transpose(
+    stack: Stack, cotangents: Any, lines: Any, batches: Any, quantized: bool
+) -> Any:
     parts = [Part(b, ct) for b, ct in zip(batches, cotangents, strict=True) if not is_absent(ct)]
     return scatter(stack, ad.zeros_like_aval(lines.aval), parts) if parts else [None]
 

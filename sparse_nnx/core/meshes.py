@@ -88,7 +88,9 @@ def check_lines(stack: Stack, lines: Any) -> None:
         fix = "These tables have batch axes, so call them under vmap or scan."
     else:
         fix = "Give shard_map the tables and their state as arguments, split by .partition_specs()."
-    raise ValueError(f"Stack {stack.name!r} should have shape {whole} here, not {lines.shape}. {fix}")
+    raise ValueError(
+        f"Stack {stack.name!r} should have shape {whole} here, not {lines.shape}. {fix}"
+    )
 
 
 def check_typed() -> None:

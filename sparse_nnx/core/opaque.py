@@ -62,7 +62,7 @@ def mark(arrays: Sequence[jax.Array]) -> jax.Array:
         if isinstance(x, jax.core.Tracer) and x.size and jnp.issubdtype(x.dtype, jnp.number):
             x = jax.lax.stop_gradient(x)
             one = x.sum() if any(meshes.spec_of(x)) else x[(0,) * x.ndim]
-            total ^= jax.lax.bitcast_convert_type(one.real.astype(jnp.float32), jnp.uint32)
+            total |= jax.lax.bitcast_convert_type(one.real.astype(jnp.float32), jnp.uint32)
     return total
 
 

@@ -139,7 +139,9 @@ def make_batch(feature: str, table: Table, combiner: str, given: Any, strict: bo
     else:
         bags = given if isinstance(given, Bags) else Bags(given)
         ids = _integers(owner, "ids", bags.ids)
-        batch = Batch(_narrow(owner, table, ids, strict), _weights(owner, bags.weights, ids), None, table)
+        batch = Batch(
+            _narrow(owner, table, ids, strict), _weights(owner, bags.weights, ids), None, table
+        )
         if combiner == "none" or ids.ndim < 2:
             batch = batch.unpooled()
     return batch.replace(gains=_gains(batch, combiner))

@@ -30,7 +30,9 @@ def as_sparse(grads: Any) -> SparseGrad:
         )
     pairs = zip(grads._layout.stacks, grads._lines, strict=True)
     blocks = [block for stack, x in pairs if stack.optimizer for block in dense_blocks(stack, x)]
-    return SparseGrad._of(grads._layout, [], blocks, jnp.zeros(grads._lines[0].shape[:-2], jnp.uint32))
+    return SparseGrad._of(
+        grads._layout, [], blocks, jnp.zeros(grads._lines[0].shape[:-2], jnp.uint32)
+    )
 
 
 def as_flag(where: Any) -> jax.Array:
@@ -90,7 +92,10 @@ class OptimizerState:
             raise TypeError(f"processor must be a GradientProcessor or None, got {processor!r}.")
         layout = tables._layout
         slots = [
-            {name: initialize.initial_slot(stack, x) for name, x in slots_of(stack.optimizer).items()}
+            {
+                name: initialize.initial_slot(stack, x)
+                for name, x in slots_of(stack.optimizer).items()
+            }
             for stack in layout.stacks
         ]
         return cls(layout, processor, slots, counter(layout), counter(layout))

@@ -36,7 +36,9 @@ def summarize(layout: Layout) -> str:
     backend = resolve(layout.backend, platform)
     first = layout.stacks[0]
     where = f"{first.shards} shards over {', '.join(first.axes)}" if first.axes else "not sharded"
-    lines = [f"EmbeddingTables: backend {backend}{' (auto)' * (backend != layout.backend)}, {where}"]
+    lines = [
+        f"EmbeddingTables: backend {backend}{' (auto)' * (backend != layout.backend)}, {where}"
+    ]
     features = list_features(layout.features)
     for stack in layout.stacks:
         lines.append(f"  {_describe(stack)}")

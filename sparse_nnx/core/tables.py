@@ -84,7 +84,9 @@ class EmbeddingTables:
         check_backend(backend)
         initializers = {name: spec.initializer for name, spec in list_tables(features).items()}
         layout = Layout(features, mesh, axis_name, backend)
-        return cls(layout, tuple(initialize.initial_array(s, initializers, key) for s in layout.stacks))
+        return cls(
+            layout, tuple(initialize.initial_array(s, initializers, key) for s in layout.stacks)
+        )
 
     @property
     def features(self) -> Any:
@@ -174,13 +176,17 @@ class EmbeddingTables:
                 pooled = lookup(stack, lines, [batches[key] for key in keys], quantized=True)
                 for key, rows in zip(keys, pooled, strict=True):
                     shape = _output_shape(self._layout.feature(key), batches[key])
-                    outputs[key] = rows if rows.shape == shape else rows[..., : shape[-1]].reshape(shape)
+                    outputs[key] = (
+                        rows if rows.shape == shape else rows[..., : shape[-1]].reshape(shape)
+                    )
         return outputs
 
     def _grad(self, batches: Mapping[str, Batch], d_out: Any, mark: jax.Array) -> SparseGrad:
         if not isinstance(d_out, Mapping) or set(d_out) != set(batches):
             given = list(d_out) if isinstance(d_out, Mapping) else type(d_out).__name__
-            raise ValueError(f"d_out must be a dict with the features {list(batches)}; got {given}.")
+            raise ValueError(
+                f"d_out must be a dict with the features {list(batches)}; got {given}."
+            )
         parts = []
         for key, batch in batches.items():
             shape = _output_shape(self._layout.feature(key), batch)

@@ -105,9 +105,14 @@ def _lower_update(
                 own = groups
                 if len(rules) > 1:
                     mine = [_within(group.rows, tables).any(axis=-1) for group in groups]
-                    own = [g.with_rows(jnp.where(m, g.rows, -1)) for g, m in zip(groups, mine, strict=True)]
+                    own = [
+                        g.with_rows(jnp.where(m, g.rows, -1))
+                        for g, m in zip(groups, mine, strict=True)
+                    ]
                 columns = [x[:, : rule.width] for x in values]
-                arrays = site.kernels.update(arrays, stack.packing, own, columns, rule, hyperparameters)
+                arrays = site.kernels.update(
+                    arrays, stack.packing, own, columns, rule, hyperparameters
+                )
             return arrays
 
         enabled = where & opaque.passed(mark)

@@ -69,9 +69,15 @@ class Backend(abc.ABC):
         rows, grads = self.merge(groups, values)
 
         def read(x: jax.Array) -> jax.Array:
-            return take_scalars(x, rows) if x.ndim == 1 else self.take(x, packing, rows)[:, : rule.width]
+            return (
+                take_scalars(x, rows)
+                if x.ndim == 1
+                else self.take(x, packing, rows)[:, : rule.width]
+            )
 
-        updated = self.finished(rows, lambda: rule.on_rows(grads, [*map(read, arrays)], hyperparameters))
+        updated = self.finished(
+            rows, lambda: rule.on_rows(grads, [*map(read, arrays)], hyperparameters)
+        )
         return tuple(
             put_scalars(x, rows, new) if x.ndim == 1 else self.put(x, packing, rows, new)
             for x, new in zip(arrays, updated, strict=True)

@@ -176,7 +176,11 @@ class _Translator:
     def power(self, base: int, exponent: int, dtype: str) -> int:
         if exponent <= 0:
             one = self.constant(1, dtype)
-            return self.apply("div", [one, self.power(base, -exponent, dtype)], dtype) if exponent else one
+            return (
+                self.apply("div", [one, self.power(base, -exponent, dtype)], dtype)
+                if exponent
+                else one
+            )
         if exponent == 1:
             return base
         half = self.power(base, exponent // 2, dtype)
@@ -205,7 +209,9 @@ class _Translator:
             return [self.apply("min", [self.apply("max", args[:2], dtype), args[2]], dtype)]
         if name == "pow" and self.instructions[args[1]].dtype != dtype:
             args[1] = self.apply("convert", args[1:], dtype)
-        if name not in _FUNCTIONS or (name == "select_n" and (first.dtype, len(args)) != ("bool", 3)):
+        if name not in _FUNCTIONS or (
+            name == "select_n" and (first.dtype, len(args)) != ("bool", 3)
+        ):
             raise _Inexpressible
         return [self.apply(name, args, dtype)]
 

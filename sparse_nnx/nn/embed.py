@@ -92,7 +92,9 @@ class Embed(nnx.Module):
         array = array if isinstance(array, jax.Array) else np.asarray(array)
         return cls(rows, width, optimizer=optimizer, embedding_init=array, **kwargs)
 
-    def __call__(self, inputs: Any, out_sharding: Any = None, *, combiner: str | None = None) -> jax.Array:
+    def __call__(
+        self, inputs: Any, out_sharding: Any = None, *, combiner: str | None = None
+    ) -> jax.Array:
         """Looks up an array of ids, `Bags` or `RaggedBags`. `combiner` overrides the module's."""
         rows = single.look_up(self.embedding.get_value(), inputs, combiner)
         (rows,) = self.promote_dtype((rows,), dtype=self.dtype, inexact=False)
@@ -136,7 +138,9 @@ class EmbedCollection(nnx.Module):
         backend: str = "auto",
     ) -> None:
         self.embedding = TableParam(
-            EmbeddingTables.init(rngs.params(), features, mesh=mesh, axis_name=axis_name, backend=backend)
+            EmbeddingTables.init(
+                rngs.params(), features, mesh=mesh, axis_name=axis_name, backend=backend
+            )
         )
 
     @property
@@ -144,7 +148,9 @@ class EmbedCollection(nnx.Module):
         """The current tables."""
         return self.embedding.get_value()
 
-    def __call__(self, ids: Mapping[str, Any], *, combiner: Combiner = None) -> dict[str, jax.Array]:
+    def __call__(
+        self, ids: Mapping[str, Any], *, combiner: Combiner = None
+    ) -> dict[str, jax.Array]:
         """Looks up `{feature: ids}`, for any subset of the features."""
         return self.tables(ids, combiner=combiner)
 

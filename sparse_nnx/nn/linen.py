@@ -112,7 +112,9 @@ class TrainState(struct.PyTreeNode):
         """The state after one step. If `where` is false, only the fields in `kwargs` change."""
         (tables, dense), (table_grads, dense_grads) = _split(self.params), _split(grads)
         updated = {
-            path: mixed.update_tables(path, self.table_states[path], x, table_grads.get(path), where)
+            path: mixed.update_tables(
+                path, self.table_states[path], x, table_grads.get(path), where
+            )
             for path, x in tables.items()
         }
         dense, opt_state = mixed.update_dense(self.tx, dense, dense_grads, self.opt_state, where)

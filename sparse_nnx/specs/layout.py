@@ -164,7 +164,9 @@ def _released(feature: FeatureSpec) -> FeatureSpec:
     table = feature.table_spec
     if not isinstance(table.initializer, Pretrained):
         return feature
-    return with_fields(feature, table_spec=with_fields(table, initializer=table.initializer.released()))
+    return with_fields(
+        feature, table_spec=with_fields(table, initializer=table.initializer.released())
+    )
 
 
 class Layout:

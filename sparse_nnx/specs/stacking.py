@@ -109,7 +109,9 @@ def _place(
             col_offset=table.setting_in_stack.row_offset_in_shard * shards,
             col_shift=table.setting_in_stack.shard_rotation,
         )
-        placed[feature.name] = with_fields(feature, table_spec=table, _id_transformation=transformation)
+        placed[feature.name] = with_fields(
+            feature, table_spec=table, _id_transformation=transformation
+        )
         samples += sample_count(feature)
     return jax.tree.map(lambda feature: placed.get(feature.name, feature), features)
 
@@ -180,7 +182,9 @@ def stack_tables(
     )
     callbacks = (stack_to_max_ids_per_partition, stack_to_max_unique_ids_per_partition)
     limits = {
-        capacity: callback and callback(name, samples) if members[1:] else getattr(members[0], capacity)
+        capacity: callback and callback(name, samples)
+        if members[1:]
+        else getattr(members[0], capacity)
         for capacity, callback in zip(CAPACITIES, callbacks, strict=False)
     }
     stack = _describe(

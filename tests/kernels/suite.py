@@ -30,22 +30,35 @@ def problem(bags, weighted=True, rows=ROWS, seed=0):
     """
     ids = [random_ids(rows, bags, length, seed=seed + length) for length in (3, 1, 4)]
     ids[0][0], ids[0][1:, 0], ids[2][1] = (2, 3, rows - 1), 5, -1
-    weights = [normal(*x.shape, seed=seed) if weighted and i != 1 else None for i, x in enumerate(ids)]
+    weights = [
+        normal(*x.shape, seed=seed) if weighted and i != 1 else None for i, x in enumerate(ids)
+    ]
     groups = [Entries(x, w, None, bags) for x, w in zip(ids[:2], weights, strict=False)]
     kept = ids[2] >= 0
-    ragged = Entries(ids[2][kept], weights[2][kept] if weighted else None, np.nonzero(kept)[0].astype(np.int32), bags)
+    ragged = Entries(
+        ids[2][kept],
+        weights[2][kept] if weighted else None,
+        np.nonzero(kept)[0].astype(np.int32),
+        bags,
+    )
     return [*groups, ragged], list(zip(ids, weights, strict=True))
 
 
 def summed(shape, padded, values):
-    terms = [reference.gradient(shape, ids, d, w) for (ids, w), d in zip(padded, values, strict=True)]
+    terms = [
+        reference.gradient(shape, ids, d, w) for (ids, w), d in zip(padded, values, strict=True)
+    ]
     return sum(dense for dense, _ in terms), np.any([touched for _, touched in terms], axis=0)
 
 
 def check_gather(backend, width, bags=9, weighted=True, quantized=False):
     table, (groups, padded) = normal(ROWS, width), problem(bags, weighted)
-    config = snx.QuantizationConfig(min_value=-1, max_value=1.5, num_buckets=7) if quantized else None
-    found = jax.jit(lambda t, g: backend.gather(t, Packing(width), g, config))(stored(table), groups)
+    config = (
+        snx.QuantizationConfig(min_value=-1, max_value=1.5, num_buckets=7) if quantized else None
+    )
+    found = jax.jit(lambda t, g: backend.gather(t, Packing(width), g, config))(
+        stored(table), groups
+    )
     table = reference.quantize(table, -1, 1.5, 7) if quantized else table
     assert_close(tuple(found), tuple(reference.lookup(table, *each) for each in padded))
 
@@ -70,7 +83,9 @@ def check_update(backend, width, optimizer, bags=9, weighted=True, tolerance=1e-
     }
 
     def update(arrays, groups, values):
-        return backend.update(arrays, Packing(width), groups, values, rule, spec.get_hyperparameters(6))
+        return backend.update(
+            arrays, Packing(width), groups, values, rule, spec.get_hyperparameters(6)
+        )
 
     before = [stored(x) for x in (table, *slots.values())]
     after = jax.jit(update)(before, groups, values)

@@ -112,7 +112,9 @@ def test_a_nan_stays_in_its_row(backend):
     groups = [Entries(np.array([[-1], [4], [6]], np.int32), None, None, 3)]
     (found,) = jax.jit(lambda t: backend.gather(t, Packing(8), groups))(suite.stored(table))
     assert_close(found, np.stack([0 * table[4], table[4], table[6]]))
-    added = jax.jit(lambda t: backend.scatter_add(t, Packing(8), groups, [values]))(suite.stored(table))
+    added = jax.jit(lambda t: backend.scatter_add(t, Packing(8), groups, [values]))(
+        suite.stored(table)
+    )
     table[[4, 6]] += values[1:]
     np.testing.assert_allclose(added, suite.stored(table), rtol=1e-6)
 
@@ -126,10 +128,14 @@ def test_any_pattern_of_ids(name):
     @jax.jit
     def run(ids):
         groups, arrays = [Entries(ids, None, None, 16)], [suite.stored(table), jnp.ones(256)]
-        new = backend.update(arrays, packing, groups, [values], Rule(spec, 16), spec.get_hyperparameters())
+        new = backend.update(
+            arrays, packing, groups, [values], Rule(spec, 16), spec.get_hyperparameters()
+        )
         return backend.gather(arrays[0], packing, groups)[0], *new
 
-    runs = strategies.tuples(strategies.integers(-1, 40), strategies.sampled_from([1, 2, 15, 16, 17]))
+    runs = strategies.tuples(
+        strategies.integers(-1, 40), strategies.sampled_from([1, 2, 15, 16, 17])
+    )
 
     @hypothesis.given(strategies.lists(runs, max_size=30))
     def check(pattern):
@@ -137,6 +143,8 @@ def test_any_pattern_of_ids(name):
         ids = np.array((flat + [-1] * 48)[:48], np.int32).reshape(16, 3)
         grads = reference.gradient(table.shape, ids, values)
         new, slots = reference.step(expected_rule, table, {"accumulator": np.ones(256)}, *grads, 1)
-        assert_close(run(ids), (reference.lookup(table, ids), suite.stored(new), slots["accumulator"]))
+        assert_close(
+            run(ids), (reference.lookup(table, ids), suite.stored(new), slots["accumulator"])
+        )
 
     check()

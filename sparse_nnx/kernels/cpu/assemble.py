@@ -48,7 +48,9 @@ def _fuse(program: Program) -> dict[int, tuple[str, tuple[int, ...]]]:
     uses.update(program.outputs)
 
     def absorb(index: int, name: str) -> tuple[int, ...] | None:
-        return code.pop(index)[1] if uses[index] == 1 and code.get(index, ("",))[0] == name else None
+        return (
+            code.pop(index)[1] if uses[index] == 1 and code.get(index, ("",))[0] == name else None
+        )
 
     def is_zero(index: int) -> bool:
         return program.instructions[index][::4] == ("constant", 0)

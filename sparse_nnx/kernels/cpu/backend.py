@@ -43,7 +43,9 @@ class CpuBackend(Backend):
         quantization: QuantizationConfig | None = None,
     ) -> list[jax.Array]:
         operands, forms = _operands(groups)
-        types = [jax.ShapeDtypeStruct((g.count, _pitch(packing.width)), jnp.float32) for g in groups]
+        types = [
+            jax.ShapeDtypeStruct((g.count, _pitch(packing.width)), jnp.float32) for g in groups
+        ]
         levels = []
         if quantization is not None:
             step = quantization_step(quantization)

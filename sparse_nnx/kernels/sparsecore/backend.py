@@ -55,13 +55,17 @@ class SparseCoreBackend(Backend):
                 "backend='sparsecore' needs a TPU v5p, v6e or TPU7x; use backend='tpu' on others. "
                 "To compile ahead of time, name the chip with jax.sharding.use_abstract_mesh."
             )
-        return cls(OnChip(chip.num_cores * chip.num_subcores, chip.num_lanes, chip.vmem_capacity_bytes))
+        return cls(
+            OnChip(chip.num_cores * chip.num_subcores, chip.num_lanes, chip.vmem_capacity_bytes)
+        )
 
     def _chunk(self, stride: int, buffers: int) -> int:
         """The most rows, a power of two up to one indirect DMA's 128, that fill half the memory."""
         fitting = self.launcher.memory // 2 // (4 * stride * buffers)
         if fitting < RECORD // 2:
-            raise ValueError(f"Rows of {stride} columns are too wide for a SparseCore. Use backend='tpu'.")
+            raise ValueError(
+                f"Rows of {stride} columns are too wide for a SparseCore. Use backend='tpu'."
+            )
         return min(128, max(RECORD, 1 << (fitting.bit_length() - 1)))
 
     def gather(
@@ -77,7 +81,9 @@ class SparseCoreBackend(Backend):
             (found,) = self.gather(lines, _UNIT, [units], quantization)
             return split(pool(within_units(found, packing, entries.rows), entries), groups)
         size, table = self._chunk(stride, 2), lines.reshape(-1, stride)
-        work = Work.of(size, entries.count, entries.rows, entries.bag_of_entry(), entries.gains, table)
+        work = Work.of(
+            size, entries.count, entries.rows, entries.bag_of_entry(), entries.gains, table
+        )
         (pooled,) = self.launcher(
             functools.partial(gather_body, quantization),
             work,
@@ -90,7 +96,9 @@ class SparseCoreBackend(Backend):
 
     def put(self, lines: jax.Array, packing: Packing, rows: jax.Array, new: jax.Array) -> jax.Array:
         if packing.stride < RECORD:
-            rows, new = in_units(packing, RECORD, rows, new, lambda units: self.take(lines, _UNIT, units))
+            rows, new = in_units(
+                packing, RECORD, rows, new, lambda units: self.take(lines, _UNIT, units)
+            )
             packing = _UNIT
         return super().put(lines, packing, rows, new)
 
@@ -113,7 +121,14 @@ class SparseCoreBackend(Backend):
         stride, count = packing.stride, len(rows)
         size, grads = self._chunk(stride, 2 + len(arrays)), jnp.concatenate(values)
         grads = pad_to(grads, (len(grads), stride))
-        work = Work.of(size, count, jnp.where(rows < 0, -1, bags), jnp.where(rows < 0, round_up(count, size), number), gains, grads)
+        work = Work.of(
+            size,
+            count,
+            jnp.where(rows < 0, -1, bags),
+            jnp.where(rows < 0, round_up(count, size), number),
+            gains,
+            grads,
+        )
         updated = self.launcher(
             functools.partial(update_body, program, rule.width),
             [pad_to(distinct, (round_up(count, size),), -1), jnp.repeat(words, RECORD), *work],

@@ -36,7 +36,13 @@ class Work(NamedTuple):
 
     @classmethod
     def of(
-        cls, size: int, count: int, sources: jax.Array, targets: jax.Array, gains: Any, rows: jax.Array
+        cls,
+        size: int,
+        count: int,
+        sources: jax.Array,
+        targets: jax.Array,
+        gains: Any,
+        rows: jax.Array,
     ) -> "Work":
         """For `count` targets, in chunks of `size`. Padding has a source of -1."""
         chunks = -(-count // size)
@@ -69,7 +75,17 @@ class Scratch(NamedTuple):
         ints = [pltpu.VMEM((n,), jnp.int32) for n in (RECORD, size, size + RECORD, size + RECORD)]
         gains = pltpu.VMEM((size + RECORD,), jnp.float32)
         held = [rows() for _ in range(arrays)]
-        return cls(ints[0], ints[1], ints[2], ints[3], gains, rows(), rows(), held, pltpu.VMEM((words,), jnp.int32))
+        return cls(
+            ints[0],
+            ints[1],
+            ints[2],
+            ints[3],
+            gains,
+            rows(),
+            rows(),
+            held,
+            pltpu.VMEM((words,), jnp.int32),
+        )
 
 
 def _for_vectors(lanes: int, shape: Sequence[int], visit: Callable[[Any], None]) -> None:
@@ -90,7 +106,9 @@ def _for_chunks(
     lanes, (size, width) = launcher.lanes, scratch.sums.shape
 
     def read_record(chunk: Any) -> jax.Array:
-        pltpu.sync_copy(work.records.at[pl.ds(pl.multiple_of(chunk * RECORD, RECORD), RECORD)], scratch.record)
+        pltpu.sync_copy(
+            work.records.at[pl.ds(pl.multiple_of(chunk * RECORD, RECORD), RECORD)], scratch.record
+        )
         return scratch.record[pl.ds(0, lanes)]
 
     def clear(where: Any) -> None:

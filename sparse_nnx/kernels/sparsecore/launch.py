@@ -39,7 +39,12 @@ class Launcher(abc.ABC):
 
     @abc.abstractmethod
     def __call__(
-        self, body: Callable[..., None], inputs: Arrays, updated: Arrays, scratch: Any, **labels: Any
+        self,
+        body: Callable[..., None],
+        inputs: Arrays,
+        updated: Arrays,
+        scratch: Any,
+        **labels: Any,
     ) -> list[jax.Array]:
         """Runs `body(worker, self, inputs, updated, scratch)`, and returns the updated arrays."""
 
@@ -54,7 +59,12 @@ class OnChip(Launcher):
         pltpu.sync_copy(ends[write], ends[not write])
 
     def __call__(
-        self, body: Callable[..., None], inputs: Arrays, updated: Arrays, scratch: Any, **labels: Any
+        self,
+        body: Callable[..., None],
+        inputs: Arrays,
+        updated: Arrays,
+        scratch: Any,
+        **labels: Any,
     ) -> list[jax.Array]:
         mesh = plsc.VectorSubcoreMesh(core_axis_name="core", subcore_axis_name="subcore")
         # Narrow rows are addressed in untiled memory, which is what a stack's lines amount to.
@@ -82,13 +92,22 @@ class OnHost(Launcher):
         def _(i: jax.Array) -> None:
             row = rows[i]
             ends = array.at[pl.ds(row, 1)], buffer.at[pl.ds(i, 1)]
-            pl.when((row >= 0) | (not can_skip(array.shape[1])))(lambda: pltpu.sync_copy(ends[write], ends[not write]))
+            pl.when((row >= 0) | (not can_skip(array.shape[1])))(
+                lambda: pltpu.sync_copy(ends[write], ends[not write])
+            )
 
     def __call__(
-        self, body: Callable[..., None], inputs: Arrays, updated: Arrays, scratch: Any, **labels: Any
+        self,
+        body: Callable[..., None],
+        inputs: Arrays,
+        updated: Arrays,
+        scratch: Any,
+        **labels: Any,
     ) -> list[jax.Array]:
         def kernel(*refs: Any) -> None:
-            body(pl.program_id(0), self, refs[: len(inputs)], refs[-1 - len(updated) : -1], refs[-1])
+            body(
+                pl.program_id(0), self, refs[: len(inputs)], refs[-1 - len(updated) : -1], refs[-1]
+            )
 
         in_hbm = pl.BlockSpec(memory_space=pl.ANY)
         return pl.pallas_call(

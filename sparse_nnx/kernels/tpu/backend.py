@@ -156,7 +156,11 @@ class TpuBackend(Backend):
             tags=len(slots),
             marks=packing.rows_per_line > 1,
         )
-        fields = [rows, *([] if gains is None else [gains]), *(take_scalars(x, rows) for x in slots)]
+        fields = [
+            rows,
+            *([] if gains is None else [gains]),
+            *(take_scalars(x, rows) for x in slots),
+        ]
         counts, blocks = in_blocks(plan, jnp.where(rows < 0, -1, bags), *fields)
         elements = len(rows) * packing.line_width
         results = self._launch(
@@ -165,7 +169,8 @@ class TpuBackend(Backend):
             [counts, words],
             [blocks, pack(jnp.concatenate(values), packing)],
             lines,
-            [result_type((len(counts) - 1, packing.rows_per_line, plan.block), jnp.int32)] * len(slots),
+            [result_type((len(counts) - 1, packing.rows_per_line, plan.block), jnp.int32)]
+            * len(slots),
             [Buffers.shapes(plan), UpdateBuffers.shapes(plan, len(lines))],
             pl.CostEstimate(
                 flops=elements * (2 + len(program.instructions)),

@@ -19,7 +19,9 @@ class Position(NamedTuple):
         return base + self.first + self.offset
 
 
-def unrolled(count: Any, unroll: int, body: Callable[[Position, Any], Any], carry: Any = None) -> Any:
+def unrolled(
+    count: Any, unroll: int, body: Callable[[Position, Any], Any], carry: Any = None
+) -> Any:
     """`fori_loop(0, count, body, carry)` for a run-time count, `unroll` steps to an iteration."""
     whole = jnp.int32(0)
     if unroll > 1:

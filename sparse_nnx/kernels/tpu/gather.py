@@ -17,7 +17,8 @@ class _Gather(Stream):
     def begin(self, block: Any) -> None:
         sums, semaphore = self.buffers.sums.at[block & 1], self._semaphores.at[block & 1]
         self.for_each_line(
-            block, lambda i, line: dma.start(dma.line(sums, i), dma.line(self._out, line), semaphore)
+            block,
+            lambda i, line: dma.start(dma.line(sums, i), dma.line(self._out, line), semaphore),
         )
 
     def wait_for_writes(self, block: Any) -> None:

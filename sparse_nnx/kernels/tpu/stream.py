@@ -113,7 +113,9 @@ def in_blocks(plan: Plan, sources: jax.Array, *fields: jax.Array) -> tuple[jax.A
 class Stream(abc.ABC):
     """One run of the pipeline, inside a kernel. Subclasses are the sinks."""
 
-    def __init__(self, plan: Plan, counts: Any, entries: Any, source: Any, buffers: Buffers) -> None:
+    def __init__(
+        self, plan: Plan, counts: Any, entries: Any, source: Any, buffers: Buffers
+    ) -> None:
         self.plan, self.buffers = plan, buffers
         self._counts, self._entries, self._source = counts, entries, source
         self._shift = plan.packing.rows_per_line.bit_length() - 1
@@ -141,7 +143,11 @@ class Stream(abc.ABC):
         """Calls `visit(place in the block's buffers, target line)`."""
         first = (block & 1) * (self.plan.block + 1)
         targets = self.buffers.targets
-        dma.unrolled(self.size(block), self.plan.unroll, lambda i, _: visit(i.after(), targets[i.after(first)]))
+        dma.unrolled(
+            self.size(block),
+            self.plan.unroll,
+            lambda i, _: visit(i.after(), targets[i.after(first)]),
+        )
 
     def run(self) -> None:
         last = self._blocks  # The flushing block.
@@ -237,7 +243,9 @@ class Stream(abc.ABC):
             return place, line, new
 
         self.make_room(block)
-        dma.wait_lines(buffers.sources.at[half], buffers.source_semaphores.at[half], count, plan.block)
+        dma.wait_lines(
+            buffers.sources.at[half], buffers.source_semaphores.at[half], count, plan.block
+        )
         store(0, *carry)
         first = jnp.where(carry[0] < 0, jnp.int32(-1), jnp.int32(0))
         place, *carry = dma.unrolled(count, plan.unroll, add, (first, *carry))

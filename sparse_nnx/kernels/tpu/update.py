@@ -85,7 +85,9 @@ class _Update(Stream):
     def _wait(self, block: Any, semaphores: Any) -> None:
         for a, buffer in enumerate(self._own.lines):
             half = block & 1
-            dma.wait_lines(buffer.at[half], semaphores.at[a, half], self.size(block), self.plan.block)
+            dma.wait_lines(
+                buffer.at[half], semaphores.at[a, half], self.size(block), self.plan.block
+            )
 
     def begin(self, block: Any) -> None:
         self.wait_for_writes(block - 2)

@@ -1,0 +1,92 @@
+"""The step benchmark's results as tables and as a plot."""
+
+import numpy as np
+
+
+def markdown(header, rows):
+    return "\n".join(
+        "| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows]
+    )
+
+
+def ratio(cell, peer, what):
+    """How many times as long the peer took as we did in the turns beside it."""
+    times = cell["peers"].get(peer, {}).get(what)
+    return times and times["peer_ms"] / times["ours_ms"]
+
+
+def _peers(cells, what):
+    return list(
+        dict.fromkeys(peer for cell in cells for peer in cell["peers"] if ratio(cell, peer, what))
+    )
+
+
+def table(cells, what):
+    cells = [cell for cell in cells if what in cell]
+    peers = _peers(cells, what)
+
+    def entry(cell, peer):
+        if not (times := ratio(cell, peer, what)):
+            return "-"
+        milliseconds = cell["peers"][peer][what]["peer_ms"]
+        return f"{float(f'{milliseconds:.3g}'):g} ({1 / times if peer == 'floor' else times:.2f}x)"
+
+    rows = [
+        [
+            cell["workload"],
+            cell["optimizer"],
+            f"{cell[what]:.3g}",
+            *(entry(cell, peer) for peer in peers),
+        ]
+        for cell in cells
+    ]
+    means = [
+        np.exp(np.mean([np.log(r) for c in cells if (r := ratio(c, peer, what))])) for peer in peers
+    ]
+    means = [
+        f"{1 / mean if peer == 'floor' else mean:.2f}x"
+        for peer, mean in zip(peers, means, strict=True)
+    ]
+    return markdown(
+        [f"{what}, ms", "optimizer", "ours", *peers], [*rows, ["geometric mean", "", "", *means]]
+    )
+
+
+def text(results):
+    parts = [
+        results["machine"],
+        "In brackets: the peer's time over ours; for the floor, ours over the floor.",
+        table(results["cells"], "step"),
+        table(results["cells"], "lookup"),
+    ]
+    if results["properties"]:
+        rows = [
+            [what, f"{x:.2f}", limit, "yes" if x <= limit else "no"]
+            for what, x, limit in results["properties"]
+        ]
+        parts.append(markdown(["property", "measured", "at most", "met"], rows))
+    return "\n\n".join(parts)
+
+
+def plot(results, path):
+    import matplotlib
+
+    matplotlib.use("Agg")
+    from matplotlib import pyplot
+
+    cells = results["cells"]
+    figure, axes = pyplot.subplots(figsize=(9, 1.5 + 0.3 * len(cells)), layout="constrained")
+    places = np.arange(len(cells))
+    axes.plot([cell["step"] for cell in cells], places, "o", color="black", label="ours", zorder=3)
+    for peer, marker in zip(_peers(cells, "step"), "sD^v<", strict=False):
+        times = [
+            cell["peers"].get(peer, {}).get("step", {}).get("peer_ms", np.nan) for cell in cells
+        ]
+        axes.plot(times, places, "|" if peer == "floor" else marker, markersize=7, label=peer)
+    axes.set_yticks(places, [f"{cell['workload']}, {cell['optimizer']}" for cell in cells])
+    axes.set(xscale="log", xlabel="milliseconds a step (median)")
+    axes.invert_yaxis()
+    axes.grid(alpha=0.3)
+    figure.suptitle(results["machine"], fontsize=9)
+    figure.legend(loc="outside lower center", ncols=6)
+    figure.savefig(path, dpi=110)

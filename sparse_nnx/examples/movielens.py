@@ -1,0 +1,232 @@
+"""Trains a recommender on MovieLens, or on your own ratings.
+
+python -m sparse_nnx.examples.movielens [--ratings FILE] [--checkpoint_dir DIR]
+"""
+
+import dataclasses
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from absl import app, flags
+from flax import nnx
+
+import sparse_nnx as snx
+from sparse_nnx.kernels.select import BACKENDS, resolve
+
+try:
+    import tqdm
+
+    from sparse_nnx.examples import data
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(f'{error}. Run: pip install ".[examples]"') from error
+
+WIDTH = 32
+BATCH = 1024
+PENALTY = 0.1
+BIAS_PENALTY = 0.02
+
+
+class Recommender(nnx.Module):
+    """Predicts `mean + biases + user · (movie + its genres)`, in deviations of the ratings."""
+
+    def __init__(self, ratings: data.Ratings, backend: str, rngs: nnx.Rngs) -> None:
+        def table(rows: int, combiner: str = "none") -> snx.Embed:
+            # The last column is the bias.
+            return snx.Embed(
+                rows,
+                WIDTH + 1,
+                optimizer=snx.AdagradOptimizerSpec(0.05, initial_accumulator_value=1.0),
+                combiner=combiner,
+                embedding_init=jax.nn.initializers.normal(0.03),
+                backend=backend,
+                rngs=rngs,
+            )
+
+        self.user = table(ratings.user_count)
+        self.movie = table(len(ratings.titles))
+        self.genre = table(max(1, int(ratings.genres.max()) + 1), "mean")
+        self.offset = nnx.Param(jnp.zeros(()))
+
+    def __call__(self, users: Any, movies: Any, genres: Any) -> tuple[jax.Array, jax.Array]:
+        """The prediction for each pair, and the penalty on the rows that it used."""
+        user, own = self.user(users), self.movie(movies)
+        movie = own + self.genre(genres)
+        score = (user * movie)[:, :WIDTH].sum(axis=1) + user[:, WIDTH] + movie[:, WIDTH]
+        squares = user**2 + own**2
+        penalty = PENALTY * squares[:, :WIDTH].sum(axis=1) + BIAS_PENALTY * squares[:, WIDTH]
+        return self.offset[...] + score, penalty
+
+
+@nnx.jit(donate_argnums=(0, 1))
+def train_step(model: Recommender, optimizer: snx.Optimizer, batch: Any) -> jax.Array:
+    """One step. Returns the batch's sum of squared errors."""
+    users, movies, genres, targets = batch
+
+    def loss(model: Recommender) -> tuple[jax.Array, jax.Array]:
+        prediction, penalty = model(users, movies, genres)
+        errors = jnp.where(users >= 0, (prediction - targets) ** 2, 0.0)
+        return (errors + penalty).sum() / 2, errors.sum()
+
+    grads, errors = snx.grad(loss, has_aux=True)(model)
+    optimizer.update(model, grads)
+    return errors
+
+
+def batches(ratings: data.Ratings, targets: np.ndarray, seed: Sequence[int]) -> Iterator[Any]:
+    """One shuffled epoch. The last batch is padded, so that all have one shape."""
+    order = np.random.default_rng(seed).permutation(len(ratings))
+    for index in np.pad(order, (0, -len(order) % BATCH), constant_values=-1).reshape(-1, BATCH):
+        users, movies = (
+            np.where(index < 0, -1, ids[index]) for ids in (ratings.users, ratings.items)
+        )
+        yield (
+            users,
+            movies,
+            np.where(index[:, None] < 0, -1, ratings.genres[movies]),
+            targets[index],
+        )
+
+
+def biases_only(train: data.Ratings, test: data.Ratings) -> np.ndarray:
+    """The baseline's predictions: regularized user and item biases, by alternating least squares."""
+    mean, user, item = train.values.mean(), np.zeros(train.user_count), np.zeros(len(train.titles))
+
+    def solve(ids: np.ndarray, others: np.ndarray, size: int) -> np.ndarray:
+        return np.bincount(ids, train.values - mean - others, size) / (
+            np.bincount(ids, None, size) + 4
+        )
+
+    for _ in range(20):
+        item = solve(train.items, user[train.users], len(item))
+        user = solve(train.users, item[train.items], len(user))
+    return mean + user[test.users] + item[test.items]
+
+
+def find_film(ratings: data.Ratings, text: str | None) -> int:
+    """The most rated item whose title is, or else contains, `text`."""
+    titles, counts = np.char.lower(ratings.titles), np.bincount(ratings.items)
+    exact = titles == (text or "").lower()
+    matches = exact if exact.any() else np.char.find(titles, (text or "").lower()) >= 0
+    if not matches.any():
+        raise ValueError(f"No title contains {text!r}. Pass another --film.")
+    return int(np.argmax(counts * matches))
+
+
+def neighbours(model: Recommender, ratings: data.Ratings, film: int, count: int = 5) -> list[str]:
+    """The often rated films whose vectors are closest in angle."""
+    vectors = np.asarray(model.movie.get_table() + model.genre(ratings.genres))[:, :WIDTH]
+    cosines = vectors @ vectors[film] / np.linalg.norm(vectors, axis=1)
+    counts = np.bincount(ratings.items)
+    common = counts >= min(20, np.quantile(counts, 0.75))
+    return [str(ratings.titles[i]) for i in np.argsort(-cosines) if common[i] and i != film][:count]
+
+
+@dataclasses.dataclass
+class Run:
+    """A trained model, and how it did."""
+
+    model: Recommender
+    rmse: float
+    baseline_rmse: float
+    examples_per_second: float | None
+
+
+def _resume(folder: str, progress: dict[str, Any]) -> dict[str, Any]:
+    try:
+        saved = snx.restore(folder, {"data": ""})
+    except FileNotFoundError:
+        snx.save(
+            folder, progress
+        )  # A directory that can't take a checkpoint fails before training.
+        return progress
+    if saved["data"] != progress["data"]:
+        raise ValueError(
+            f"{folder} holds a run on other ratings or another seed. Pass a new --checkpoint_dir."
+        )
+    progress = snx.restore(folder, progress)
+    print(f"Resuming after epoch {progress['epoch']}")
+    return progress
+
+
+def train(
+    ratings: data.Ratings,
+    backend: str = "auto",
+    epochs: int = 30,
+    seed: int = 0,
+    checkpoint_dir: str | None = None,
+) -> Run:
+    """Trains on 80% of the ratings, and tests on the rest."""
+    seen, held_out = ratings.split(seed)
+    mean, deviation = seen.values.mean(), seen.values.std() or 1.0
+    model = Recommender(ratings, backend, nnx.Rngs(seed))
+    optimizer = snx.Optimizer(model, optax.adagrad(0.01))
+    progress: dict[str, Any] = {
+        "model": model,
+        "optimizer": optimizer,
+        "epoch": 0,
+        "data": seen.fingerprint(),
+    }
+    if checkpoint_dir is not None:
+        progress = _resume(checkpoint_dir, progress)
+        model, optimizer = progress["model"], progress["optimizer"]
+    seconds = []
+    bar = tqdm.trange(progress["epoch"], epochs, unit="epoch")
+    for epoch in bar:
+        start = time.perf_counter()
+        shuffled = batches(seen, (seen.values - mean) / deviation, (seed, epoch))
+        errors = np.sum(jax.device_get([train_step(model, optimizer, batch) for batch in shuffled]))
+        seconds.append(time.perf_counter() - start)
+        bar.set_postfix_str(f"training RMSE {deviation * np.sqrt(errors / len(seen)):.3f}")
+        if checkpoint_dir is not None:
+            snx.save(checkpoint_dir, progress | {"epoch": epoch + 1})
+
+    def rmse(predictions: Any) -> float:
+        clipped = np.clip(predictions, seen.values.min(), seen.values.max())
+        return float(np.sqrt(np.mean((clipped - held_out.values) ** 2)))
+
+    scores, _ = nnx.jit(Recommender.__call__)(
+        model, held_out.users, held_out.items, ratings.genres[held_out.items]
+    )
+    speed = len(seen) / float(np.median(seconds[1:] or seconds)) if seconds else None
+    return Run(
+        model, rmse(mean + deviation * np.asarray(scores)), rmse(biases_only(seen, held_out)), speed
+    )
+
+
+def main(argv: Sequence[str]) -> None:
+    if argv[1:]:
+        raise app.UsageError(
+            f"Unexpected argument {argv[1]!r}. To train on a file, pass --ratings."
+        )
+    options = flags.FLAGS
+    try:
+        ratings = data.from_file(options.ratings) if options.ratings else data.movielens()
+        film = find_film(ratings, options.film or (None if options.ratings else "Toy Story"))
+        print(f"Data: {options.ratings}" if options.ratings else data.CREDIT)
+        print(
+            f"{len(ratings):,} ratings of {len(ratings.titles):,} items by {ratings.user_count:,} users"
+        )
+        run = train(ratings, options.backend, options.epochs, options.seed, options.checkpoint_dir)
+    except (ValueError, OSError, RuntimeError) as error:
+        sys.exit(f"Error: {error}")
+    print(f"Backend: {resolve(options.backend, jax.default_backend())}")
+    if run.examples_per_second:
+        print(f"Speed: {run.examples_per_second:,.0f} examples per second")
+    print(f"Held-out RMSE: {run.rmse:.4f} (biases only: {run.baseline_rmse:.4f})")
+    print(f"Nearest to {ratings.titles[film]}:", *neighbours(run.model, ratings, film), sep="\n  ")
+
+
+if __name__ == "__main__":
+    flags.DEFINE_enum("backend", "auto", BACKENDS, "The kernels to train through.")
+    flags.DEFINE_string("ratings", None, "A file of user, item, rating and optional timestamp.")
+    flags.DEFINE_string("checkpoint_dir", None, "Save here after each epoch, and resume from it.")
+    flags.DEFINE_integer("epochs", 30, "Passes over the ratings, resumed ones included.", 0)
+    flags.DEFINE_integer("seed", 0, "Decides the split, the initial values and the order.", 0)
+    flags.DEFINE_string("film", None, "Show the neighbours of the title that contains this text.")
+    app.run(main)
