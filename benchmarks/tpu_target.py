@@ -1,5 +1,6 @@
 """Compiles for a TPU that is not there. libtpu holds the real compiler, and needs no hardware."""
 
+import math
 import os
 import re
 
@@ -41,17 +42,21 @@ def placed(tree, mesh, specs=None):
     return jax.tree.map(place, tree) if specs is None else jax.tree.map(place, tree, specs)
 
 
-def compile_for(mesh, function, *args, donate=(0, 1)):
+def compile_for(mesh, function, *args, donate=(0, 1), **options):
     """Compiles `function` for abstract arguments on the mesh."""
     import jax
 
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        return jax.jit(function, donate_argnums=donate).lower(*args).compile()
+        return jax.jit(function, donate_argnums=donate, **options).lower(*args).compile()
 
 
-def large_copies(compiled, elements: int) -> int:
-    """How many copies in a compiled program hold at least `elements` elements."""
-    import math
+def result_shapes(compiled, instruction: str) -> list[tuple[int, ...]]:
+    """The shape of the result of each such instruction in a compiled program."""
+    shapes = re.findall(rf"= \w+\[([\d,]+)\]\S* {instruction}\(", compiled.as_text())
+    return [tuple(map(int, shape.split(","))) for shape in shapes]
 
-    shapes = re.findall(r"= \(?\w+\[([\d,]+)\][^=]* copy(?:-start)?\(", compiled.as_text())
-    return sum(math.prod(map(int, shape.split(","))) >= elements for shape in shapes)
+
+def table_copies(compiled, elements: int) -> int:
+    """How many times a compiled program copies or lays out anew at least `elements` elements."""
+    shapes = result_shapes(compiled, "(?:copy|reshape|transpose)")
+    return sum(math.prod(shape) >= elements for shape in shapes)

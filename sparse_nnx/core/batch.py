@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from sparse_nnx.core.inputs import PADDING
 from sparse_nnx.specs.layout import Table
@@ -45,7 +46,11 @@ class Batch:
         return (self.ids >= 0) & (self.ids < self.table.rows)
 
     def count_invalid(self) -> jax.Array:
-        return jnp.sum((self.ids < PADDING) | (self.ids >= self.table.rows), dtype=jnp.int32)
+        # On CPU, XLA makes one loop of a reduction of two arrays, and four passes of `sum`.
+        sides = [x.astype(jnp.int32) for x in (self.ids < PADDING, self.ids >= self.table.rows)]
+        zeros, axes = [np.int32(0)] * 2, range(self.ids.ndim)
+        low, high = jax.lax.reduce(sides, zeros, lambda a, b: [a[0] + b[0], a[1] + b[1]], axes)
+        return low + high
 
     def masked(self, keep: jax.Array) -> "Batch":
         """Padding, except where `keep`, which spans the first axes, is true."""

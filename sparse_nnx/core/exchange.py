@@ -49,10 +49,10 @@ def fetch(
     return kernels.gather(pack(rows, packing), packing, groups)
 
 
-def _block_rows(site: Site, block: Block, enabled: Any) -> jax.Array:
+def _block_rows(site: Site, block: Block) -> jax.Array:
     local = jnp.arange(block.table.shard_rows, dtype=jnp.int32)
     real = logical_rows(site.stack, block.table, site.index(site.stack.axes), local) >= 0
-    return jnp.where(real & block.touched & enabled, block.table.offset + local, -1)
+    return jnp.where(real & block.touched, block.table.offset + local, -1)
 
 
 def deliver(
@@ -61,19 +61,17 @@ def deliver(
     blocks: Sequence[Block],
     carry: Carry,
     consume: Consumer[Carry],
-    enabled: Any = True,
 ) -> Carry:
     """Folds `consume(carry, groups, values)` over the gradient of this device's rows.
 
-    All of a row's gradient, from every device, arrives in one call. Unless `enabled`, none does.
+    All of a row's gradient, from every device, arrives in one call.
     """
     stack, width = site.stack, site.stack.packing.width
     groups = [local_entries(stack, part.batch) for part in parts]
     values = [pad_to(part.values, (len(part.values), width)) for part in parts]
-    dense_rows = [_block_rows(site, block, enabled) for block in blocks]
+    dense_rows = [_block_rows(site, block) for block in blocks]
     dense_values = [pad_to(block.values, (len(block.values), width)) for block in blocks]
     if not parts or site.devices == 1:
-        groups = [group.with_rows(jnp.where(enabled, group.rows, -1)) for group in groups]
         groups += map(Entries.single, dense_rows)
         return consume(carry, groups, values + dense_values) if groups else carry
 
@@ -94,7 +92,7 @@ def deliver(
         # A shard's round covers the codes from `low` up to the first that any sender can't fit.
         cursors, low, carry = state
         places = cursors[:, None] + jnp.arange(size + 1, dtype=jnp.int32)[None]
-        codes = jnp.where(enabled, routes.codes_at(places), jnp.uint32(END))
+        codes = routes.codes_at(places)
         high = site.over(jax.lax.pmin, codes[:, -1], site.axes)
         sent = codes[:, :-1] < high[:, None]
         rows = arrive(jnp.where(sent, code.decode(codes[:, :-1]), -1))

@@ -90,6 +90,7 @@ def _lower_update(
 
     def on_device(arrays: Any, parts: Any, blocks: Any, scalars: Any) -> Any:
         hyperparameters, where, mark = scalars
+        enabled = where & opaque.passed(mark)
         rules = _rules(stack, hyperparameters)
         parts = [splitting.local_part(site, part) for part in parts]
         if config is not None and processor.needs_totals(config):
@@ -111,12 +112,11 @@ def _lower_update(
                     ]
                 columns = [x[:, : rule.width] for x in values]
                 arrays = site.kernels.update(
-                    arrays, stack.packing, own, columns, rule, hyperparameters
+                    arrays, stack.packing, own, columns, rule, hyperparameters, enabled
                 )
             return arrays
 
-        enabled = where & opaque.passed(mark)
-        return exchange.deliver(site, parts, blocks, tuple(arrays), apply, enabled)
+        return exchange.deliver(site, parts, blocks, tuple(arrays), apply)
 
     specs = (stack.spec, site.batch_spec, _block_specs(stack, blocks), PartitionSpec())
     split_update = site.per_device(on_device, specs, stack.spec)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from sparse_nnx.kernels.entries import Entries, distinct_rows, join, pack, sort_by_row
+from sparse_nnx.kernels.entries import Entries, distinct_rows, join, only_if, pack, sort_by_row
 from sparse_nnx.kernels.program import Program, compile_rule
 from sparse_nnx.kernels.rule import Add, Assign, Rule
 from sparse_nnx.optim.base import Arrays
@@ -60,13 +60,17 @@ class Backend(abc.ABC):
         values: Values,
         rule: Rule,
         hyperparameters: Values,
+        enabled: Any = True,
     ) -> Arrays:
-        """Sums `gain * values[bag]` by row, and runs `rule` once on each row that has an entry."""
+        """Sums `gain * values[bag]` by row, and runs `rule` once on each row that has an entry.
+
+        Unless `enabled`, a boolean scalar, nothing changes.
+        """
         program = compile_rule(rule, hyperparameters)
         if program is not None and self.fuses(program, rule, packing):
             words = program.scalar_words(hyperparameters)
-            return self.run(arrays, packing, groups, values, rule, program, words)
-        rows, grads = self.merge(groups, values)
+            return self.run(arrays, packing, groups, values, rule, program, words, enabled)
+        rows, grads = self.merge(only_if(enabled, groups), values)
 
         def read(x: jax.Array) -> jax.Array:
             return (
@@ -128,6 +132,7 @@ class Backend(abc.ABC):
         rule: Rule,
         program: Program,
         words: jax.Array,
+        enabled: Any,
     ) -> Arrays:
         """The fused update. `words` are the program's scalar operands."""
         raise NotImplementedError

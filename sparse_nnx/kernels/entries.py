@@ -42,6 +42,11 @@ class Entries:
         return jax.lax.broadcasted_iota(jnp.int32, self.rows.shape, 0).ravel()
 
 
+def only_if(enabled: Any, groups: Sequence[Entries]) -> list[Entries]:
+    """The groups, or padding in their place."""
+    return [g if enabled is True else g.with_rows(jnp.where(enabled, g.rows, -1)) for g in groups]
+
+
 def join(groups: Sequence[Entries]) -> Entries:
     """All groups as one ragged group, in which their bags follow each other."""
     starts = [sum(group.count for group in groups[:i]) for i in range(len(groups))]

@@ -69,7 +69,7 @@ def test_update(backend, optimizer, width):
     suite.check_update(backend, width, optimizer, bags=40, weighted=width != 64)
 
 
-def _busy(xp, g, w, a):
+def busy(xp, g, w, a):
     """Uses most of what a program can hold."""
     peak, low = xp.max(xp.abs(g), axis=-1, keepdims=True), xp.min(w, axis=-1, keepdims=True)
     x = xp.tanh(g) + xp.exp(-a) * xp.log(a) + xp.log1p(a) + xp.expm1(-(g**2)) + a**-2 + a**1.5
@@ -82,7 +82,7 @@ def _unfusable(xp, g, w, a):
     return w - xp.cumsum(g, axis=-1) * xp.arange(g.shape[-1])[None], a + g[:, ::-1]
 
 
-@pytest.mark.parametrize("function, fused", [(_busy, True), (_unfusable, False)])
+@pytest.mark.parametrize("function, fused", [(busy, True), (_unfusable, False)])
 def test_user_rules(backend, function, fused):
     slots = collections.namedtuple("Slots", "a")(snx.SlotSpec())
     spec = snx.CustomOptimizerSpec(0.1, lambda g, w, a, _: function(jnp, g, w, a), None, slots)

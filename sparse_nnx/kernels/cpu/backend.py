@@ -81,6 +81,7 @@ class CpuBackend(Backend):
         rule: Rule,
         program: Program,
         words: jax.Array,
+        enabled: Any,
     ) -> Arrays:
         code = assemble(program)
         assert code is not None
@@ -88,9 +89,10 @@ class CpuBackend(Backend):
         call = jax.ffi.ffi_call(
             "sparse_nnx_update",
             [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays],
-            input_output_aliases={i + 1: i for i in range(len(arrays))},
+            input_output_aliases={i + 2: i for i in range(len(arrays))},
         )
         updated = call(
+            jnp.asarray(enabled),
             words,
             *arrays,
             *operands,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from sparse_nnx.kernels.entries import (
     distinct_rows,
     in_units,
     join,
+    only_if,
     pad_to,
     sort_by_row,
     split,
@@ -115,8 +117,9 @@ class SparseCoreBackend(Backend):
         rule: Rule,
         program: Program,
         words: jax.Array,
+        enabled: Any,
     ) -> Arrays:
-        rows, bags, gains = sort_by_row(join(groups))
+        rows, bags, gains = sort_by_row(join(only_if(enabled, groups)))
         distinct, number = distinct_rows(rows)
         stride, count = packing.stride, len(rows)
         size, grads = self._chunk(stride, 2 + len(arrays)), jnp.concatenate(values)

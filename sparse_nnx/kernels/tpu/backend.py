@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from sparse_nnx.kernels.backend import Backend, Groups, Values, put_scalars, take_scalars
-from sparse_nnx.kernels.entries import join, pack, sort_by_row, split, unpack
+from sparse_nnx.kernels.entries import join, only_if, pack, sort_by_row, split, unpack
 from sparse_nnx.kernels.program import Program
 from sparse_nnx.kernels.rule import Rule
 from sparse_nnx.kernels.tpu.gather import gather_kernel
@@ -145,8 +145,9 @@ class TpuBackend(Backend):
         rule: Rule,
         program: Program,
         words: jax.Array,
+        enabled: Any,
     ) -> Arrays:
-        rows, bags, gains = sort_by_row(join(groups))
+        rows, bags, gains = sort_by_row(join(only_if(enabled, groups)))
         lines, slots = ([x for x in arrays if x.ndim == rank] for rank in (2, 1))
         plan = self._plan(
             len(rows),

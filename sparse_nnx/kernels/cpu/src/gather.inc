@@ -13,10 +13,16 @@ struct GatherKernel {
   static bool Run(const GatherJob& shared_job, const Group& shared_group, int64_t first, int64_t last) {
     const GatherJob job = shared_job;  // Local copies, which no store can alias.
     const Group group = shared_group;
-    const int64_t pitch = Whole ? N : job.pitch, ahead = Distance(pitch, 64);
+    const int64_t pitch = Whole ? N : job.pitch, ahead = Distance(pitch, 96);
     const int64_t stop = StartOf(group, last);
     const uint32_t rows = static_cast<uint32_t>(job.rows);
     int64_t begin = StartOf(group, first);
+    auto prefetch = [&](int64_t e, int64_t column, int64_t count) {
+      if (e < stop && static_cast<uint32_t>(group.rows[e]) < rows) {
+        Prefetch(job.table + group.rows[e] * job.stride + column, count);
+      }
+    };
+    for (int64_t e = begin; e < begin + ahead; ++e) prefetch(e, 0, pitch);
     bool valid = true;
     for (int64_t bag = first; bag < last; ++bag) {
       int64_t end = begin + group.length;
@@ -26,9 +32,7 @@ struct GatherKernel {
       for (int64_t column = 0; column < pitch; column += N) {
         Columns<N> sum;
         for (int64_t e = begin; e < end; ++e) {
-          if (e + ahead < stop && static_cast<uint32_t>(group.rows[e + ahead]) < rows) {
-            Prefetch(job.table + group.rows[e + ahead] * job.stride + column, N);
-          }
+          prefetch(e + ahead, column, N);
           if (static_cast<uint32_t>(group.rows[e]) >= rows) {
             valid &= group.rows[e] == -1;
             continue;

@@ -153,8 +153,9 @@ void ReadProgram(Ints code, Ints outputs, UpdateJob& job) {
   Require(std::all_of(outputs.begin(), outputs.end(), is_register), "the rule is malformed");
 }
 
-// Operands: the rule's scalars, the table and its slots (aliased to the results), the groups.
-ffi::Error Update(ffi::ThreadPool pool, ffi::Buffer<ffi::S32> scalars, ffi::RemainingArgs args,
+// Operands: a switch, the rule's scalars, the table and slots (aliased to the results), the groups.
+ffi::Error Update(ffi::ThreadPool pool, ffi::BufferR0<ffi::PRED> enabled,
+                  ffi::Buffer<ffi::S32> scalars, ffi::RemainingArgs args,
                   ffi::RemainingRets results, Ints forms, int64_t stride, int64_t width, Ints code,
                   Ints outputs, int64_t registers) {
   return Guarded([&] {
@@ -173,6 +174,7 @@ ffi::Error Update(ffi::ThreadPool pool, ffi::Buffer<ffi::S32> scalars, ffi::Rema
       UseHugePages(array.untyped_data(), array.size_bytes());
     }
     ReadProgram(code, outputs, job);
+    if (!*enabled.typed_data()) return;
     Team team(pool, UsefulThreads(groups, 2 * job.pitch));
     Sorter sorter(groups);
     Require(sorter.Partition(team, rows, job.pitch), "a row is outside the table");
@@ -235,6 +237,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(SparseNnxGather, sparse_nnx::Gather,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(SparseNnxUpdate, sparse_nnx::Update,
                               ffi::Ffi::Bind()
                                   .Ctx<ffi::ThreadPool>()
+                                  .Arg<ffi::BufferR0<ffi::PRED>>()
                                   .Arg<ffi::Buffer<ffi::S32>>()
                                   .RemainingArgs()
                                   .RemainingRets()

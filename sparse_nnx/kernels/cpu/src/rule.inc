@@ -5,9 +5,13 @@ SPARSE_NNX_INLINE F Max(F a, F b) { return (a > b) | (a != a) ? a : b; }  // NaN
 SPARSE_NNX_INLINE F Min(F a, F b) { return (a < b) | (a != a) ? a : b; }
 SPARSE_NNX_INLINE F Abs(F a) { return (F)((I)a & 0x7fffffff); }
 
+// With AVX-512, roots come from 14-bit estimates and one Newton step: within 2 ulp,
+// at a fraction of the divider's time. The step gives NaN at 0 and infinity, which need none.
 SPARSE_NNX_INLINE F Sqrt(F x) {
 #if SPARSE_NNX_LANES == 16
-  return _mm512_maskz_sqrt_ps(0xffff, x);
+  const F y = _mm512_maskz_rsqrt14_ps(0xffff, x), root = x * y;
+  const F refined = root + (0.5f * y) * (x - root * root);
+  return (x == 0.0f) | (x == INFINITY) ? x : refined;
 #elif SPARSE_NNX_LANES == 8
   return _mm256_sqrt_ps(x);
 #elif defined(__x86_64__)
@@ -22,8 +26,6 @@ SPARSE_NNX_INLINE F Sqrt(F x) {
 
 SPARSE_NNX_INLINE F Rsqrt(F x) {
 #if SPARSE_NNX_LANES == 16
-  // A 14-bit estimate and one Newton step: within 2 ulp, at a tenth of the divider's time.
-  // The step gives NaN at 0 and infinity, where the estimate is exact.
   const F y = _mm512_maskz_rsqrt14_ps(0xffff, x);
   const F refined = y + (0.5f * y) * (1.0f - (x * y) * y);
   return refined == refined ? refined : y;

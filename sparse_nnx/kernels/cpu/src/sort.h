@@ -51,7 +51,7 @@ inline int BitWidth(uint32_t x) { return x == 0 ? 0 : 32 - __builtin_clz(x); }
 class Sorter {
  public:
   explicit Sorter(const std::vector<Group>& groups)
-      : groups_(groups), size_(TotalSize(groups)), scratch_(2 * size_) {}
+      : groups_(groups), size_(TotalSize(groups)), scratch_(size_) {}
 
   // Moves the entries into ranges. False, with nothing moved, if a row is not in [-1, rows).
   bool Partition(Team& team, int64_t rows, int64_t pitch) {
@@ -73,7 +73,7 @@ class Sorter {
       }
     });
     if (!valid) return false;
-    std::vector<int64_t> cursors = PlanRanges(counts, slices.size());
+    std::vector<int64_t> cursors = PlanRanges(counts, slices.size(), shift);
     team.Run(slices.size(), [&](int64_t i) {
       Distribute(slices[i], shift, pitch, cursors.data() + i * ranges());
     });
@@ -83,48 +83,58 @@ class Sorter {
   int64_t ranges() const { return starts_.size() - 1; }
   int64_t size(int64_t range) const { return starts_[range + 1] - starts_[range]; }
 
-  // Sorts one range, and returns its entries.
+  // Sorts one range in place, and returns its entries.
   const Entry* Sort(int64_t range) const {
+    static thread_local std::vector<Entry> spare;  // It stays in this core's cache.
     const int64_t n = size(range);
-    Entry *from = scratch_.data() + starts_[range], *to = from + size_;
-    uint32_t low = UINT32_MAX, high = 0;
-    for (int64_t i = 0; i < n; ++i) {
-      low = std::min(low, from[i].row);
-      high = std::max(high, from[i].row);
+    Entry* const entries = scratch_.data() + starts_[range];
+    if (static_cast<int64_t>(spare.size()) < n) spare.resize(n);
+    const uint32_t low = lows_[range];
+    const int bits = BitWidth(lows_[range + 1] - 1 - low);
+    const int passes = bits <= 2 * kDigitBits ? 2 : 4, digit = (bits + passes - 1) / passes;
+    for (int shift = 0; shift < bits; shift += 2 * digit) {
+      SortByTwoDigits(entries, spare.data(), n, low, shift, digit);
     }
-    if (low >= high) return from;
-    const int bits = BitWidth(high - low);
-    const int widest = std::clamp(BitWidth(static_cast<uint32_t>(n)), 4, kDigitBits);
-    const int passes = (bits + widest - 1) / widest, digit = (bits + passes - 1) / passes;
-    const uint32_t mask = (1u << digit) - 1;
-    uint32_t next[1 << kDigitBits];
-    for (int shift = 0; shift < bits; shift += digit, std::swap(from, to)) {
-      std::fill_n(next, mask + 1, 0);
-      for (int64_t i = 0; i < n; ++i) ++next[((from[i].row - low) >> shift) & mask];
-      for (uint32_t d = 0, sum = 0; d <= mask; ++d) sum += std::exchange(next[d], sum);
-      for (int64_t i = 0; i < n; ++i) to[next[((from[i].row - low) >> shift) & mask]++] = from[i];
-    }
-    return from;
+    return entries;
   }
 
  private:
   static constexpr int kBinBits = 10, kBins = 1 << kBinBits, kDigitBits = 11;
 
+  static void SortByTwoDigits(Entry* entries, Entry* spare, int64_t n, uint32_t low, int shift, int digit) {
+    const uint32_t mask = (1u << digit) - 1;
+    auto first = [=](const Entry& e) { return ((e.row - low) >> shift) & mask; };
+    auto second = [=](const Entry& e) { return ((e.row - low) >> (shift + digit)) & mask; };
+    uint32_t next[2][1 << kDigitBits];
+    for (uint32_t* each : next) std::fill_n(each, mask + 1, 0);
+    for (int64_t i = 0; i < n; ++i) ++next[0][first(entries[i])], ++next[1][second(entries[i])];
+    for (uint32_t* each : next) {
+      for (uint32_t d = 0, sum = 0; d <= mask; ++d) sum += std::exchange(each[d], sum);
+    }
+    for (int64_t i = 0; i < n; ++i) spare[next[0][first(entries[i])]++] = entries[i];
+    for (int64_t i = 0; i < n; ++i) entries[next[1][second(spare[i])]++] = spare[i];
+  }
+
   // Joins neighbouring bins into ranges of similar size. Returns where each slice writes in each.
-  std::vector<int64_t> PlanRanges(const std::vector<uint32_t>& counts, size_t slices) {
+  std::vector<int64_t> PlanRanges(const std::vector<uint32_t>& counts, size_t slices, int shift) {
     const int64_t target = std::max(std::clamp<int64_t>(size_ / 16, 256, 2048), size_ / 128);
     std::vector<int64_t> totals(kBins);
     for (size_t i = 0; i < slices; ++i) {
       for (int bin = 0; bin < kBins; ++bin) totals[bin] += counts[i * kBins + bin];
     }
     starts_ = {0};
+    lows_ = {0};
     int64_t position = 0;
     for (int bin = 0; bin < kBins; position += totals[bin++]) {
       const int64_t filled = position - starts_.back();
-      if (filled > 0 && totals[bin] > 0 && filled + totals[bin] > target) starts_.push_back(position);
+      if (filled > 0 && totals[bin] > 0 && filled + totals[bin] > target) {
+        starts_.push_back(position);
+        lows_.push_back(static_cast<uint32_t>(bin) << shift);
+      }
       range_of_bin_[bin] = static_cast<uint16_t>(starts_.size() - 1);
     }
     starts_.push_back(position);
+    lows_.push_back(static_cast<uint32_t>(kBins) << shift);
     std::vector<int64_t> cursors(slices * ranges()), next = starts_;
     for (size_t i = 0; i < slices; ++i) {
       std::copy_n(next.begin(), ranges(), cursors.begin() + i * ranges());
@@ -155,7 +165,8 @@ class Sorter {
   const std::vector<Group>& groups_;
   const int64_t size_;
   Scratch scratch_;
-  std::vector<int64_t> starts_;
+  std::vector<int64_t> starts_;  // Each range's first entry, then the end.
+  std::vector<uint32_t> lows_;   // Each range's least possible row, then a bound on all.
   uint16_t range_of_bin_[kBins];
 };
 

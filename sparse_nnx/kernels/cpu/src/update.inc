@@ -5,7 +5,7 @@ constexpr int64_t kBlockFloats = 512, kBlockRows = 64;
 // Writes the summed gradient of the row at `first`, and returns the next row's first entry.
 template <int N>
 SPARSE_NNX_INLINE const Entry* SumRow(const Entry* first, const Entry* end, int64_t pitch, float* out) {
-  const int64_t ahead = Distance(pitch, 32);
+  const int64_t ahead = Distance(pitch, 64);
   const uint32_t row = first->row;
   const Entry* e = first;
   for (int64_t column = 0; column < pitch; column += N) {
@@ -42,23 +42,35 @@ struct UpdateKernel {
       total += i + 1 == size || entries[i].row != entries[i + 1].row;
     }
 
-    const int64_t ahead = Distance(pitch * count, 96);
+    auto prefetch = [&](int64_t i) {
+      const int64_t row = rows[std::min(i, total - 1)];
+      for (int64_t a = 0; a < count; ++a) {
+        if (arrays[a].per_row) {
+          Prefetch(arrays[a].data + row, 1);
+        } else {
+          Prefetch(arrays[a].data + row * stride, pitch);
+        }
+      }
+    };
+    const int64_t ahead = std::min(total, Distance(pitch * count, 96));
+    for (int64_t i = 0; i < ahead; ++i) prefetch(i);
+
     const Entry *next = entries, *const end = entries + size;
     for (int64_t first = 0; first < total; first += block) {
       const int64_t n = std::min(block, total - first);
       for (int64_t r = 0; r < n; ++r) {
-        const int64_t row = rows[first + r], coming = rows[std::min(first + r + ahead, total - 1)];
-        for (int64_t a = 0; a < count; ++a) {
-          const float* data = arrays[a].data;
-          if (arrays[a].per_row) {
-            Prefetch(data + coming, 1);
-            std::memcpy(machine.Register(1 + a) + r, data + row, 4);
-          } else {
-            Prefetch(data + coming * stride, pitch);
-            CopyRow(data + row * stride, machine.Register(1 + a) + r * pitch, pitch);
-          }
-        }
+        prefetch(first + r + ahead);
         next = SumRow<N>(next, end, pitch, machine.Register(0) + r * pitch);
+      }
+      for (int64_t a = 0; a < count; ++a) {
+        float* to = machine.Register(1 + a);
+        const float* data = arrays[a].data;
+        const uint32_t* row = rows + first;
+        if (arrays[a].per_row) {
+          for (int64_t r = 0; r < n; ++r) std::memcpy(to + r, data + row[r], 4);
+        } else {
+          for (int64_t r = 0; r < n; ++r) CopyRow(data + row[r] * stride, to + r * pitch, pitch);
+        }
       }
       machine.Run(n);
       for (int64_t a = 0; a < count; ++a) {

@@ -56,7 +56,7 @@ auto ForPitch(int64_t pitch, const Args&... args) {
 }
 
 SPARSE_NNX_INLINE void Prefetch(const float* row, int64_t pitch) {
-  for (int64_t i = 0; i < pitch; i += kCacheLine) __builtin_prefetch(row + i, 0, 2);
+  for (int64_t i = 0; i < pitch; i += kCacheLine) __builtin_prefetch(row + i);
 }
 
 // How many rows ahead to prefetch, so that about `lines` cache lines are on their way.

@@ -1,0 +1,214 @@
+"""What the TPU compiler says about our step and its peers. Nothing here runs on a TPU.
+
+    python -m benchmarks.tpu_report
+
+jax-tpu-embedding is left out unless it is installed. Each compilation has a process of its own,
+since libtpu reads its flags once and that peer aborts on limits that it dislikes.
+"""
+
+import functools
+import importlib.util
+import json
+import os
+import pathlib
+import re
+import subprocess
+import sys
+import tempfile
+import time
+
+from benchmarks import tpu_target
+
+tpu_target.prepare()
+
+import jax  # noqa: E402
+import jax.numpy as jnp  # noqa: E402
+import numpy as np  # noqa: E402
+from absl import app, flags  # noqa: E402
+
+import sparse_nnx as snx  # noqa: E402
+from benchmarks.jax_peers import features_of, pure_step  # noqa: E402
+from benchmarks.report import markdown  # noqa: E402
+from benchmarks.workloads import RATE, WORKLOADS, Workload  # noqa: E402
+
+flags.DEFINE_list("chips", list(tpu_target.CHIPS), "Which chips to compile for.")
+flags.DEFINE_string("job", None, "Internal: one compilation, as JSON.")
+
+
+def shapes(workload):
+    ids = jax.ShapeDtypeStruct((workload.batch, *workload.bags), jnp.int32)
+    return ids, jax.ShapeDtypeStruct((workload.batch, workload.width), jnp.float32)
+
+
+def ours(workload, mesh, backend="tpu"):
+    def init():
+        features = features_of(workload, snx.AdagradOptimizerSpec(RATE))
+        tables = snx.EmbeddingTables.init(jax.random.key(0), features, backend=backend)
+        return tables, snx.OptimizerState.init(tables)
+
+    return pure_step, (*jax.eval_shape(init), *({"t00": x} for x in shapes(workload)))
+
+
+def plain_xla(workload, mesh):
+    """The step that one would write without a library, on a table `[V, D]`."""
+
+    def step(table, accumulator, ids, grads):
+        out = table[ids].sum(axis=1)
+        rows, order = jax.lax.sort_key_val(ids.ravel(), jnp.arange(ids.size), is_stable=False)
+        number = jnp.cumsum(jnp.append(0, rows[1:] != rows[:-1]))
+        g = jax.ops.segment_sum(grads[order // ids.shape[1]], number, ids.size, True)
+        rows = jnp.full_like(rows, len(table)).at[number].set(rows, indices_are_sorted=True)
+        total = accumulator[rows] + g * g
+        options = {"mode": "drop", "indices_are_sorted": True}
+        table = table.at[rows].add(-RATE * g * jax.lax.rsqrt(total), **options)
+        return table, accumulator.at[rows].set(total, **options), out
+
+    table = jax.ShapeDtypeStruct((*workload.rows, workload.width), jnp.float32)
+    return step, (table, table, *shapes(workload))
+
+
+def jax_tpu_embedding(workload, mesh):
+    """Its limits are those that its preprocessing observes on the very batch."""
+    from jax.experimental.pallas import tpu
+    from jax_tpu_embedding.sparsecore.lib.nn import embedding, embedding_spec
+
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        cores = tpu.get_tpu_info().sparse_core.num_cores
+    (ids,), _ = workload.batches(1)[0]
+
+    def preprocess(most, most_unique):
+        table = embedding_spec.TableSpec(
+            name="t",
+            vocabulary_size=workload.rows[0],
+            embedding_dim=workload.width,
+            initializer=jax.nn.initializers.zeros,
+            optimizer=embedding_spec.AdagradOptimizerSpec(RATE),
+            combiner="sum",
+            max_ids_per_partition=most,
+            max_unique_ids_per_partition=most_unique,
+        )
+        output_shape = (workload.batch, workload.width)
+        features = [
+            embedding_spec.FeatureSpec(
+                name="f", table_spec=table, input_shape=ids.shape, output_shape=output_shape
+            )
+        ]
+        embedding.prepare_feature_specs_for_training(features, 1, cores)
+        return features, *embedding.preprocess_sparse_dense_matmul_input(
+            [ids],
+            None,
+            features,
+            local_device_count=1,
+            global_device_count=1,
+            num_sc_per_device=cores,
+        )
+
+    *_, seen = preprocess(ids.size, ids.size)
+    limits = (seen.max_ids_per_partition, seen.max_unique_ids_per_partition)
+    features, inputs, _ = preprocess(*(int(np.max(limit["t"])) for limit in limits))
+    options = {"sharding_strategy": "MOD", "num_sc_per_device": cores}
+
+    @jax.shard_map(mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
+    def step(table, accumulator, inputs, grads):
+        variables = {
+            "t": embedding.EmbeddingVariables(
+                table, embedding_spec.AdagradSlotVariables(accumulator)
+            )
+        }
+        out = embedding.tpu_sparse_dense_matmul(
+            inputs, variables, features, global_device_count=1, **options
+        )
+        new = embedding.tpu_sparse_dense_matmul_grad(
+            [grads], inputs, variables, features, **options
+        )
+        return *jax.tree.leaves(new), out
+
+    stack = features[0].table_spec.stacked_table_spec
+    table = jax.ShapeDtypeStruct((stack.stack_vocab_size, stack.stack_embedding_dim), jnp.float32)
+    return step, (table, table, inputs, shapes(workload)[1])
+
+
+STEPS = {
+    "ours": ours,
+    "ours, sparsecore": functools.partial(ours, backend="sparsecore"),
+    "plain XLA": plain_xla,
+    "jax-tpu-embedding": jax_tpu_embedding,
+}
+
+
+def compile_step(name, chip, workload):
+    mesh, workload = tpu_target.mesh_of(chip, 1), WORKLOADS[workload]
+    step, args = STEPS[name](workload, mesh)
+    args, options = tpu_target.placed(args, mesh), {}
+    if name == "jax-tpu-embedding":  # It keeps tables in a layout of its own.
+        from jax.experimental.layout import Format, Layout
+
+        own = Format(Layout((0, 1), ((8,),)), args[0].sharding)
+        args = (
+            *(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=own) for x in args[:2]),
+            *args[2:],
+        )
+        options = {"out_shardings": (own, own, None)}
+    start = time.perf_counter()
+    compiled = tpu_target.compile_for(mesh, step, *args, **options)
+    seconds, memory = time.perf_counter() - start, compiled.memory_analysis()
+    copies = tpu_target.table_copies(compiled, workload.rows[0] * workload.width)
+    return f"{memory.temp_size_in_bytes / 2**20:.2f} / {copies} / {seconds:.0f}"
+
+
+def count_bundles(chip):
+    """Instruction bundles for each DMA, in the unrolled loops of the width-128 kernels."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["LIBTPU_INIT_ARGS"] = f"--xla_jf_dump_to={folder} --xla_jf_dump_llo_text=true"
+        mesh = tpu_target.mesh_of(chip, 1)
+        step, args = ours(Workload(128, 1024, (4,)), mesh)
+        tpu_target.compile_for(mesh, step, *tpu_target.placed(args, mesh))
+        found = {}
+        for kernel in ("gather", "update"):
+            (file,) = pathlib.Path(folder).glob(f"*sparse_nnx_{kernel}*[0-9]-final_bundles.txt")
+            found[kernel] = [*_loops(file.read_text())]
+    return [", ".join(f"{x:.1f}" for x in loops) for loops in found.values()]
+
+
+def _loops(text):
+    """A bundle's line has a `>` for each loop around it, and `LB` where a loop's body begins."""
+    loops = []
+    for label, depth, body in re.findall(r"^ *\w+ +(\w*) *: (>*) *\{(.*)", text, re.MULTILINE):
+        if label == "LB" or not loops or len(depth) != loops[-1][0]:
+            loops.append([len(depth), 0, 0])
+        loops[-1][1] += 1
+        loops[-1][2] += len(re.findall(r"dma\.(?:hbm_to_vmem|vmem_to_hbm)", body))
+    return [bundles / dmas for _, bundles, dmas in loops if dmas >= 8]
+
+
+def in_process(*job):
+    command = [sys.executable, "-m", "benchmarks.tpu_report", "--job", json.dumps(job)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        print(job, done.stderr[-1500:], file=sys.stderr)
+    return "does not compile" if done.returncode else json.loads(done.stdout.splitlines()[-1])
+
+
+def main(_):
+    if flags.FLAGS.job:
+        function, *args = json.loads(flags.FLAGS.job)
+        return print(json.dumps(globals()[function](*args)))
+    names = list(STEPS)[: None if importlib.util.find_spec("jax_tpu_embedding") else -1]
+
+    def cell(name, chip, workload):
+        no_sparsecore = chip == "v5e" and name in ("ours, sparsecore", "jax-tpu-embedding")
+        return "-" if no_sparsecore else in_process("compile_step", name, chip, workload)
+
+    rows = [
+        [chip, workload, *(cell(name, chip, workload) for name in names)]
+        for chip in flags.FLAGS.chips
+        for workload in list(WORKLOADS)[:4]
+    ]
+    print(f"jax {jax.__version__}. Temporary MiB / table copies / seconds to compile:\n")
+    print(markdown(["chip", "workload", *names], rows), "\n\nBundles for each DMA, by loop:\n")
+    rows = [[chip, *in_process("count_bundles", chip)] for chip in flags.FLAGS.chips]
+    print(markdown(["chip", "gather", "update"], rows))
+
+
+if __name__ == "__main__":
+    app.run(main)
