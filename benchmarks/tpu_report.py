@@ -76,7 +76,7 @@ def jax_tpu_embedding(workload, mesh):
         cores = tpu.get_tpu_info().sparse_core.num_cores
     (ids,), _ = workload.batches(1)[0]
 
-    def preprocess(most, most_unique):
+    def preprocess(most, most_unique, buffer=None):
         table = embedding_spec.TableSpec(
             name="t",
             vocabulary_size=workload.rows[0],
@@ -86,6 +86,7 @@ def jax_tpu_embedding(workload, mesh):
             combiner="sum",
             max_ids_per_partition=most,
             max_unique_ids_per_partition=most_unique,
+            suggested_coo_buffer_size_per_device=buffer,
         )
         output_shape = (workload.batch, workload.width)
         features = [
@@ -105,8 +106,9 @@ def jax_tpu_embedding(workload, mesh):
 
     *_, seen = preprocess(ids.size, ids.size)
     limits = (seen.max_ids_per_partition, seen.max_unique_ids_per_partition)
-    features, inputs, _ = preprocess(*(int(np.max(limit["t"])) for limit in limits))
-    options = {"sharding_strategy": "MOD", "num_sc_per_device": cores}
+    buffer = cores * int(np.max(seen.required_buffer_size_per_sc["t"]))
+    features, inputs, _ = preprocess(*(int(np.max(limit["t"])) for limit in limits), buffer)
+    options = {"global_device_count": 1, "num_sc_per_device": cores}
 
     @jax.shard_map(mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
     def step(table, accumulator, inputs, grads):
@@ -115,9 +117,7 @@ def jax_tpu_embedding(workload, mesh):
                 table, embedding_spec.AdagradSlotVariables(accumulator)
             )
         }
-        out = embedding.tpu_sparse_dense_matmul(
-            inputs, variables, features, global_device_count=1, **options
-        )
+        out = embedding.tpu_sparse_dense_matmul(inputs, variables, features, **options)
         new = embedding.tpu_sparse_dense_matmul_grad(
             [grads], inputs, variables, features, **options
         )

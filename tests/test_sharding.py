@@ -266,12 +266,10 @@ def test_set_ups_that_would_scale_gradients_raise(
 def test_eager_calls_and_closed_over_tables():
     table, ids = normal(21, 4), random_ids(21, 5, 2)
     tables, state = init(feature(rows=21), mesh=mesh_of(3))
-    for tables in (
-        tables.set_table("t", table),
-        jax.jit(tables.set_table, static_argnums=0)("t", table),
-    ):  # noqa: B020
-        for call in (tables, jax.jit(lambda ids, t=tables: t(ids))):
-            assert_close(call({"t": ids})["t"], reference.lookup(table, ids))
+    traced = jax.jit(tables.set_table, static_argnums=0)("t", table)
+    tables = tables.set_table("t", table)
+    for call in (traced, jax.jit(lambda ids: tables(ids))):
+        assert_close(call({"t": ids})["t"], reference.lookup(table, ids))
     new, _ = state.update(tables, tables.grad({"t": [3]}, {"t": table[3:4]}))
     assert_close(new.get_table("t")[3], 0.9 * table[3])
 

@@ -169,7 +169,8 @@ def test_summary():
             "EmbeddingTables: backend xla, not sharded\n"
             "  stack bias (frozen): 4.0 MiB of weights and 0 B of slots per device, 0% padding\n"
             "    bias: 1,048,576 x 1, read by bias\n"
-            "  stack user (adam): 256.0 MiB of weights and 512.0 MiB of slots per device, 25% padding\n"
+            "  stack user (adam): 256.0 MiB of weights and 512.0 MiB of slots per device, "
+            "25% padding\n"
             "    user: 1,048,576 x 48, read by user"
         )
     )

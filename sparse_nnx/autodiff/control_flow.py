@@ -23,7 +23,7 @@ class Traced:
 
     def __init__(self, function: Callable[..., Any], *avals: Any) -> None:
         self._jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*avals)
-        self._tree = jax.tree.structure(shapes)
+        self._tree: Any = jax.tree.structure(shapes)
         self.types = self._tree.unflatten(self._jaxpr.out_avals)
 
     def __call__(self, *args: Any) -> Any:
@@ -88,7 +88,7 @@ def scan(evaluate: Evaluate, eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
             {i: results[i].blocks for i in sums},
         )
 
-    types = [var.aval for var in jaxpr.invars[consts:]]
+    types: list[Any] = [var.aval for var in jaxpr.invars[consts:]]
     while True:
         plain = [i for i in range(carries) if i not in sums and i not in unchanged]
         try:

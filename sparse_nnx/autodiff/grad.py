@@ -12,6 +12,7 @@ from flax import nnx
 from sparse_nnx.autodiff.interpreter import Interpreter
 from sparse_nnx.autodiff.values import as_sum, build
 from sparse_nnx.core import opaque
+from sparse_nnx.core.batch import Block, Part
 from sparse_nnx.core.grad import SparseGrad, dense_blocks
 from sparse_nnx.core.tables import EmbeddingTables
 from sparse_nnx.core.trees import is_tables
@@ -29,7 +30,8 @@ def _is_number(x: Any) -> bool:
 
 def _sparse_grad(tables: EmbeddingTables, mark: jax.Array) -> SparseGrad:
     """The gradient from tables whose leaves are what the interpreter gave."""
-    parts, blocks = [], []
+    parts: list[Part] = []
+    blocks: list[Block] = []
     for stack, lines in zip(tables._layout.stacks, tables._lines, strict=True):
         terms = as_sum(lines, getattr(lines, "aval", None))
         if terms.stack not in (None, stack):
@@ -48,13 +50,14 @@ def _differentiate(
     f: Callable[..., Any], argnums: Argnums, args: Any, kwargs: Any, **options: Any
 ) -> Any:
     """`nnx.value_and_grad`, with `None` for leaves that are no numbers, as Equinox models have."""
-    chosen = argnums if isinstance(argnums, Sequence) else [argnums]
+    chosen: Sequence[Any] = argnums if isinstance(argnums, Sequence) else [argnums]
     args, fixed = list(args), {}
     for i in (getattr(argnum, "argnum", argnum) for argnum in chosen):
         if not -len(args) <= i < len(args):
             raise TypeError(
                 f"argnums={argnums} needs more than the {len(args)} positional arguments given."
             )
+        tree: Any
         leaves, tree = jax.tree.flatten(args[i], is_leaf=_is_node)
         if tree.num_nodes > 1 and not all(map(_is_number, leaves)):
             fixed[i] = (leaves, tree)
@@ -94,6 +97,7 @@ def value_and_grad(
     @functools.wraps(f)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         # NNX state may only change at the trace level that made it, so `f` gets a copy.
+        tree: Any
         leaves, tree = jax.tree.flatten((args, kwargs), is_leaf=_is_node)
         nodes = [x for x in leaves if _is_node(x)]
         graphdef, state = nnx.split(nodes)

@@ -51,7 +51,7 @@ def _dense_gradients(eqns: list[Any], shapes: set[Any]) -> Iterator[str]:
         elif eqn.primitive is lookup.primitive:
             shape = eqn.invars[0].aval.shape
             if len(shape) > 2 and shape not in shapes:
-                yield f"There is a copy of {_name(stack)} for each example of a vmap. Move its lookup out."
+                yield f"A vmap makes a copy of {_name(stack)} an example. Move its lookup out."
 
 
 def _is_copied(stack: Stack, text: str) -> bool:

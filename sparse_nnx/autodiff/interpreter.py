@@ -33,7 +33,8 @@ class Interpreter:
     """Evaluates jaxprs on arrays and stand-ins.
 
     Attributes:
-      shapes: the shapes of the stacks' lines, whole and on one device. Only equations that touch one need a rule.
+      shapes: the shapes of the stacks' lines, whole and on one device. Only equations that
+        touch one need a rule.
       reads: results that exist only once the lookups evaluated so far are done.
     """
 

@@ -73,16 +73,17 @@ class Inventory:
     """The items of a pytree that may hold NNX objects, and a way to put it together again."""
 
     def __init__(self, tree: Any) -> None:
+        self._outer: Any
         outer, self._outer = jax.tree.flatten_with_path(tree, is_leaf=self._is_outer_leaf)
         self._is_node = [_is_node(x) for _, x in outer]
         # Splitting them together keeps what they share shared.
         self._graphdef, state = nnx.split([x for _, x in outer if _is_node(x)])
         roots = [_names(keys) for keys, x in outer if _is_node(x)]
-        self._variables = list(nnx.to_flat_state(state))
+        self._variables: list[Any] = list(nnx.to_flat_state(state))
         holders = [(roots[p[0]], tuple(map(str, p[1:])), x) for p, x in self._variables]
         holders += [((), _names(keys), x) for keys, x in outer if not _is_node(x)]
         self.items: list[Item] = []
-        self._holders = []
+        self._holders: list[Any] = []
         for root, path, holder in holders:
             value = holder.get_raw_value() if isinstance(holder, nnx.Variable) else holder
             leaves, structure = jax.tree.flatten_with_path(

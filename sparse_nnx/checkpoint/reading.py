@@ -51,7 +51,8 @@ def _read_blocks(data: epath.Path, record: Record, slot: str, stack: Stack, tabl
 
 def _match_tables(records: list[Record], items: list[Item]) -> list[list[Record]]:
     """For each item, the record of each of its tables."""
-    matches, users = [], {}
+    matches: list[list[Record]] = []
+    users: dict[int, Path] = {}
     for item in items:
         matches.append([])
         for name, index, stack, table in item.tables() if item.is_sparse else []:

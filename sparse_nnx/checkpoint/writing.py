@@ -58,7 +58,12 @@ def _table_records(item: Item, pieces: _Pieces) -> list[dict[str, Any]]:
             }
             arrays[slot] = facts | pieces.add(blocks)
             del blocks
-        record = {"kind": item.kind, "name": name, "path": item.path, "arrays": arrays}
+        record: dict[str, Any] = {
+            "kind": item.kind,
+            "name": name,
+            "path": item.path,
+            "arrays": arrays,
+        }
         if item.kind == "state":
             record["optimizer"] = stack.optimizer.short_name() if stack.optimizer else None
             record |= {"step": int(item.value.step), "invalid_ids": int(item.value.invalid_ids)}

@@ -47,7 +47,7 @@ def _known(x: Any) -> np.ndarray | None:
 
 
 def _narrow(owner: str, table: Table, ids: Any, used: Any) -> jax.Array:
-    """The ids as int32. Known ones that are `used` must be valid; traced ones keep being invalid."""
+    """The ids as int32. Known ones that are `used` must be valid; others stay invalid."""
     if (known := _known(ids)) is not None:
         invalid = (known < PADDING) | (known >= table.rows)
         if (bad := known[invalid & used]).size:

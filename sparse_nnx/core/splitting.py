@@ -47,7 +47,7 @@ def _needs_ring(site: Site, batch: Batch) -> bool:
 
 
 def _ring(site: Site, batch: Batch, step: Callable[..., Any], moving: Any, staying: Any) -> Any:
-    """Calls `step(moving, staying, bag within the share, whether in it)` for each device's share."""
+    """Calls `step(moving, staying, bag within the share, whether in it)` for each share."""
     n, share = site.devices, -(-batch.count // site.devices)
     onward = [(i, (i + 1) % n) for i in range(n)]
     bags: Any = batch.bags

@@ -121,7 +121,7 @@ class OptimizerState:
         if not isinstance(tables, EmbeddingTables) or tables._layout.stacks != self._layout.stacks:
             raise ValueError(
                 f"This state was made for tables with {self._layout}. Call "
-                "state.update(tables, grads) with those, or make a new one with OptimizerState.init."
+                "state.update(tables, grads) with those, or make another with OptimizerState.init."
             )
         sparse = as_sparse(grads)
         sparse._check(self._layout)

@@ -94,7 +94,7 @@ def batches(ratings: data.Ratings, targets: np.ndarray, seed: Sequence[int]) -> 
 
 
 def biases_only(train: data.Ratings, test: data.Ratings) -> np.ndarray:
-    """The baseline's predictions: regularized user and item biases, by alternating least squares."""
+    """The baseline: regularized user and item biases, by alternating least squares."""
     mean, user, item = train.values.mean(), np.zeros(train.user_count), np.zeros(len(train.titles))
 
     def solve(ids: np.ndarray, others: np.ndarray, size: int) -> np.ndarray:
@@ -210,7 +210,7 @@ def main(argv: Sequence[str]) -> None:
         film = find_film(ratings, options.film or (None if options.ratings else "Toy Story"))
         print(f"Data: {options.ratings}" if options.ratings else data.CREDIT)
         print(
-            f"{len(ratings):,} ratings of {len(ratings.titles):,} items by {ratings.user_count:,} users"
+            f"{len(ratings):,} ratings, {len(ratings.titles):,} items, {ratings.user_count:,} users"
         )
         run = train(ratings, options.backend, options.epochs, options.seed, options.checkpoint_dir)
     except (ValueError, OSError, RuntimeError) as error:

@@ -126,7 +126,7 @@ class Embed(nnx.Module):
 
 
 class EmbedCollection(nnx.Module):
-    """Many tables, stacked: `EmbeddingTables` as a module. The arguments are those of its `init`."""
+    """Many tables, stacked: `EmbeddingTables` as a module, with the arguments of its `init`."""
 
     def __init__(
         self,

@@ -1,5 +1,6 @@
-"""One training step for a tree of dense weights and tables: optax for the first, rules for the rest."""
+"""The two halves of a training step: optax for dense weights, and their own rules for tables."""
 
+import functools
 from typing import Any
 
 import jax
@@ -29,7 +30,7 @@ def update_tables(
             "it, or freeze it with optimizer=None."
         )
     if tables._lines[0].ndim > 2:
-        return jax.vmap(lambda *each: update_tables(path, *each, where))(state, tables, grad)
+        return jax.vmap(functools.partial(update_tables, path, where=where))(state, tables, grad)
     return state.update(tables, grad, where)
 
 

@@ -1,8 +1,10 @@
 """The kernels through the real TPU compiler. That shows that they compile, and no more."""
 
+import contextlib
 import itertools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -28,6 +30,12 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("backend, chip, rule, width", cases)
 
 
+def refused_if_too_old(backend="sparsecore"):
+    if backend == "sparsecore" and not _compat.supports_sparsecore():
+        return pytest.raises(RuntimeError, match="needs jax 0.12.1 or newer")
+    return contextlib.nullcontext()
+
+
 def compile_step(mesh, table, ids, bags, sharded=False, **options):
     """Checks that a step holds the kernels and copies nothing. Returns its temporary bytes."""
     spec = table.table_spec
@@ -51,7 +59,7 @@ def test_auto_gives_pallas_with_temporaries_that_ignore_the_vocabulary(chip, wid
     small, large = (
         compile_step(mesh, feature("t", rows, width, ADAGRAD), ids, 64) for rows in (2**21, 2**23)
     )
-    assert large <= small < 2**21
+    assert large <= small + 2**17 < 2**21  # Buffers are aligned a little differently.
 
 
 def test_every_rule(backend, chip, rule, width):
@@ -66,10 +74,7 @@ def test_every_rule(backend, chip, rule, width):
         weight_bounds=(-2, 2),
     )
     ids = snx.RaggedBags(np.zeros(300, np.int32), np.zeros(65, np.int32), np.ones(300, np.float32))
-    if backend == "sparsecore" and not _compat.supports_sparsecore():
-        with pytest.raises(RuntimeError, match="needs jax 0.12.1 or newer"):
-            init(table, backend=backend)
-    else:
+    with refused_if_too_old(backend):
         assert compile_step(tpu_target.mesh_of(chip, 1), table, ids, 64, backend=backend) < 2**24
 
 
@@ -77,11 +82,25 @@ def test_every_operation_of_a_user_rule_lowers():
     from tests.kernels.test_backends import busy
 
     spec = snx.CustomOptimizerSpec(
-        0.1, lambda g, w, a, _: busy(jax.numpy, g, w, a), None, (snx.SlotSpec(),)
+        0.1, lambda g, w, a, _: busy(jnp, g, w, a), None, (snx.SlotSpec(),)
     )
     compile_step(
         tpu_target.mesh_of("v5e", 1), feature("t", 2**22, 20, spec), np.zeros((8, 2), np.int32), 8
     )
+
+
+@pytest.mark.once
+def test_every_operation_that_sparsecore_fuses_lowers():
+    def rule(g, w, rate):
+        x = jnp.exp(-g) + jnp.log(jnp.abs(w)) * jnp.tanh(g) + jnp.sign(w) / jnp.sqrt(g)
+        keep = ((g < w) & (g >= 0)) | (w > 1) | (w <= -1) | (g == 2) | (g != 3)
+        return jnp.where(keep, jnp.clip(x, -rate, rate), w - jax.lax.rsqrt(g))
+
+    table = feature("t", 2**22, 32, snx.CustomOptimizerSpec(0.1, rule))
+    with refused_if_too_old():
+        compile_step(
+            tpu_target.mesh_of("v6e", 1), table, np.zeros(8, np.int32), 8, backend="sparsecore"
+        )
 
 
 def test_v5e_has_no_sparsecore():

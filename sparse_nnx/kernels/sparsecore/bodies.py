@@ -50,8 +50,16 @@ class Work(NamedTuple):
         used = jnp.where(sources >= 0, targets // size + 1, 0).max()
         records = jnp.stack([starts[:-1], starts[1:], jnp.full(chunks, used)], axis=1)
         gains = jnp.ones(len(sources), jnp.float32) if gains is None else gains
-        entries = (pad_to(x, (round_up(len(x), size),)) for x in (sources, targets, gains))
-        return cls(pad_to(records.astype(jnp.int32), (chunks, RECORD)).ravel(), *entries, rows)
+        sources, targets, gains = (
+            pad_to(x, (round_up(len(x), size),)) for x in (sources, targets, gains)
+        )
+        return cls(
+            pad_to(records.astype(jnp.int32), (chunks, RECORD)).ravel(),
+            sources,
+            targets,
+            gains,
+            rows,
+        )
 
 
 class Scratch(NamedTuple):

@@ -22,6 +22,7 @@ from sparse_nnx.specs.table import QuantizationConfig
 
 _MIB = 2**20
 _BLOCKS_TO_OVERLAP = 8
+_UNLOWERED = {"expm1"}  # By Mosaic.
 
 
 def result_type(shape: Any, dtype: Any = jnp.float32) -> jax.ShapeDtypeStruct:
@@ -134,7 +135,7 @@ class TpuBackend(Backend):
         return split(unpack(pooled, packing), groups)
 
     def fuses(self, program: Program, rule: Rule, packing: Packing) -> bool:
-        return True
+        return not program.vector_ops & _UNLOWERED
 
     def run(
         self,

@@ -1,5 +1,6 @@
 """Loops that move single lines between HBM and VMEM, with many copies in flight."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -56,4 +57,4 @@ def wait_lines(buffer: Any, semaphore: Any, count: Any, most: int) -> None:
         pltpu.make_async_copy(part, part, semaphore).wait()
 
     for bit in range(most.bit_length()):
-        pl.when(count & (1 << bit) != 0)(lambda bit=bit: wait(1 << bit))
+        pl.when(count & (1 << bit) != 0)(functools.partial(wait, 1 << bit))

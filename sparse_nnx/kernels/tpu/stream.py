@@ -60,7 +60,7 @@ class Plan:
 
     @property
     def words(self) -> int:
-        """The length of a block's record. It is 1-D, as a tiled index costs 3 more bundles a row."""
+        """The length of a block's record. It is 1-D, as tiled indices cost 3 bundles a row."""
         return round_up(self.fields * self.block, _TILE)
 
     def lines(self, dtype: Any = jnp.float32, spare: int = 0) -> Any:

@@ -126,7 +126,7 @@ class _Update(Stream):
         def reduce(op: str, x: jax.Array) -> jax.Array:
             x = jnp.where(real, x, programs.identity(op))
             if stride >= LANES:
-                fold = {"add": jnp.sum, "max": jnp.max, "min": jnp.min}[op]
+                fold: Any = {"add": jnp.sum, "max": jnp.max, "min": jnp.min}[op]
                 return jnp.broadcast_to(fold(x, axis=1, keepdims=True), x.shape)
             for bit in range(stride.bit_length() - 1):  # A butterfly within each row's lanes.
                 down, up = (pltpu.roll(x, shift, 1) for shift in (1 << bit, LANES - (1 << bit)))

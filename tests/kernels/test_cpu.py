@@ -1,0 +1,134 @@
+"""What only the C++ kernels need: index checks, threads, instruction sets and their absence."""
+
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import sparse_nnx as snx
+from sparse_nnx.kernels import cpu
+from sparse_nnx.kernels.entries import Entries
+from sparse_nnx.specs.layout import Packing
+from tests import reference
+from tests.helpers import OPTIMIZERS, ROOT, assert_close, holding, init, normal, train
+from tests.kernels import suite
+
+
+@pytest.fixture
+def backend():
+    assert cpu.problem() is None
+    return cpu.CpuBackend()
+
+
+@pytest.mark.parametrize(
+    "rows, bags, message",
+    [
+        ([0, 256], [0, 1], "outside the table"),
+        ([0, -2], [0, 1], "outside the table"),
+        ([0, 1], [1, 0], "must not decrease"),
+        ([0, 1], [0, 2], "out of range"),
+        ([0, 1], [-1, 0], "out of range"),
+    ],
+)
+def test_every_index_is_checked(backend, rows, bags, message):
+    lines, groups = jnp.ones((16, 128)), [Entries(jnp.array(rows), None, jnp.array(bags), 2)]
+    for call in (
+        lambda: backend.gather(lines, Packing(8), groups),
+        lambda: backend.scatter_add(lines, Packing(8), groups, [jnp.ones((2, 8))]),
+    ):
+        with pytest.raises(Exception, match=message):
+            jax.block_until_ready(jax.jit(call)())
+
+
+@pytest.mark.parametrize("width", [1, 24, 64, 320])
+def test_batches_large_enough_for_threads(backend, width):
+    suite.check_gather(backend, width, bags=3000)
+    suite.check_update(backend, width, "laprop", bags=3000, tolerance=1e-4)
+
+
+@pytest.mark.parametrize(
+    "rows, count", [(5, 30_000), (3000, 30_000), (2**24, 30_000), (2**31 - 1, 100)]
+)
+def test_merge_sorts_any_range_of_rows(backend, rows, count):
+    rng = np.random.default_rng(0)
+    ids = np.where(rng.random(count) < 0.3, rows - 1, rng.integers(-1, rows, count))
+    unique, sums = backend.merge([Entries.single(jnp.int32(ids))], [jnp.ones((count, 1))])
+    expected, counts = np.unique(ids[ids >= 0], return_counts=True)
+    spare = (0, count - len(expected))
+    np.testing.assert_array_equal(unique, np.pad(expected, spare, constant_values=-1))
+    np.testing.assert_array_equal(sums[:, 0], np.pad(counts, spare))
+
+
+def test_roots_at_the_edges():
+    x = np.array([[0, np.inf, 1e-30, 3e38, 2, -1, np.nan, 1]], np.float32)
+    spec = snx.CustomOptimizerSpec(
+        0.0, lambda g, w, a, _: (jnp.sqrt(g), jax.lax.rsqrt(g)), None, (snx.SlotSpec(),)
+    )
+    tables, state, _ = train(
+        *init(holding(np.ones((1, 8)), spec), backend="cpu"), {"t": np.zeros(1, int)}, {"t": x}
+    )
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(tables.get_table("t"), np.sqrt(x), rtol=3e-7)
+        np.testing.assert_allclose(state.get_slots("t")["slot_0"], 1 / np.sqrt(x), rtol=3e-7)
+
+
+def large_step():
+    """One row-wise step on skewed ids, checked against NumPy. Returns the result's bytes."""
+    (spec, rule), table, d_out = OPTIMIZERS["rowwise"], normal(5000, 48), normal(4000, 48)
+    ids = np.minimum(np.random.default_rng(0).zipf(1.1, (4000, 8)), 5000) - 1
+    tables, _, out = train(*init(holding(table, spec), backend="cpu"), {"t": ids}, {"t": d_out})
+    grads = reference.gradient(table.shape, ids, d_out)
+    expected = reference.step(rule, table, {"accumulator": np.zeros(5000)}, *grads, 1)[0]
+    assert_close((tables.get_table("t"), out["t"]), (expected, reference.lookup(table, ids)), 1e-4)
+    return np.asarray(tables.get_table("t")).tobytes() + np.asarray(out["t"]).tobytes()
+
+
+def python(code, **environment):
+    command = [sys.executable, "-c", code]
+    done = subprocess.run(
+        command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True, timeout=240
+    )
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.mark.once
+def test_the_same_bits_from_run_to_run_and_on_one_core(tmp_path):
+    assert len({large_step() for _ in range(5)}) == 1
+    python(
+        "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n"
+        "from tests.kernels.test_cpu import large_step\n"
+        f"open({str(tmp_path / 'bits')!r}, 'wb').write(large_step())"
+    )
+    assert (tmp_path / "bits").read_bytes() == large_step()
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("lanes", ["4", "8"])
+def test_narrower_instruction_sets(lanes):
+    code = """
+from tests.kernels import suite, test_backends, test_cpu
+backend = test_backends.KERNELS["cpu"]
+test_cpu.large_step()
+suite.check_update(backend, 2, "dormancy")
+test_backends.test_user_rules(backend, test_backends.busy, True)
+"""
+    python(code, SPARSE_NNX_CPU_LANES=lanes)
+
+
+@pytest.mark.once
+def test_without_the_library_auto_warns_once_and_cpu_raises():
+    code = """
+import pytest, warnings
+from tests.helpers import *
+warnings.simplefilter("always")
+for width in (2, 4):
+    assert_close(init(holding(np.ones((3, width))))[0]({"t": [1]})["t"], np.ones((1, width)))
+with pytest.raises(RuntimeError, match="C.. kernels"):
+    init(feature(), backend="cpu")
+"""
+    assert python(code, SPARSE_NNX_CPU_LIBRARY="absent.so").stderr.count("slower 'xla'") == 1

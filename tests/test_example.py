@@ -1,0 +1,131 @@
+"""The MovieLens example, and its reading of users' files."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from sparse_nnx.examples import data, movielens
+from sparse_nnx.examples.ratings_file import read_ratings
+from tests.helpers import ROOT, assert_close
+
+ROWS = [("1", "10", "4.5"), ("2", "10", "3"), ("1", "007", "0.5"), ("3", "7", "5")]
+EXPECTED = [[user, item, float(rating)] for user, item, rating in ROWS]
+
+
+def text(delimiter=",", header=None, rows=ROWS, end="\n"):
+    return "".join(delimiter.join(row) + end for row in ([header] if header else []) + rows)
+
+
+def read(tmp_path, content):
+    (tmp_path / "r.txt").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_ratings(tmp_path / "r.txt").to_numpy().tolist()
+
+
+@pytest.mark.parametrize("delimiter", [",", "\t", ";", "::"])
+@pytest.mark.parametrize(
+    "header", [None, ("userId", "movieId", "rating"), ("Nutzer", "Film", "Note")]
+)
+@pytest.mark.parametrize("title", ["", "My ratings\n\n", "Ratings, May 1, 2020\n"])
+def test_ordinary_files(tmp_path, delimiter, header, title):
+    assert read(tmp_path, title + text(delimiter, header)) == EXPECTED
+    assert (
+        read(
+            tmp_path, "\ufeff" + title + text(delimiter, header, end=f"\r\n{delimiter * 2}\r\n\r\n")
+        )
+        == EXPECTED
+    )
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        text(rows=[(*row, "2020-01-01 10:00") for row in ROWS]),
+        text(
+            header=("", "Rating", "Item ID", "User ID"),
+            rows=[(str(i), *row[::-1]) for i, row in enumerate(ROWS)],
+        ),
+        text(";").replace(".", ","),
+        text(", ", rows=[tuple(f'"{x}"' for x in row) for row in ROWS]),
+        text("\t").encode("utf-16"),
+        text(end=",\r").rstrip(),
+        "sep=;\n" + text(";"),
+    ],
+)
+def test_other_spellings(tmp_path, content):
+    assert read(tmp_path, content) == EXPECTED
+
+
+def test_string_ids(tmp_path):
+    content = 'Zoë,"Good, Bad",4\nbob,2001: A Space Odyssey,5\n'.encode("latin-1")
+    assert read(tmp_path, content) == [["Zoë", "Good, Bad", 4], ["bob", "2001: A Space Odyssey", 5]]
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        ("", "empty"),
+        (b"PK\x03\x04\0\0", "not a text file"),
+        ("1 2\n3 4\n", "line 2"),
+        (text() + "\n4,5,good\n", "line 6.*not a number"),
+        ("1,5,good\n" + text(), "line 1.*not a number"),
+        ("ann,x,n/a\nann,y,3\nbo,x,2\n", "line 1.*not a number"),
+        ("1,5\n" + text(), "line 1.*missing"),
+        (text() + "4,,3\n", "line 5.*item is missing"),
+        (text() + "4,5,3,5\n", "line 5.*more fields"),
+        (text() + '4,"5,3\n', "line 5 opens a quote"),
+        (text(";") + "4;5;1,234\n", "line 5.*decimals or thousands"),
+        (text(header=("user", "item", "rating", "score")), "line 1 has two columns for the rating"),
+        (text(rows=[(*row, "1", "2") for row in ROWS]), "line 1 starts 4 rows of 5 columns"),
+    ],
+)
+def test_bad_files_name_the_line_and_the_cause(tmp_path, content, message):
+    with pytest.raises(ValueError, match=f"r.txt: .*{message}"):
+        read(tmp_path, content)
+
+
+@pytest.fixture(scope="module")
+def few():
+    return data.movielens().take(np.arange(3000))
+
+
+def tables(run):
+    return tuple(x.get_table() for x in (run.model.user, run.model.movie, run.model.genre))
+
+
+def test_a_few_steps_in_the_interpreter_match_xla(few):
+    assert_close(
+        *(tables(movielens.train(few, backend, epochs=1)) for backend in ("interpret", "xla"))
+    )
+
+
+@pytest.mark.once
+def test_resuming_equals_an_unbroken_run(few, tmp_path):
+    movielens.train(few, epochs=1, checkpoint_dir=tmp_path)
+    resumed = movielens.train(few, epochs=2, checkpoint_dir=tmp_path)
+    assert_close(tables(resumed), tables(movielens.train(few, epochs=2)), 0)
+    with pytest.raises(ValueError, match="other ratings"):
+        movielens.train(few, seed=1, checkpoint_dir=tmp_path)
+
+
+def command(*flags):
+    arguments = [sys.executable, "-m", "sparse_nnx.examples.movielens", *map(str, flags)]
+    return subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True, timeout=300)
+
+
+@pytest.mark.once
+def test_the_command_beats_biases():
+    lines = dict(line.split(": ", 1) for line in command().stdout.splitlines() if ": " in line)
+    ours, *_, baseline = lines["Held-out RMSE"].rstrip(")").split()
+    assert lines["Backend"] == "cpu" and float(ours) < float(baseline) - 0.01 < 0.89
+
+
+@pytest.mark.once
+def test_the_command_on_a_file(tmp_path):
+    (tmp_path / "r.csv").write_text(text())
+    done = command("--ratings", tmp_path / "r.csv", "--epochs", 1, "--backend", "xla")
+    assert (
+        "4 ratings, 3 items, 3 users\nBackend: xla" in done.stdout
+        and "Nearest to 10:" in done.stdout
+    )

@@ -1,0 +1,67 @@
+"""The package's shape: its layers, its public names and their examples."""
+
+import ast
+import doctest
+import importlib
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import sparse_nnx as snx
+from tests.helpers import ROOT
+
+PACKAGE = ROOT / "sparse_nnx"
+SOURCES = sorted(PACKAGE.rglob("*.py"))
+LAYERS = "_checks _compat optim specs kernels core autodiff nn linen checkpoint __init__ examples".split()
+PUBLIC = """
+    AdagradMomentumOptimizerSpec AdagradOptimizerSpec AdamOptimizerSpec Bags CustomOptimizerSpec
+    Embed EmbedCollection EmbeddingTables F2AOptimizerSpec FTRLOptimizerSpec FeatureIdTransformation
+    FeatureSpec GradientClipConfig GradientProcessor LaPropOptimizerSpec LazyAdamMode Optimizer
+    OptimizerSpec OptimizerState QuantizationConfig RaggedBags RowIdInitializer
+    RowwiseAdagradOptimizerSpec SGDOptimizerSpec SlotSpec SparseAdamConfig SparseGrad
+    StackedTableSpec TableSettingInStack TableSpec assert_in_place auto_stack_tables
+    clip_by_global_norm global_norm grad hash_ids linen prepare_feature_specs_for_training restore
+    save stack_tables sum_grads value_and_grad
+""".split()
+
+
+def imports(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_layers_import_one_way_and_only_public_modules():
+    for file in SOURCES:
+        own = LAYERS.index(file.relative_to(PACKAGE).parts[0].removesuffix(".py"))
+        for name in imports(file):
+            top, layer, *_ = *name.split("."), "__init__"
+            assert LAYERS.index(layer) <= own if top == "sparse_nnx" else layer != "_src", (
+                file,
+                name,
+            )
+
+
+def test_public_names():
+    """A release's names are kept for good, so add one here only on purpose."""
+    assert snx.__all__ == PUBLIC and snx.linen.__all__ == ["Embed", "TrainState"]
+    assert all(getattr(snx, name).__doc__ for name in PUBLIC)
+    reference = (ROOT / "docs" / "api.md").read_text()
+    assert not [name for name in PUBLIC if not re.search(rf"`{name}\b", reference)]
+    assert (PACKAGE / "py.typed").exists()
+
+
+@pytest.mark.parametrize(
+    "file", [f for f in SOURCES if ">>>" in f.read_text()], ids=lambda f: f.stem
+)
+def test_docstring_examples(file):
+    module = importlib.import_module(".".join(file.relative_to(ROOT).with_suffix("").parts))
+    names = {"jax": jax, "jnp": jnp, "nnx": nnx, "np": np, "snx": snx}
+    result = doctest.testmod(module, extraglobs=names)
+    assert result.attempted and not result.failed
