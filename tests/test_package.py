@@ -16,7 +16,9 @@ from tests.helpers import ROOT
 
 PACKAGE = ROOT / "sparse_nnx"
 SOURCES = sorted(PACKAGE.rglob("*.py"))
-LAYERS = "_checks _compat optim specs kernels core autodiff nn linen checkpoint __init__ examples".split()
+LAYERS = """
+    _checks _compat optim specs kernels core autodiff nn linen checkpoint __init__ examples
+""".split()
 PUBLIC = """
     AdagradMomentumOptimizerSpec AdagradOptimizerSpec AdamOptimizerSpec Bags CustomOptimizerSpec
     Embed EmbedCollection EmbeddingTables F2AOptimizerSpec FTRLOptimizerSpec FeatureIdTransformation

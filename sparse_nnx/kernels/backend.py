@@ -4,6 +4,7 @@ import abc
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 
@@ -66,6 +67,8 @@ class Backend(abc.ABC):
 
         Unless `enabled`, a boolean scalar, nothing changes.
         """
+        for group, gradient in zip(groups, values, strict=True):
+            chex.assert_shape(gradient, (group.count, rule.width))
         program = compile_rule(rule, hyperparameters)
         if program is not None and self.fuses(program, rule, packing):
             words = program.scalar_words(hyperparameters)

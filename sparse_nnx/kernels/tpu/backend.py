@@ -55,7 +55,7 @@ class TpuBackend(Backend):
 
     @classmethod
     def on_host(cls) -> "TpuBackend":
-        return cls(unroll=1, interpret=True)
+        return cls(unroll=1, interpret=True, block=32)  # Small blocks compile sooner there.
 
     def _plan(self, entries: int, buffers: int, **fields: Any) -> Plan:
         """The largest block that fits half the memory, and still leaves blocks to overlap."""
