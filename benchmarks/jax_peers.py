@@ -47,6 +47,11 @@ def pure_step(tables, state, ids, grads):
     return *state.update(tables, pullback(grads)), out
 
 
+def loss_of(out, grads):
+    """A loss whose gradients for `out` are `grads`."""
+    return sum(jnp.sum(out[name] * grads[name]) for name in out)
+
+
 class JaxContestant:
     def prepare(self, ids, grads):
         return [{name_of(i): jnp.asarray(x) for i, x in enumerate(each)} for each in (ids, grads)]
@@ -57,6 +62,7 @@ class JaxContestant:
 
 class Ours(JaxContestant):
     backend = "auto"
+    train = staticmethod(pure_step)
 
     def __init__(self, workload, optimizer, platform):
         # Beyond a million rows, the default initializer is part of what is measured.
@@ -64,10 +70,8 @@ class Ours(JaxContestant):
         features = features_of(workload, self.spec(optimizer), initializer=initializer)
         self.tables = snx.EmbeddingTables.init(jax.random.key(0), features, backend=self.backend)
         self.state = snx.OptimizerState.init(self.tables)
-        self._step, self._lookup = (
-            jax.jit(pure_step, donate_argnums=(0, 1)),
-            jax.jit(lambda t, ids: t(ids)),
-        )
+        self._step = jax.jit(self.train, donate_argnums=(0, 1))
+        self._lookup = jax.jit(lambda t, ids: t(ids))
         batch = self.prepare(*workload.batches(1)[0])
         jax.block_until_ready((self.tables, self.state))
         start = time.perf_counter()
@@ -107,24 +111,27 @@ class OursWithOwnRule(Ours):
         return snx.CustomOptimizerSpec(RATE, adagrad, None, (snx.SlotSpec(),))
 
 
+class OursWithLoss(Ours):
+    """The work of `OursInNnx`, through the pure functions."""
+
+    @staticmethod
+    def train(tables, state, ids, grads):
+        tables, state, out = pure_step(tables, state, ids, grads)
+        return tables, state, loss_of(out, grads)
+
+
 class InNnx(JaxContestant):
-    """A model whose loss has the given output gradients."""
+    """A model with an ordinary training step, which returns its loss."""
 
-    def __init__(self, model, optimizer, grad):
+    def __init__(self, model, optimizer, value_and_grad):
         def step(model, optimizer, ids, grads):
-            def loss(model):
-                out = model(ids)
-                return sum(jnp.sum(out[name] * grads[name]) for name in out), out
-
-            model_grads, out = grad(loss, has_aux=True)(model)
+            loss, model_grads = value_and_grad(lambda m: loss_of(m(ids), grads))(model)
             optimizer.update(model, model_grads)
-            return out
+            return loss
 
         self.model, self.optimizer = model, optimizer
-        self._step, self._lookup = (
-            nnx.jit(step, donate_argnums=(0, 1)),
-            jax.jit(lambda m, ids: m(ids)),
-        )
+        self._step = nnx.jit(step, donate_argnums=(0, 1))
+        self._lookup = jax.jit(lambda m, ids: m(ids))
 
     def step(self, ids, grads):
         jax.block_until_ready(self._step(self.model, self.optimizer, ids, grads))
@@ -137,7 +144,7 @@ class OursInNnx(InNnx):
     def __init__(self, workload, optimizer, platform):
         features = features_of(workload, SPECS[optimizer], initializer=initializer_of(workload))
         model = snx.EmbedCollection(features, rngs=nnx.Rngs(0))
-        super().__init__(model, snx.Optimizer(model, optax.sgd(RATE)), snx.grad)
+        super().__init__(model, snx.Optimizer(model, optax.sgd(RATE)), snx.value_and_grad)
 
 
 class DenseTables(nnx.Module):
@@ -167,5 +174,5 @@ class DenseOptax(InNnx):
             raise NotImplementedError("optax has no row-wise Adagrad")
         model = DenseTables(workload)
         super().__init__(
-            model, nnx.Optimizer(model, transforms[optimizer], wrt=nnx.Param), nnx.grad
+            model, nnx.Optimizer(model, transforms[optimizer], wrt=nnx.Param), nnx.value_and_grad
         )

@@ -23,6 +23,7 @@ CONTESTANTS = {
     "ours": ("jax_peers", "Ours"),
     "xla": ("jax_peers", "OursOnXla"),
     "custom": ("jax_peers", "OursWithOwnRule"),
+    "with_loss": ("jax_peers", "OursWithLoss"),
     "nnx": ("jax_peers", "OursInNnx"),
     "optax": ("jax_peers", "DenseOptax"),
     "fbgemm": ("torch_peers", "Fbgemm"),
