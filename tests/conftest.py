@@ -1,5 +1,6 @@
 """Sets the environment before JAX is imported: eight CPU devices, and libtpu kept offline."""
 
+import gc
 import os
 
 import pytest
@@ -18,6 +19,7 @@ def pytest_configure(config):
         # The tests' programs are tiny, so their time goes to compiling them.
         os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    gc.set_threshold(100_000)  # Tracing makes many short-lived objects.
     import hypothesis
     import jax
 

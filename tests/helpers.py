@@ -15,7 +15,11 @@ ROOT = pathlib.Path(__file__).parent.parent
 BACKENDS = {"cpu": ["xla", "cpu", "interpret"], "tpu": ["xla", "tpu"]}.get(
     jax.default_backend(), ["xla"]
 )
-every_backend = pytest.mark.parametrize("backend", BACKENDS)
+# The interpreter is slow to compile, and tests/kernels runs it under every version of JAX.
+every_backend = pytest.mark.parametrize(
+    "backend",
+    [pytest.param(name, marks=[pytest.mark.once] * (name == "interpret")) for name in BACKENDS],
+)
 
 _ADAM = {"learning_rate": 0.1, "beta_2": 0.99, "epsilon": 1e-2}
 # Each spec, with the function in `reference` that has the same hyperparameters written in.

@@ -247,7 +247,7 @@ def test_nnx_arguments_and_state():
 
     def loss(x, model, label, *, ids):
         y = model.dropout(model.norm(model.embed(ids)))
-        model.sow(nnx.Intermediate, "y", y)
+        model.y = nnx.Intermediate(y)
         return (jnp.sin(y) * x).sum() * len(label), {"y": y}
 
     results = []

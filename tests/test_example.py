@@ -94,6 +94,7 @@ def tables(run):
     return tuple(x.get_table() for x in (run.model.user, run.model.movie, run.model.genre))
 
 
+@pytest.mark.once
 def test_a_few_steps_in_the_interpreter_match_xla(few):
     assert_close(
         *(tables(movielens.train(few, backend, epochs=1)) for backend in ("interpret", "xla"))

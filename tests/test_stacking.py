@@ -104,7 +104,13 @@ def test_rows_lie_where_upstream_puts_them(case):
 
 
 @pytest.mark.parametrize(
-    "backend, name", [("xla", "laprop"), ("cpu", "rowwise"), ("cpu", "ftrl"), ("interpret", "adam")]
+    "backend, name",
+    [
+        ("xla", "laprop"),
+        ("cpu", "rowwise"),
+        ("cpu", "ftrl"),
+        pytest.param("interpret", "adam", marks=pytest.mark.once),
+    ],
 )
 def test_stacking_changes_nothing(backend, name):
     """Mixed widths, bounds and initializers, under a processor that sums over each table."""

@@ -22,8 +22,9 @@ class Traced:
     """A function traced once, so that its results' structure is known before it is called."""
 
     def __init__(self, function: Callable[..., Any], *avals: Any) -> None:
+        self._tree: Any
         self._jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*avals)
-        self._tree: Any = jax.tree.structure(shapes)
+        self._tree = jax.tree.structure(shapes)
         self.types = self._tree.unflatten(self._jaxpr.out_avals)
 
     def __call__(self, *args: Any) -> Any:

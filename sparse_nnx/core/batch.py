@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sparse_nnx.core import meshes
 from sparse_nnx.core.inputs import PADDING
 from sparse_nnx.specs.layout import Table
 
@@ -46,8 +47,10 @@ class Batch:
         return (self.ids >= 0) & (self.ids < self.table.rows)
 
     def count_invalid(self) -> jax.Array:
-        # On CPU, XLA makes one loop of a reduction of two arrays, and four passes of `sum`.
         sides = [x.astype(jnp.int32) for x in (self.ids < PADDING, self.ids >= self.table.rows)]
+        if meshes.mesh_of(self.ids).size > 1:  # Only a plain sum becomes an all-reduce.
+            return (sides[0] + sides[1]).sum(dtype=jnp.int32)
+        # On CPU, XLA makes one loop of a reduction of two arrays, and four passes of `sum`.
         zeros, axes = [np.int32(0)] * 2, range(self.ids.ndim)
         low, high = jax.lax.reduce(sides, zeros, lambda a, b: [a[0] + b[0], a[1] + b[1]], axes)
         return low + high

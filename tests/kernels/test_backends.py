@@ -46,7 +46,10 @@ KERNELS = _backends()
 WIDTHS = [1, 2, 3, 8, 17, 48, 64, 100, 128, 129]
 
 
-@pytest.fixture(params=KERNELS)
+# SparseCore needs a newer JAX than the oldest.
+@pytest.fixture(
+    params=[pytest.param(x, marks=[pytest.mark.once] * ("sparsecore" in x)) for x in KERNELS]
+)
 def backend(request):
     return KERNELS[request.param]
 

@@ -37,6 +37,7 @@ class TpuBackend(Backend):
     Attributes:
       interpret: `True` or `InterpretParams` runs the kernels on the host.
       block: fixes the entries in a block, instead of sizing it by memory.
+      least_block: the smallest block to use otherwise.
     """
 
     vmem_bytes: int = 16 * _MIB
@@ -44,6 +45,7 @@ class TpuBackend(Backend):
     unroll: int = 16
     interpret: Any = False
     block: int | None = None
+    least_block: int = LANES
 
     @classmethod
     def for_current_chip(cls) -> "TpuBackend":
@@ -55,7 +57,7 @@ class TpuBackend(Backend):
 
     @classmethod
     def on_host(cls) -> "TpuBackend":
-        return cls(unroll=1, interpret=True, block=32)  # Small blocks compile sooner there.
+        return cls(unroll=1, interpret=True, least_block=2)  # Small blocks compile sooner there.
 
     def _plan(self, entries: int, buffers: int, **fields: Any) -> Plan:
         """The largest block that fits half the memory, and still leaves blocks to overlap."""
@@ -68,7 +70,7 @@ class TpuBackend(Backend):
                 f"Rows of {plan.packing.width} columns are too wide for this TPU's vector memory. "
                 "Split the table by columns, or pass backend='xla'."
             )
-        block = max(LANES, min(by_vmem, by_smem, entries // _BLOCKS_TO_OVERLAP))
+        block = max(self.least_block, min(by_vmem, by_smem, entries // _BLOCKS_TO_OVERLAP))
         return dataclasses.replace(plan, block=self.block or 1 << (block.bit_length() - 1))
 
     def _launch(
