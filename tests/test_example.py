@@ -51,6 +51,7 @@ def test_ordinary_files(tmp_path, delimiter, header, title):
         text("\t").encode("utf-16"),
         text(end=",\r").rstrip(),
         "sep=;\n" + text(";"),
+        text().replace("1,10,", "1.0,10.0,"),
     ],
 )
 def test_other_spellings(tmp_path, content):

@@ -91,6 +91,12 @@ def _numbers(column: Any) -> Any:
     return pd.to_numeric(numeric).astype(float)
 
 
+def _ids(column: Any) -> Any:
+    """Exporters write whole numbers as 7.0, and not always in every row."""
+    whole = column.str.fullmatch(r"\d+(\.0+)?").all()
+    return column.str.replace(r"\.0+$", "", regex=True) if whole else column
+
+
 def _named_columns(row: Any) -> dict[str, list[Any]]:
     plain = {column: re.sub(r"[^a-z]", "", cell.lower()) for column, cell in row.items()}
     return {
@@ -177,7 +183,7 @@ def _parse(text: str) -> Any:
     )
     values = _numbers(rating)
     _fail_at(~(values.abs() < 1e30), cells, "the rating is missing or not a number.")
-    return pd.DataFrame({"user": user, "item": item, "rating": values})
+    return pd.DataFrame({"user": _ids(user), "item": _ids(item), "rating": values})
 
 
 def read_ratings(path: str | pathlib.Path) -> Any:
