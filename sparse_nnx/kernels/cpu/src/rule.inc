@@ -1,8 +1,8 @@
 // Runs a rule, one instruction at a time, over a block of rows that stays in the L1 cache.
 
 SPARSE_NNX_INLINE F Splat(float x) { return x - F{}; }
-SPARSE_NNX_INLINE F Max(F a, F b) { return (a > b) | (a != a) ? a : b; }  // NaN wins, as in XLA.
-SPARSE_NNX_INLINE F Min(F a, F b) { return (a < b) | (a != a) ? a : b; }
+SPARSE_NNX_INLINE F Max(F a, F b) { return ((a > b) | (a != a)) ? a : b; }  // NaN wins, as in XLA.
+SPARSE_NNX_INLINE F Min(F a, F b) { return ((a < b) | (a != a)) ? a : b; }
 SPARSE_NNX_INLINE F Abs(F a) { return (F)((I)a & 0x7fffffff); }
 
 // With AVX-512, roots come from 14-bit estimates and one Newton step: within 2 ulp,
@@ -11,7 +11,7 @@ SPARSE_NNX_INLINE F Sqrt(F x) {
 #if SPARSE_NNX_LANES == 16
   const F y = _mm512_maskz_rsqrt14_ps(0xffff, x), root = x * y;
   const F refined = root + (0.5f * y) * (x - root * root);
-  return (x == 0.0f) | (x == INFINITY) ? x : refined;
+  return ((x == 0.0f) | (x == INFINITY)) ? x : refined;
 #elif SPARSE_NNX_LANES == 8
   return _mm256_sqrt_ps(x);
 #elif defined(__x86_64__)
