@@ -334,3 +334,24 @@ def test_assert_in_place_tells_the_causes_apart():
         snx.assert_in_place(
             jax.jit(skip_by_select, donate_argnums=(0, 1)), *init(feature(rows=9999)), True
         )
+
+
+def test_negative_argnums():
+    assert snx.grad(lambda x, y: x * x * y, argnums=-2)(3.0, 5.0) == 30
+    grads = snx.grad(lambda ids, m: m(ids), argnums=nnx.DiffState(-1, nnx.Param))(IDS, Model(SGD))
+    assert_close(grads["scale"][...], nnx.grad(Model.__call__)(Model(), IDS)["scale"][...])
+
+
+def test_changes_to_a_model_outlive_the_call():
+    model = nnx.Dict(inner=Model(SGD), seen=nnx.Intermediate(jnp.ones(2)), cache=nnx.data(None))
+    model.calls = 0
+
+    def loss(model):
+        model.calls += 1
+        model.cache = nnx.Cache(model.inner.embed(IDS))
+        nnx.pop(model, nnx.Intermediate)
+        return model.inner(IDS), model
+
+    _, returned = snx.grad(loss, has_aux=True)(model)
+    assert returned is model and model.calls == 1 and not hasattr(model, "seen")
+    assert_close(model.cache[...], TABLE[IDS])

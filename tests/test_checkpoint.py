@@ -1,5 +1,6 @@
 """Checkpoints restore whole, in any layout, or say why not."""
 
+import functools
 import json
 import shutil
 
@@ -230,3 +231,55 @@ def test_format_version_1_opens():
     assert_close((state.get_slots("embedding"), state.step), ({"accumulator": [0, 0, 0, 4, 0]}, 1))
     assert_close((model.bias[...], tuple(jax.tree.leaves(optimizer.opt_state))), ([9], ([1],)))
     assert tree["epoch"] == 7
+
+
+def tower(seed, **options):
+    rngs = nnx.Rngs(seed)
+    embed = snx.Embed(9, 4, optimizer=ADAGRAD, rngs=rngs, **options)
+    return nnx.Dict(embed=embed, head=nnx.Linear(4, 1, rngs=rngs))
+
+
+def test_a_part_comes_whole_from_one_subtree(tmp_path):
+    def values(tower):
+        return tower.embed.get_table(), tower.head.kernel[...]
+
+    inner = tower(1)
+    snx.save(tmp_path, nnx.Dict(embed=tower(0).embed, inner=inner))
+    assert_close(values(snx.restore(tmp_path, tower(9))), values(inner), 0)
+    assert_close(values(snx.restore(tmp_path, {"inner": tower(9)})["inner"]), values(inner), 0)
+
+    student, teacher = tower(0, name="student"), tower(1, name="teacher")
+    snx.save(tmp_path, nnx.Dict(embed=student.embed, head=student.head, teacher=teacher))
+    assert_close(values(snx.restore(tmp_path, tower(9, name="teacher"))), values(teacher), 0)
+
+    snx.save(tmp_path, {"user": inner.embed})
+    with pytest.raises(ValueError, match="not at 'item/embedding'"):
+        snx.restore(tmp_path, {"item": inner.embed})
+    with pytest.raises(TypeError, match="first argument is the directory"):
+        snx.save(inner, tmp_path)
+
+
+def test_an_abstract_model_is_restored_onto_its_devices(tmp_path):
+    mesh = mesh_of(4)
+
+    def make():
+        rngs, split = nnx.Rngs(0), nnx.with_partitioning(nnx.initializers.normal(), (None, "x"))
+        layer = functools.partial(snx.Embed, 64, 8, optimizer=ADAGRAD, mesh=mesh)
+        model = nnx.Dict(
+            embed=layer(rngs=rngs),
+            layers=nnx.vmap(lambda key: layer(rngs=nnx.Rngs(key)))(jax.random.split(rngs(), 3)),
+            head=nnx.Linear(8, 8, kernel_init=split, rngs=rngs),
+        )
+        return model, snx.Optimizer(model, TX)
+
+    def shards(tree):
+        return [x.addressable_shards[0].data.shape for x in jax.tree.leaves(tree)]
+
+    with jax.set_mesh(mesh):
+        run, like = make(), nnx.eval_shape(make)
+        snx.save(tmp_path, run)
+        restored = snx.restore(tmp_path, like)
+    assert shards(restored) == shards(run) and shards(restored).count((8, 2)) == 3
+    assert_close(*(tuple(jax.tree.leaves(x)) for x in (restored, run)), 0)
+    with pytest.raises(ValueError, match="inside `with jax.set_mesh"):
+        snx.restore(tmp_path, [{"head": like[0].head}])

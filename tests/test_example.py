@@ -69,6 +69,8 @@ def test_string_ids(tmp_path):
         ("", "empty"),
         (b"PK\x03\x04\0\0", "not a text file"),
         ("1 2\n3 4\n", "line 2"),
+        (text(header=("user", "item", "timestamp")), "line 2.*seems to hold times"),
+        ("1,5,1700000035\n2,5,1700000036\n", "line 1.*seems to hold times"),
         (text() + "\n4,5,good\n", "line 6.*not a number"),
         ("1,5,good\n" + text(), "line 1.*not a number"),
         ("ann,x,n/a\nann,y,3\nbo,x,2\n", "line 1.*not a number"),
@@ -126,7 +128,9 @@ def test_the_command_beats_biases():
 @pytest.mark.once
 def test_the_command_on_a_file(tmp_path):
     (tmp_path / "r.csv").write_text(text())
-    done = command("--ratings", tmp_path / "r.csv", "--epochs", 1, "--backend", "xla")
+    flags = "--epochs", 1, "--backend", "xla", "--checkpoint_dir", tmp_path / "run"
+    done = command("--ratings", tmp_path / "r.csv", *flags)
+    assert len(done.stderr.splitlines()) < 10  # The progress bar, and no logs.
     assert (
         "4 ratings, 3 items, 3 users\nBackend: xla" in done.stdout
         and "Nearest to 10:" in done.stdout

@@ -117,7 +117,7 @@ def test_features_share_a_table_and_shape_their_outputs():
         (np.array([2**32 + 3, 3]), "id 4294967299 is outside"),
         (np.array([2**32 - 1], np.uint32), "id 4294967295 is outside"),
         ([1.0], "must be integers"),
-        ([True], "must be integers"),
+        ([True], "must be integers.*multi-hot mask"),
         (["a"], "hash_ids"),
         ([[1], [2, 3]], "Bags.from_lists"),
         (snx.Bags([[1, 2]], [1.0, 1.0]), "one weight for each id"),
@@ -220,3 +220,11 @@ def test_integers_hash_as_their_bytes(values):
     expected = [xxhash.xxh64_intdigest(x.to_bytes(8, "little", signed=True)) % 1009 for x in values]
     for given in (values, np.array(values, np.int64)):
         assert snx.hash_ids(given, 1009).tolist() == expected
+
+
+def test_hashing_bags_of_different_lengths():
+    bags = [["tea", "coffee"], ["tea"]]
+    with pytest.raises(ValueError, match="differ in length"):
+        snx.hash_ids(bags, 1000)
+    padded = snx.Bags.from_lists([snx.hash_ids(bag, 1000) for bag in bags])
+    assert padded.ids.tolist() == [[641, 588], [641, -1]]

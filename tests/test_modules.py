@@ -164,8 +164,38 @@ def test_layers_made_by_vmap_and_run_by_scan():
     tables = nnx.vmap(snx.Embed.get_table)
     before, optimizer = tables(layers), snx.Optimizer(layers, optax.sgd(0.1))
     run = nnx.scan(lambda layer, i: layer(i).sum(), in_axes=(0, 0), out_axes=0)
-    optimizer.update(layers, snx.grad(lambda layers: run(layers, jnp.arange(3)).sum())(layers))
-    assert_close(tables(layers), before - 0.1 * np.eye(3, 6)[..., None])
+    for grad in (nnx.grad, snx.grad):
+        grads = grad(lambda layers: run(layers, jnp.zeros(3, int)).sum())(layers)
+        assert_close(snx.global_norm(grads), np.sqrt(3 * 4))  # Each layer's row 0 counts by itself.
+    grads = snx.grad(lambda layers: run(layers, jnp.arange(3)).sum())(layers)
+    grads["embedding"].set_value(sum([grads["embedding"].get_value()] * 2))
+    optimizer.update(layers, grads)
+    assert_close(tables(layers), before - 0.2 * np.eye(3, 6)[..., None])
+
+
+def test_a_frozen_table_needs_no_gradient():
+    model = nnx.Dict(
+        trained=snx.Embed.from_weights(np.zeros((2, 1)), optimizer=SGD),
+        frozen=snx.Embed.from_weights(np.ones((2, 1)), optimizer=None),
+    )
+    only = nnx.DiffState(0, nnx.PathContains("trained"))
+    grads = snx.grad(lambda m: (m.trained([1]) * m.frozen([1])).sum(), argnums=only)(model)
+    snx.Optimizer(model, optax.sgd(0.1)).update(model, grads)
+    assert_close(model.trained.get_table(), [[0], [-0.1]])
+
+
+def test_slips_in_converting_a_model():
+    model, tx = Small(SGD), optax.sgd(0.1)
+    with pytest.warns(UserWarning, match="MultiSteps acts on the dense weights only"):
+        snx.Optimizer(model, optax.MultiSteps(tx, 2))
+    with pytest.warns(UserWarning, match="apply_if_finite.*where="):
+        snx.Optimizer(model, optax.chain(optax.apply_if_finite(tx, 2)))
+    with pytest.raises(TypeError, match="must be an optax transform"):
+        snx.Optimizer(model, ADAM)
+    with pytest.raises(TypeError, match="get_table"):
+        model.embed.embedding[...]
+    with pytest.raises(TypeError, match="pass it as embedding_init"):
+        snx.linen.Embed(2, 2, SGD).apply({"params": {"embedding": jnp.ones((2, 2))}}, [0])
 
 
 def test_graph_operations(capsys):

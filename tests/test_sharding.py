@@ -297,3 +297,45 @@ def test_a_step_is_in_place_and_gathers_nothing():
     text = step.lower(*both, *batch).compile().as_text()
     assert " all-to-all(" in text and " all-gather(" not in text
     assert len(re.findall(r" sort\(", text)) == 1
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_ids_that_every_device_holds_count_once(inside):
+    """Data parallelism in a shard_map, with negatives that all examples share."""
+    table, ids, negatives = normal(9, 4), np.arange(8), np.array([1, 8])
+    tables, state = init(holding(table, combiner="none"))
+    over_devices = functools.partial(
+        jax.shard_map, mesh=mesh_of(4), in_specs=(jax.P(), jax.P("x")), out_specs=jax.P()
+    )
+
+    def loss(tables, ids):
+        return jax.lax.psum(
+            jnp.sin(tables({"t": ids})["t"] @ tables({"t": negatives})["t"].T).sum(), "x"
+        )
+
+    def step(both, ids):
+        grads = snx.grad(loss if inside else over_devices(loss))(both[0], ids)
+        return both[1].update(both[0], grads)[0], snx.global_norm(grads)
+
+    new, norm = jax.jit(over_devices(step) if inside else step)((tables, state), ids)
+    dense = jax.grad(lambda table: jnp.sin(table[ids] @ table[negatives].T).sum())(table)
+    assert_close((new.get_table("t"), norm), (table - 0.1 * dense, jnp.linalg.norm(dense)))
+
+
+def test_in_batch_negatives_on_explicit_axes():
+    table, ids = normal(9, 4), np.arange(8)
+    with jax.set_mesh(mesh := mesh_of(4, explicit=True)):
+        embed = snx.Embed.from_weights(table, optimizer=SGD, mesh=mesh)
+        grad = jax.jit(snx.grad(lambda m, ids: jnp.sin(m.attend(m(ids), ids)).sum()))
+        found = grad(embed, jax.device_put(ids, jax.P("x")))["embedding"].get_value()
+        found = found.to_dense("embedding")
+    assert_close(found, jax.grad(lambda table: jnp.sin(table[ids] @ table[ids].T).sum())(table))
+
+
+def test_flax_partition_specs_keep_tables_split():
+    with jax.set_mesh(mesh := mesh_of(4)):
+        embed = snx.Embed(512, 8, optimizer=ADAGRAD, mesh=mesh, rngs=nnx.Rngs(0))
+        state = nnx.state((embed, snx.Optimizer(embed, optax.sgd(0.1))))
+        placed = jax.lax.with_sharding_constraint(state, nnx.get_partition_spec(state))
+    shards = [x.addressable_shards[0].data.size for x in jax.tree.leaves(placed) if x.ndim]
+    assert shards == [512 * 8 // 4] * 2

@@ -13,6 +13,7 @@ from sparse_nnx import _compat
 from sparse_nnx.autodiff.values import Carried, Sum, build
 from sparse_nnx.core.batch import Part, add_blocks
 from sparse_nnx.core.inputs import PADDING
+from sparse_nnx.core.lookup import split_alike
 from sparse_nnx.core.meshes import varying
 
 Evaluate = Callable[[Any, Sequence[Any]], list[Any]]
@@ -170,12 +171,11 @@ def shard_map(evaluate: Evaluate, eqn: core.JaxprEqn, args: list[Any]) -> list[A
         arrays, parts = evaluate(params["jaxpr"], args), {}
         for j, x in enumerate(arrays):
             only_parts = isinstance(x, Sum) and not (x.rest or x.blocks) and x.aval.ndim == 2
-            if only_parts and all(varying(part) >= axes for part in x.parts):
-                arrays[j], stacks[j], parts[j] = (
-                    (),
-                    x.stack,
-                    jax.tree.map(lambda y: y[None], x.parts),
-                )
+            if only_parts:
+                own = split_alike(x.stack, x.aval, x.parts, axes) if x.parts else []
+                if all(varying(part) >= axes for part in own):
+                    arrays[j], stacks[j] = (), x.stack
+                    parts[j] = jax.tree.map(lambda y: y[None], tuple(own))
         return tuple(map(build, arrays)), parts
 
     by_device = jax.P(tuple(axis for axis in params["mesh"].axis_names if axis in axes))

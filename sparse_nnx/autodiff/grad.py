@@ -18,6 +18,7 @@ from sparse_nnx.core.tables import EmbeddingTables
 from sparse_nnx.core.trees import is_tables
 
 Argnums = int | nnx.DiffState | Sequence[int | nnx.DiffState]
+_TAG = "sparse_nnx_grad"
 
 
 def _is_node(x: Any) -> bool:
@@ -46,17 +47,37 @@ def _sparse_grad(tables: EmbeddingTables, mark: jax.Array) -> SparseGrad:
     return SparseGrad._of(tables._layout, parts, blocks, jnp.broadcast_to(mark, batch))
 
 
+def _from_start(argnum: Any, count: int) -> Any:
+    """`argnum` among `count` arguments, made positive, since one more will follow them."""
+    if isinstance(argnum, nnx.DiffState):
+        return nnx.DiffState(_from_start(argnum.argnum, count), argnum.filter)
+    if not -count <= argnum < count:
+        raise TypeError(f"argnums={argnum} needs more than the {count} positional arguments given.")
+    return argnum % count
+
+
+def _take_nodes(tree: Any) -> tuple[list[Any], Any, Callable[[Sequence[Any], Any], Any]]:
+    """A tree's NNX objects, its other leaves, and a function that joins two such lists again."""
+    structure: Any
+    leaves, structure = jax.tree.flatten(tree, is_leaf=_is_node)
+    kinds = [_is_node(x) for x in leaves]
+
+    def join(nodes: Sequence[Any], others: Any) -> Any:
+        sources = iter(others), iter(nodes)
+        return structure.unflatten([next(sources[kind]) for kind in kinds])
+
+    return [x for x in leaves if _is_node(x)], [x for x in leaves if not _is_node(x)], join
+
+
 def _differentiate(
     f: Callable[..., Any], argnums: Argnums, args: Any, kwargs: Any, **options: Any
 ) -> Any:
     """`nnx.value_and_grad`, with `None` for leaves that are no numbers, as Equinox models have."""
-    chosen: Sequence[Any] = argnums if isinstance(argnums, Sequence) else [argnums]
+    given: Sequence[Any] = argnums if isinstance(argnums, Sequence) else [argnums]
+    chosen = tuple(_from_start(argnum, len(args)) for argnum in given)
+    argnums = chosen if isinstance(argnums, Sequence) else chosen[0]
     args, fixed = list(args), {}
     for i in (getattr(argnum, "argnum", argnum) for argnum in chosen):
-        if not -len(args) <= i < len(args):
-            raise TypeError(
-                f"argnums={argnums} needs more than the {len(args)} positional arguments given."
-            )
         tree: Any
         leaves, tree = jax.tree.flatten(args[i], is_leaf=_is_node)
         if tree.num_nodes > 1 and not all(map(_is_number, leaves)):
@@ -95,27 +116,28 @@ def value_and_grad(
         return functools.partial(value_and_grad, argnums=argnums, **options)
 
     @functools.wraps(f)
+    @nnx.update_context(_TAG)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        # NNX state may only change at the trace level that made it, so `f` gets a copy.
-        tree: Any
-        leaves, tree = jax.tree.flatten((args, kwargs), is_leaf=_is_node)
-        nodes = [x for x in leaves if _is_node(x)]
-        graphdef, state = nnx.split(nodes)
+        # NNX objects may only change at the trace level that made them. So `f` gets copies, and
+        # the context carries what it does to them back to the originals.
+        nodes, others, join_arguments = _take_nodes((args, kwargs))
+        with nnx.split_context(_TAG) as splitter:
+            graphdef, state = splitter.split(nodes)
         results: list[Any] = []
 
         def differentiate() -> list[Any]:
-            copies = nnx.merge(graphdef, state, copy=True)
-            remaining = iter(copies)
-            inner_args, inner_kwargs = tree.unflatten(
-                [next(remaining) if _is_node(x) else x for x in leaves]
-            )
-            value, grads = _differentiate(f, argnums, inner_args, inner_kwargs, **options)
-            flat, structure = jax.tree.flatten((value, nnx.state(copies), grads))
-            results.extend((flat, structure, grads))
+            with nnx.merge_context(_TAG, True) as merger:
+                copies = merger.merge(graphdef, jax.tree.map(lambda x: x, state))
+            value, grads = _differentiate(f, argnums, *join_arguments(copies, others), **options)
+            returned, plain, join_value = _take_nodes(value)
+            with nnx.split_context(_TAG) as splitter:
+                new_graphdef, new_state = splitter.split((copies, returned))
+            flat, structure = jax.tree.flatten((plain, new_state, grads))
+            results.extend((flat, structure, grads, new_graphdef, join_value))
             return [x for x in flat if isinstance(x, jax.core.Tracer)]
 
         jaxpr = jax.make_jaxpr(differentiate)()
-        flat, structure, traced_grads = results
+        flat, structure, traced_grads, new_graphdef, join_value = results
         tables = [x for x in jax.tree.leaves(traced_grads, is_leaf=is_tables) if is_tables(x)]
         interpreter = Interpreter(
             {
@@ -126,11 +148,13 @@ def value_and_grad(
             }
         )
         computed = iter(interpreter.evaluate(jaxpr, []))
-        value, new_state, grads = structure.unflatten(
+        plain, new_state, grads = structure.unflatten(
             [next(computed) if isinstance(x, jax.core.Tracer) else x for x in flat]
         )
-        value, new_state = jax.tree.map(build, (value, new_state))
-        nnx.update(nodes, new_state)
+        plain, new_state = jax.tree.map(build, (plain, new_state))
+        with nnx.merge_context(_TAG, False) as merger:
+            _, returned = merger.merge(new_graphdef, new_state)
+        value = join_value(returned, plain)
         mark = opaque.mark([value[0] if has_aux else value, *interpreter.reads])
 
         def finish(x: Any) -> Any:

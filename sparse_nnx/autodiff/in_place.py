@@ -34,9 +34,10 @@ def _arguments(args_info: Any) -> Iterator[tuple[Stack, str, Any]]:
 
 
 def _dense_gradients(eqns: list[Any], shapes: set[Any]) -> Iterator[str]:
+    scattered = {eqn.params["stack"] for eqn in eqns if eqn.primitive is scatter.primitive}
     for eqn in eqns:
         stack = eqn.params.get("stack")
-        if eqn.primitive is scatter.primitive:
+        if stack in scattered:
             yield (
                 f"The gradient of {_name(stack)} is dense. Differentiate with snx.grad, not "
                 "nnx.grad or jax.grad, and keep lookups out of custom_vjp functions."

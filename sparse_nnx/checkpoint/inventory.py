@@ -9,8 +9,7 @@ from flax import nnx
 from sparse_nnx.core.grad import SparseGrad
 from sparse_nnx.core.state import OptimizerState
 from sparse_nnx.core.tables import EmbeddingTables
-from sparse_nnx.nn.embed import UnnamedTableParam
-from sparse_nnx.nn.optimizer import UnnamedTableState
+from sparse_nnx.nn.variables import UnnamedTableParam, UnnamedTableState
 from sparse_nnx.specs.layout import Stack, Table
 
 WEIGHTS = "weights"
@@ -32,7 +31,8 @@ class Item:
 
     Attributes:
       path: where it is in the tree.
-      alias: for the table of an unnamed `Embed`, that module's path within its model.
+      alias: for the table of an unnamed `Embed`, that module's path within its model, which
+        is empty if it is the model.
     """
 
     path: Path
@@ -52,7 +52,7 @@ class Item:
 
     def tables(self) -> list[tuple[str, int, Stack, Table]]:
         """Each table's name in a checkpoint, with its stack's index, its stack and its place."""
-        stacks = self.value._layout.stacks
+        stacks = self.value._layout.stacks if self.is_sparse else ()
         return [(self.alias or t.name, i, s, t) for i, s in enumerate(stacks) for t in s.tables]
 
     def arrays(self, index: int) -> dict[str, Any]:
@@ -62,6 +62,10 @@ class Item:
             if self.kind == "table"
             else self.value._slots[index]
         )
+
+    @property
+    def has_layout(self) -> bool:
+        return isinstance(self.value, EmbeddingTables | OptimizerState)
 
     def dense_leaves(self) -> list[tuple[Path, Any]]:
         """Its leaves by path, unless it is saved by table. Functions are not data."""
@@ -118,4 +122,4 @@ def _alias(holder: Any, path: Path) -> str | None:
         path = tuple(path[-1].split("/"))
     elif not isinstance(holder, UnnamedTableParam):
         return None
-    return "/".join(path[:-1]) or None
+    return "/".join(path[:-1])

@@ -1,6 +1,7 @@
 """Restoring."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -9,8 +10,9 @@ import numpy as np
 from etils import epath
 
 from sparse_nnx.checkpoint import matching, storage
-from sparse_nnx.checkpoint.inventory import WEIGHTS, Inventory, Item, Path
+from sparse_nnx.checkpoint.inventory import WEIGHTS, Inventory, Item
 from sparse_nnx.checkpoint.matching import Record
+from sparse_nnx.checkpoint.placement import dense_shardings
 from sparse_nnx.core import initialize, logical
 from sparse_nnx.core.state import OptimizerState, counter
 from sparse_nnx.core.tables import EmbeddingTables
@@ -49,26 +51,6 @@ def _read_blocks(data: epath.Path, record: Record, slot: str, stack: Stack, tabl
     return blocks
 
 
-def _match_tables(records: list[Record], items: list[Item]) -> list[list[Record]]:
-    """For each item, the record of each of its tables."""
-    matches: list[list[Record]] = []
-    users: dict[int, Path] = {}
-    for item in items:
-        matches.append([])
-        for name, index, stack, table in item.tables() if item.is_sparse else []:
-            record = matching.find_table(records, item, name)
-            matching.check_table(record, stack, table, item.arrays(index))
-            if users.setdefault(id(record), item.path) != item.path:
-                raise ValueError(f"`like` has table {name!r} twice, but the checkpoint only once.")
-            matches[-1].append(record)
-        if len({record.get("step") for record in matches[-1]}) > 1:
-            steps = {record["name"]: record["step"] for record in matches[-1]}
-            raise ValueError(
-                f"These tables were saved at different steps, {steps}, so they can't share a state."
-            )
-    return matches
-
-
 def _restore_tables(data: epath.Path, item: Item, records: list[Record]) -> Any:
     layout = item.value._layout
     arrays = [
@@ -90,26 +72,21 @@ def _restore_tables(data: epath.Path, item: Item, records: list[Record]) -> Any:
     return OptimizerState(layout, item.value._processor, arrays, *counters)
 
 
-def _sharding(like: Any) -> Any:
-    """The sharding of a leaf that spans devices. Others stay free to follow the computation."""
-    sharding = getattr(like, "sharding", None)
-    concrete = isinstance(getattr(sharding, "mesh", None), jax.sharding.Mesh)
-    return sharding if concrete else None
-
-
 def _is_key(like: Any) -> bool:
     return hasattr(like, "dtype") and jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key)
 
 
-def _restore_dense(data: epath.Path, leaves: list[tuple[Path, Any]], records: list[Record]) -> Any:
+def _restore_dense(data: epath.Path, items: list[Item], records: list[Record]) -> Iterator[Any]:
+    leaves = [leaf for item in items for _, leaf in item.dense_leaves()]
+    targets = list(zip(leaves, dense_shardings(items), records, strict=True))
     wanted: dict[int, dict[str, Any]] = {}
-    for (_, like), record in zip(leaves, records, strict=True):
+    for like, sharding, record in targets:
         if "piece" in record:
-            sharding = None if _is_key(like) else _sharding(like)
+            sharding = None if _is_key(like) else sharding
             target = sharding and jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding)
             wanted.setdefault(record["piece"], {})[record["key"]] = target
     pieces = {piece: _read(data, "the dense state", piece, keys) for piece, keys in wanted.items()}
-    for (_, like), record in zip(leaves, records, strict=True):
+    for like, sharding, record in targets:
         if "value" in record:
             value = record["value"]
         elif "piece" in record:
@@ -118,7 +95,7 @@ def _restore_dense(data: epath.Path, leaves: list[tuple[Path, Any]], records: li
             value = np.zeros(like.shape, like.dtype)
         if _is_key(like):
             value = jax.random.wrap_key_data(value, dtype=like.dtype)
-            yield value if _sharding(like) is None else jax.device_put(value, like.sharding)
+            yield value if sharding is None else jax.device_put(value, sharding)
         elif isinstance(like, jax.Array | jax.ShapeDtypeStruct):
             yield value if isinstance(value, jax.Array) else jnp.asarray(value, like.dtype)
         else:
@@ -134,14 +111,8 @@ def restore(path: Any, like: Any) -> Any:
     folder, inventory = storage.directory(path), Inventory(like)
     manifest, items = storage.read_manifest(folder), inventory.items
     data = folder / manifest["data"]
-    matches = _match_tables(manifest["tables"], items)
-    hints = {
-        tuple(record["path"][: len(record["path"]) - len(item.path)])
-        for item, records in zip(items, matches, strict=True)
-        for record in records
-    }
-    leaves = [leaf for item in items for leaf in item.dense_leaves()]
-    dense = _restore_dense(data, leaves, matching.find_dense(manifest["dense"], leaves, hints))
+    matches, dense_records = matching.match(manifest, items)
+    dense = _restore_dense(data, items, dense_records)
     return inventory.rebuild(
         [
             _restore_tables(data, item, records)

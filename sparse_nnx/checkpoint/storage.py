@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import re
 from typing import Any
 
@@ -28,6 +29,8 @@ def orbax() -> Any:
 
 def directory(path: Any) -> epath.Path:
     """A user's path, made absolute as Orbax needs."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"The first argument is the directory, got a {type(path).__name__}.")
     folder = epath.Path(path)
     return folder if "://" in str(folder) else folder.expanduser().resolve()
 

@@ -125,7 +125,7 @@ def save(path: Any, tree: Any) -> None:
         (folder / generation).mkdir()
     storage.barrier("created")
     pieces = _Pieces(folder / generation)
-    tables = [record for item in items if item.is_sparse for record in _table_records(item, pieces)]
+    tables = [record for item in items for record in _table_records(item, pieces)]
     dense = [
         _dense_record(leaf_path, leaf, pieces)
         for item in items

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from sparse_nnx.core import initialize, logical, opaque
 from sparse_nnx.core.batch import Batch, Block, Part, add_blocks
-from sparse_nnx.core.lookup import scatter
+from sparse_nnx.core.lookup import scatter, split_alike
 from sparse_nnx.core.prepare import make_batch
 from sparse_nnx.core.rows import read_rows, write_rows
 from sparse_nnx.optim.base import SlotSpec
@@ -28,7 +28,7 @@ def dense_blocks(stack: Stack, lines: jax.Array) -> list[Block]:
 def densify(stack: Stack, lines: jax.Array, parts: Sequence[Part], blocks: Sequence[Block]) -> Any:
     """`lines` with the terms added."""
     if parts:
-        (lines,) = scatter(stack, lines, list(parts))
+        (lines,) = scatter(stack, lines, split_alike(stack, lines, parts))
     for block in blocks:
         (lines,) = write_rows(stack, lines, block.values, table=block.table, add=True)
     return lines
@@ -86,14 +86,14 @@ class SparseGrad:
     def _open_mark(self) -> jax.Array:
         return opaque.unseal(self._mark, jnp.uint32)
 
-    def _check(self, layout: Layout) -> None:
-        """Raises unless this is a single gradient for tables of that layout."""
+    def _check(self, layout: Layout, batch_shape: tuple[int, ...] = ()) -> None:
+        """Raises unless this is a single gradient for tables of that layout and batch axes."""
         if self._layout.stacks != layout.stacks:
             raise ValueError(
                 f"This gradient belongs to other tables: {self._layout} differs from {layout} in "
                 "names, sizes, optimizers, mesh or backend."
             )
-        if self._mark.ndim:
+        if self._mark.shape != batch_shape:
             raise ValueError(
                 f"This SparseGrad holds {self._mark.shape} gradients that a scan or vmap stacked. "
                 "Add them up with snx.sum_grads first."
@@ -132,8 +132,8 @@ class SparseGrad:
             return self
         if not isinstance(other, SparseGrad):
             return NotImplemented
-        self._check(other._layout)
-        other._check(self._layout)
+        fewer, more = sorted((self, other), key=lambda grad: grad._mark.ndim)
+        more._check(fewer._layout, fewer._mark.shape)
         (parts, blocks), (more_parts, more_blocks) = self._terms(), other._terms()
         mark = self._open_mark() | other._open_mark()
         return self._of(self._layout, parts + more_parts, blocks + more_blocks, mark)

@@ -43,6 +43,11 @@ def _hash_object(value: Any) -> int:
         if -(2**63) <= int(value) < 2**64:
             return xxhash.xxh64_intdigest((int(value) % 2**64).to_bytes(8, "little"))
         raise ValueError(f"hash_ids: {value} needs more than 64 bits. Pass it as a string.")
+    if isinstance(value, list | tuple | np.ndarray):
+        raise ValueError(
+            "hash_ids: the lists differ in length. Hash each by itself, as in "
+            "snx.Bags.from_lists([snx.hash_ids(bag, buckets) for bag in bags])."
+        )
     raise TypeError(
         f"hash_ids takes strings, bytes or integers, got {value!r}. Replace a missing value "
         "with -1, which stays padding."

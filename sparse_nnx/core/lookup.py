@@ -54,6 +54,20 @@ def _lower_lookup(site: Site, lines: jax.Array, batches: Sequence[Batch], quanti
     ]
 
 
+def split_alike(stack: Stack, lines: Any, parts: Sequence[Part], axes: Any = ()) -> list[Part]:
+    """The parts, all differing over the same axes of a user's `shard_map`, `axes` among them.
+
+    A part that the devices which share `lines` hold alike is kept by the first, to count it once.
+    """
+    everywhere = meshes.varying(parts).union(axes) - meshes.varying(lines) - set(stack.axes)
+    results = []
+    for part in parts:
+        if alike := tuple(sorted(everywhere - meshes.varying(part))):
+            part = Part(part.batch.masked(jax.lax.axis_index(alike) == 0), part.values)
+        results.append(part)
+    return results
+
+
 def check_parts(stack: Stack, parts: Sequence[Part]) -> None:
     """Raises if summing these parts over a user's `shard_map` would count one more than once."""
     meshes.check_manual(stack, [part.batch.ids for part in parts])

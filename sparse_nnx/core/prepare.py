@@ -32,10 +32,10 @@ def _array(owner: str, what: str, x: Any) -> Any:
 def _integers(owner: str, what: str, x: Any) -> Any:
     x = _array(owner, what, x)
     if not jnp.issubdtype(x.dtype, jnp.integer):
-        raise TypeError(
-            f"{owner}: {what} must be integers, got {x.dtype}. Cast them with .astype('int32'), "
-            "or map strings with snx.hash_ids."
-        )
+        fix = "Cast them with .astype('int32'), or map strings with snx.hash_ids."
+        if x.dtype == bool:
+            fix = "For a multi-hot mask, pass jnp.where(mask, jnp.arange(mask.shape[-1]), -1)."
+        raise TypeError(f"{owner}: {what} must be integers, got {x.dtype}. {fix}")
     return x
 
 

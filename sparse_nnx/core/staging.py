@@ -76,7 +76,7 @@ class Operation:
             and not isinstance(flat[0], jax.core.Tracer)
             and not (mesh.explicit_axes or meshes.manual_axes())
         ):  # A jit learns its devices from its arguments, and this one closed over the tables.
-            spec = PartitionSpec(*[None] * (flat[0].ndim - 2), *stack.spec)
+            spec = stack.batched_spec(flat[0].ndim - 2)
             flat[0] = jax.lax.with_sharding_constraint(flat[0], NamedSharding(mesh, spec))
         return self.primitive.bind(*flat, stack=stack, tree=tree, **static)
 

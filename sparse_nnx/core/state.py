@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec
 
 from sparse_nnx.core import initialize, logical, meshes
 from sparse_nnx.core.grad import SparseGrad, dense_blocks
+from sparse_nnx.core.lookup import split_alike
 from sparse_nnx.core.tables import EmbeddingTables, total_invalid
 from sparse_nnx.core.update import update
 from sparse_nnx.optim.base import slots_of
@@ -137,7 +138,8 @@ class OptimizerState:
     def partition_specs(self) -> "OptimizerState":
         """This pytree with a `PartitionSpec` for each leaf, for `shard_map`."""
         pairs = zip(self._layout.stacks, self._slots, strict=True)
-        slots = [dict.fromkeys(slots, stack.spec) for stack, slots in pairs]
+        batch_axes = getattr(self._step, "ndim", 0)
+        slots = [dict.fromkeys(slots, stack.batched_spec(batch_axes)) for stack, slots in pairs]
         return type(self)(self._layout, self._processor, slots, PartitionSpec(), PartitionSpec())
 
     def __repr__(self) -> str:
@@ -176,6 +178,7 @@ def _step(
             meshes.check_lines(stack, array)
         hyperparameters = tuple(map(jnp.asarray, stack.optimizer.get_hyperparameters(state.step)))
         scalars = (hyperparameters, where, mark)
+        parts = split_alike(stack, lines[i], parts)
         lines[i], *new = update(stack, arrays, parts, blocks, scalars, config=config)
         slots[i] = dict(zip(names, new, strict=True))
     invalid = jnp.where(where, total_invalid(batches), 0)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -133,11 +133,18 @@ class EmbeddingTables:
 
     def partition_specs(self) -> "EmbeddingTables":
         """This pytree with a `PartitionSpec` for each leaf, for `shard_map`."""
-        return type(self)(self._layout, tuple(stack.spec for stack in self._layout.stacks))
+        batch_axes = getattr(self._lines[0], "ndim", 2) - 2
+        specs = (stack.batched_spec(batch_axes) for stack in self._layout.stacks)
+        return type(self)(self._layout, tuple(specs))
 
     def summary(self) -> str:
         """The stacks, with their tables, bytes per device, padding and backend."""
         return summarize(self._layout)
+
+    def __getitem__(self, _: Any) -> NoReturn:
+        raise TypeError("Tables are stored packed. Read one as an array with get_table().")
+
+    __iter__ = None  # Or Python would take `__getitem__` for a way to iterate.
 
     def __repr__(self) -> str:
         return self.summary()

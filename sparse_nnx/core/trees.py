@@ -51,8 +51,9 @@ def _squares(x: Any) -> jax.Array:
                 "it with jax.lax.psum first, or take the norm outside shard_map."
             )
         return jnp.sum(jnp.square(jnp.abs(x).astype(jnp.float32)))
+    if x._mark.ndim if isinstance(x, SparseGrad) else x._lines[0].ndim > 2:
+        return jax.vmap(_squares)(x).sum()
     grad = as_sparse(x)
-    grad._check(grad._layout)
     terms = [(stack, *grad._terms(stack)) for stack in grad._layout.stacks if stack.optimizer]
     return sum((sum_of_squares(s, p, b) for s, p, b in terms if p or b), jnp.float32(0))
 

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 
 from sparse_nnx.core import exchange, meshes, opaque, splitting
 from sparse_nnx.core.batch import Block, Part
-from sparse_nnx.core.lookup import check_parts
+from sparse_nnx.core.lookup import check_parts, split_alike
 from sparse_nnx.core.site import Site
 from sparse_nnx.core.staging import Operation, array_type
 from sparse_nnx.kernels.entries import Entries
@@ -153,4 +153,4 @@ _squares = Operation("squares", _squares_types, _lower_squares)
 def sum_of_squares(stack: Stack, parts: Sequence[Part], blocks: Sequence[Block]) -> jax.Array:
     """The squared norm of a stack's gradient, with repeated rows added up first."""
     meshes.check_typed()
-    return _squares(stack, np.zeros((1, 1), np.float32), parts, blocks)[0]
+    return _squares(stack, np.zeros((1, 1), np.float32), split_alike(stack, (), parts), blocks)[0]

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from absl import app, flags
+from absl import app, flags, logging
 from flax import nnx
 
 import sparse_nnx as snx
@@ -141,9 +141,7 @@ def _resume(folder: str, progress: dict[str, Any]) -> dict[str, Any]:
     try:
         saved = snx.restore(folder, {"data": ""})
     except FileNotFoundError:
-        snx.save(
-            folder, progress
-        )  # A directory that can't take a checkpoint fails before training.
+        snx.save(folder, progress)  # So that an unusable directory fails before training.
         return progress
     if saved["data"] != progress["data"]:
         raise ValueError(
@@ -175,6 +173,8 @@ def train(
     if checkpoint_dir is not None:
         progress = _resume(checkpoint_dir, progress)
         model, optimizer = progress["model"], progress["optimizer"]
+        if progress["epoch"] >= epochs > 0:
+            print(f"Nothing to train: pass --epochs above {progress['epoch']} to go on")
     seconds = []
     bar = tqdm.trange(progress["epoch"], epochs, unit="epoch")
     for epoch in bar:
@@ -229,4 +229,5 @@ if __name__ == "__main__":
     flags.DEFINE_integer("epochs", 30, "Passes over the ratings, resumed ones included.", 0)
     flags.DEFINE_integer("seed", 0, "Decides the split, the initial values and the order.", 0)
     flags.DEFINE_string("film", None, "Show the neighbours of the title that contains this text.")
+    flags.FLAGS.verbosity = logging.WARNING  # Orbax logs dozens of lines a save.
     app.run(main)

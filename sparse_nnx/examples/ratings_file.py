@@ -55,8 +55,8 @@ def _delimiter(lines: list[str]) -> str:
     where = f"line {lines.index(sample[-1]) + 1}, {sample[-1][:80]!r},"
     if not counts[best[0]]:
         raise _Problem(
-            f"no line has a user, an item and a numeric rating; {where} for one. Separate them by "
-            "commas, tabs, semicolons or '::'."
+            f"no line has a user, an item and a numeric rating; {where} for one. Give all three, "
+            "separated by commas, tabs, semicolons, '|' or '::'."
         )
     if len(best) > 1:
         raise _Problem(f"{where} splits by {best[0]!r} as well as by {best[1]!r}. Quote the ids.")
@@ -167,7 +167,8 @@ def _parse(text: str) -> Any:
         skipped = _preamble(cells, columns)
         before, cells = cells.iloc[:skipped], cells.iloc[skipped:]
     for number, row in before.iterrows():
-        logging.info("Line %d is a title or header: %s", number, [x for x in row if x])
+        if number != line:
+            logging.warning("Skipping line %d as a title: %s", number, [x for x in row if x])
     user, item, rating = (cells[column] for column in columns)
     beyond = cells.loc[:, cells.columns > max(used)]
     _fail_at(
@@ -182,6 +183,13 @@ def _parse(text: str) -> Any:
         "the comma in the rating could mark decimals or thousands. Use a point.",
     )
     values = _numbers(rating)
+    if "rating" not in named:
+        heading = before.loc[line, columns[2]] if line else ""
+        if re.search("time(stamp)?$|date", heading.lower()) or values.min() >= 1e8:
+            raise _Problem(
+                f"line {cells.index[0]} has {rating.iloc[0]} for its rating, in a column that "
+                "seems to hold times. Add a column headed 'rating'."
+            )
     _fail_at(~(values.abs() < 1e30), cells, "the rating is missing or not a number.")
     return pd.DataFrame({"user": _ids(user), "item": _ids(item), "rating": values})
 

@@ -12,15 +12,8 @@ from flax.nnx.nn import dtypes
 
 from sparse_nnx.core.tables import Combiner, EmbeddingTables
 from sparse_nnx.nn import single
+from sparse_nnx.nn.variables import TableParam, UnnamedTableParam
 from sparse_nnx.optim.base import OptimizerSpec
-
-
-class TableParam(nnx.Param):
-    """A parameter whose value is `EmbeddingTables`, and whose gradient may be a `SparseGrad`."""
-
-
-class UnnamedTableParam(TableParam):
-    """The table of an `Embed` without a name: a checkpoint knows it by the module's path."""
 
 
 class Embed(nnx.Module):
@@ -35,7 +28,7 @@ class Embed(nnx.Module):
       features: the number of columns.
       optimizer: the rule that trains the table; `None` freezes it.
       combiner: `"sum"`, `"mean"` or `"sqrtn"` pools the last axis of the ids.
-      name: the table's name in checkpoints; by default, the module's path.
+      name: names the table in messages and checkpoints. Without one, checkpoints use its path.
       mesh, axis_name, backend: as for `EmbeddingTables.init`.
       dtype: the type of the output. Only the looked-up rows are cast.
       param_dtype: must be float32.

@@ -51,6 +51,11 @@ class Embed(linen.Module):
 
         # Unlike `param`, `variable` does not trace the initializer again on every call.
         self.embedding = self.variable("params", "embedding", make).value
+        if not isinstance(self.embedding, EmbeddingTables):
+            raise TypeError(
+                f"The parameter 'embedding' is a {type(self.embedding).__name__}, not the tables "
+                "that init makes. To start from an array [V, D], pass it as embedding_init."
+            )
 
     def __call__(self, inputs: Any, *, combiner: str | None = None) -> jax.Array:
         """Looks up an array of ids, `Bags` or `RaggedBags`."""
@@ -106,7 +111,8 @@ class TrainState(struct.PyTreeNode):
         """The state before the first step. `kwargs` fill the fields that a subclass adds."""
         tables, dense = _split(params)
         states = {path: mixed.init_state(x, processor) for path, x in tables.items()}
-        return cls(jnp.zeros((), jnp.int32), apply_fn, params, tx, tx.init(dense), states, **kwargs)
+        opt_state = mixed.init_dense(tx, dense)
+        return cls(jnp.zeros((), jnp.int32), apply_fn, params, tx, opt_state, states, **kwargs)
 
     def apply_gradients(self, *, grads: Any, where: Any = True, **kwargs: Any) -> "TrainState":
         """The state after one step. If `where` is false, only the fields in `kwargs` change."""

@@ -1,16 +1,23 @@
 """The two halves of a training step: optax for dense weights, and their own rules for tables."""
 
 import functools
+import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from sparse_nnx.core.grad import SparseGrad
 from sparse_nnx.core.state import OptimizerState, as_flag
 from sparse_nnx.core.tables import EmbeddingTables
 from sparse_nnx.core.trees import is_tables
 from sparse_nnx.optim.processor import GradientProcessor
+
+_WRAPPERS = {
+    optax.MultiStepsState: ("MultiSteps", "Accumulate with `+` or snx.sum_grads instead"),
+    optax.ApplyIfFiniteState: ("apply_if_finite", "Skip a step with `where=` instead"),
+}
 
 
 def init_state(tables: EmbeddingTables, processor: GradientProcessor | None) -> OptimizerState:
@@ -24,14 +31,34 @@ def update_tables(
     path: str, state: OptimizerState, tables: EmbeddingTables, grad: Any, where: Any
 ) -> tuple[EmbeddingTables, OptimizerState]:
     """`state.update`, likewise."""
+    if tables._lines[0].ndim > 2:
+        return jax.vmap(functools.partial(update_tables, path, where=where))(state, tables, grad)
+    if grad is None and not any(stack.optimizer for stack in tables._layout.stacks):
+        grad = SparseGrad.from_rows(tables, {})
     if not is_tables(grad):
         raise ValueError(
             f"The gradients hold nothing for the table at {path!r}. Differentiate with respect to "
-            "it, or freeze it with optimizer=None."
+            "it and pass the result unchanged, or freeze it with optimizer=None."
         )
-    if tables._lines[0].ndim > 2:
-        return jax.vmap(functools.partial(update_tables, path, where=where))(state, tables, grad)
     return state.update(tables, grad, where)
+
+
+def init_dense(tx: Any, params: Any) -> Any:
+    """`tx.init`, with a warning for wrappers that seem to control the whole step."""
+    if not hasattr(tx, "init"):
+        raise TypeError(
+            f"tx must be an optax transform for the dense weights, got a {type(tx).__name__}. A "
+            "table gets its rule when it is made, as in snx.Embed(..., optimizer=...)."
+        )
+    state = tx.init(params)
+    for node in jax.tree.leaves(state, is_leaf=lambda x: type(x) in _WRAPPERS):
+        if type(node) in _WRAPPERS:
+            name, fix = _WRAPPERS[type(node)]
+            warnings.warn(
+                f"optax.{name} acts on the dense weights only: tables take every step. {fix}.",
+                stacklevel=3,
+            )
+    return state
 
 
 def update_dense(

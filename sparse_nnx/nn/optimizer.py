@@ -10,16 +10,8 @@ from flax import nnx
 from sparse_nnx.core.state import as_flag
 from sparse_nnx.core.trees import is_tables
 from sparse_nnx.nn import mixed
-from sparse_nnx.nn.embed import UnnamedTableParam
+from sparse_nnx.nn.variables import TableState, UnnamedTableParam, UnnamedTableState
 from sparse_nnx.optim.processor import GradientProcessor
-
-
-class TableState(nnx.OptState):
-    """A variable whose value is an `OptimizerState`."""
-
-
-class UnnamedTableState(TableState):
-    """The state of an `UnnamedTableParam`."""
 
 
 def _holds_tables(_: Any, x: Any) -> bool:
@@ -27,10 +19,29 @@ def _holds_tables(_: Any, x: Any) -> bool:
 
 
 def _split(node: Any, wrt: Any) -> tuple[dict[str, Any], Any]:
-    """The variables that hold tables, by path, and the dense values."""
+    """The variables that hold tables, by path, and the dense ones."""
     tables, dense = nnx.split_state(nnx.state(node, wrt), _holds_tables, ...)
     by_path = {"/".join(map(str, path)): x for path, x in nnx.to_flat_state(tables)}
-    return by_path, nnx.as_pure(dense)
+    return by_path, dense
+
+
+def _is_variable(x: Any) -> bool:
+    return isinstance(x, nnx.Variable)
+
+
+def _as_variables(opt_state: Any, dense: Any) -> Any:
+    """An optax state as variables. What mirrors a weight gets its sharding and other metadata."""
+    weights = dict(jax.tree.leaves_with_path(dense, is_leaf=_is_variable))
+
+    def wrap(path: Any, x: Any) -> nnx.OptState:
+        weight = next((weights[path[i:]] for i in range(len(path)) if path[i:] in weights), None)
+        mirrors = _is_variable(weight) and getattr(weight, "shape", None) == jnp.shape(x)
+        metadata = dict(weight.get_metadata()) if weight is not None and mirrors else {}
+        if "optimizer_sharding" in metadata:
+            metadata["out_sharding"] = metadata.pop("optimizer_sharding")
+        return nnx.OptState(x, **metadata)
+
+    return jax.tree.map_with_path(wrap, opt_state)
 
 
 class Optimizer(nnx.Pytree):
@@ -59,7 +70,7 @@ class Optimizer(nnx.Pytree):
         tables, dense = _split(model, wrt)
         self.tx, self.wrt = tx, wrt
         self.step = nnx.OptState(jnp.zeros((), jnp.uint32))
-        self.opt_state = nnx.data(jax.tree.map(nnx.OptState, tx.init(dense)))
+        self.opt_state = nnx.data(_as_variables(mixed.init_dense(tx, nnx.as_pure(dense)), dense))
         states = {}
         for path, param in tables.items():
             variable = UnnamedTableState if isinstance(param, UnnamedTableParam) else TableState
@@ -86,14 +97,15 @@ class Optimizer(nnx.Pytree):
             grad = table_grads[path].get_value() if path in table_grads else None
             state = self.tables[path].get_value()
             updated[path] = mixed.update_tables(path, state, param.get_value(), grad, where)
+        dense, dense_grads, opt_state = map(nnx.as_pure, (dense, dense_grads, self.opt_state))
         dense, opt_state = mixed.update_dense(
-            self.tx, dense, dense_grads, nnx.as_pure(self.opt_state), where, **nnx.as_pure(kwargs)
+            self.tx, dense, dense_grads, opt_state, where, **nnx.as_pure(kwargs)
         )
         for path, (new_tables, new_state) in updated.items():
             tables[path].set_value(new_tables)
             self.tables[path].set_value(new_state)
         nnx.update(model, dense)
-        variables = jax.tree.leaves(self.opt_state, is_leaf=lambda x: isinstance(x, nnx.Variable))
+        variables = jax.tree.leaves(self.opt_state, is_leaf=_is_variable)
         for variable, value in zip(variables, jax.tree.leaves(opt_state), strict=True):
             variable.set_value(value)
         self.step[...] += as_flag(where).astype(jnp.uint32)

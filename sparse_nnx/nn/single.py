@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from sparse_nnx.core import meshes
 from sparse_nnx.core.attend import attend_all
 from sparse_nnx.core.tables import EmbeddingTables
 from sparse_nnx.specs.feature import FeatureSpec
@@ -43,7 +44,8 @@ def attend(tables: EmbeddingTables, query: jax.Array, ids: Any) -> jax.Array:
         return attend_all(stack, table, lines, query)
     rows = look_up(tables, ids, "none").astype(query.dtype)
     if rows.ndim == 2:
-        return query @ rows.T
+        spec = (*meshes.spec_of(query)[:-1], None)
+        return meshes.automatic(lambda query, rows: query @ rows.T, spec, query, rows)
     if rows.shape[:-2] != query.shape[:-1] or rows.ndim < 2:
         raise ValueError(
             f"attend takes ids [K] for all queries or {[*query.shape[:-1], 'K']} for each, got "

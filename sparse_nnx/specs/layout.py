@@ -92,6 +92,10 @@ class Stack:
         """How every array of the stack is split over the mesh."""
         return PartitionSpec(self.axes) if self.axes else PartitionSpec()
 
+    def batched_spec(self, batch_axes: int) -> PartitionSpec:
+        """The same for arrays to which `vmap` added leading axes."""
+        return PartitionSpec(*[None] * batch_axes, *self.spec) if self.axes else self.spec
+
     @property
     def sharding(self) -> NamedSharding | None:
         return None if self.mesh is None else NamedSharding(self.mesh, self.spec)
