@@ -6,6 +6,7 @@ jax-tpu-embedding is left out unless it is installed. Each compilation has a pro
 since libtpu reads its flags once and that peer aborts on limits that it dislikes.
 """
 
+import dataclasses
 import functools
 import importlib.util
 import json
@@ -136,8 +137,9 @@ STEPS = {
 }
 
 
-def compile_step(name, chip, workload):
+def compile_step(name, chip, workload, parts):
     mesh, workload = tpu_target.mesh_of(chip, 1), WORKLOADS[workload]
+    workload = dataclasses.replace(workload, batch=workload.batch // parts)
     step, args = STEPS[name](workload, mesh)
     args, options = tpu_target.placed(args, mesh), {}
     if name == "jax-tpu-embedding":  # It keeps tables in a layout of its own.
@@ -186,7 +188,17 @@ def in_process(*job):
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         print(job, done.stderr[-1500:], file=sys.stderr)
-    return "does not compile" if done.returncode else json.loads(done.stdout.splitlines()[-1])
+    return None if done.returncode else json.loads(done.stdout.splitlines()[-1])
+
+
+def cell(name, chip, workload):
+    """A step's figures, for the largest share of the batch that compiles."""
+    if chip == "v5e" and name in ("ours, sparsecore", "jax-tpu-embedding"):
+        return "-"  # It has no SparseCore.
+    for parts in (1, 2, 4, 8, 16):
+        if figures := in_process("compile_step", name, chip, workload, parts):
+            return figures if parts == 1 else f"{figures} (1/{parts} batch)"
+    return "does not compile"
 
 
 def main(_):
@@ -194,11 +206,6 @@ def main(_):
         function, *args = json.loads(flags.FLAGS.job)
         return print(json.dumps(globals()[function](*args)))
     names = list(STEPS)[: None if importlib.util.find_spec("jax_tpu_embedding") else -1]
-
-    def cell(name, chip, workload):
-        no_sparsecore = chip == "v5e" and name in ("ours, sparsecore", "jax-tpu-embedding")
-        return "-" if no_sparsecore else in_process("compile_step", name, chip, workload)
-
     rows = [
         [chip, workload, *(cell(name, chip, workload) for name in names)]
         for chip in flags.FLAGS.chips
