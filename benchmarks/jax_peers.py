@@ -62,7 +62,6 @@ class JaxContestant:
 
 class Ours(JaxContestant):
     backend = "auto"
-    train = staticmethod(pure_step)
 
     def __init__(self, workload, optimizer, platform):
         # Beyond a million rows, the default initializer is part of what is measured.
@@ -70,7 +69,7 @@ class Ours(JaxContestant):
         features = features_of(workload, self.spec(optimizer), initializer=initializer)
         self.tables = snx.EmbeddingTables.init(jax.random.key(0), features, backend=self.backend)
         self.state = snx.OptimizerState.init(self.tables)
-        self._step = jax.jit(self.train, donate_argnums=(0, 1))
+        self._step = jax.jit(pure_step, donate_argnums=(0, 1))
         self._lookup = jax.jit(lambda t, ids: t(ids))
         batch = self.prepare(*workload.batches(1)[0])
         jax.block_until_ready((self.tables, self.state))
@@ -111,15 +110,6 @@ class OursWithOwnRule(Ours):
         return snx.CustomOptimizerSpec(RATE, adagrad, None, (snx.SlotSpec(),))
 
 
-class OursWithLoss(Ours):
-    """The work of `OursInNnx`, through the pure functions."""
-
-    @staticmethod
-    def train(tables, state, ids, grads):
-        tables, state, out = pure_step(tables, state, ids, grads)
-        return tables, state, loss_of(out, grads)
-
-
 class InNnx(JaxContestant):
     """A model with an ordinary training step, which returns its loss."""
 
@@ -129,7 +119,7 @@ class InNnx(JaxContestant):
             optimizer.update(model, model_grads)
             return loss
 
-        self.model, self.optimizer = model, optimizer
+        self.model, self.optimizer, self.train = model, optimizer, step
         self._step = nnx.jit(step, donate_argnums=(0, 1))
         self._lookup = jax.jit(lambda m, ids: m(ids))
 
@@ -141,10 +131,32 @@ class InNnx(JaxContestant):
 
 
 class OursInNnx(InNnx):
+    """One step three ways, all on one set of tables, since placement in memory affects speed."""
+
     def __init__(self, workload, optimizer, platform):
         features = features_of(workload, SPECS[optimizer], initializer=initializer_of(workload))
         model = snx.EmbedCollection(features, rngs=nnx.Rngs(0))
         super().__init__(model, snx.Optimizer(model, optax.sgd(RATE)), snx.value_and_grad)
+
+        def pure(tables, state, ids, grads):
+            tables, state, out = pure_step(tables, state, ids, grads)
+            return tables, state, loss_of(out, grads)
+
+        def returning(model, optimizer, ids, grads):
+            return model, optimizer, self.train(model, optimizer, ids, grads)
+
+        self._pure, self._returning = (jax.jit(f, donate_argnums=(0, 1)) for f in (pure, returning))
+
+    def step_pure(self, ids, grads):
+        variables = self.model.embedding, self.optimizer.tables["embedding"]
+        *values, loss = self._pure(*(x.get_value() for x in variables), ids, grads)
+        for variable, value in zip(variables, values, strict=True):
+            variable.set_value(value)
+        jax.block_until_ready(loss)
+
+    def step_under_jax_jit(self, ids, grads):
+        self.model, self.optimizer, loss = self._returning(self.model, self.optimizer, ids, grads)
+        jax.block_until_ready(loss)
 
 
 class DenseTables(nnx.Module):

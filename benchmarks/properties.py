@@ -44,6 +44,9 @@ def measure(platform, rounds, seconds):
         built_in, own, _ = compare(changed(), ("custom", BASE))
         yield "time for a user's Adagrad / the built-in one", own / built_in, 1.1
         for name in ("64x4096x1-uniform", "64x4096x20-zipf", "dlrm-26-tables"):
-            pure, in_nnx, facts = compare(("with_loss", WORKLOADS[name]), ("nnx", WORKLOADS[name]))
-            yield f"ms that NNX adds, {name}", in_nnx - pure, 1
-        yield "seconds to trace and compile the 26-table step", facts[0]["compile_seconds"], 10
+            one.set_up("nnx", dataclasses.asdict(WORKLOADS[name]), "adagrad", platform)
+            for jit, method in {"nnx.jit": "step", "jax.jit": "step_under_jax_jit"}.items():
+                added = one.excess("step_pure", method, 10 * rounds * seconds)
+                yield f"ms that NNX adds under {jit}, {name}", added, 1
+        facts = one.set_up("ours", dataclasses.asdict(WORKLOADS[name]), "adagrad", platform)
+        yield "seconds to trace and compile the 26-table step", facts["compile_seconds"], 10

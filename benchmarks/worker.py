@@ -23,7 +23,6 @@ CONTESTANTS = {
     "ours": ("jax_peers", "Ours"),
     "xla": ("jax_peers", "OursOnXla"),
     "custom": ("jax_peers", "OursWithOwnRule"),
-    "with_loss": ("jax_peers", "OursWithLoss"),
     "nnx": ("jax_peers", "OursInNnx"),
     "optax": ("jax_peers", "DenseOptax"),
     "fbgemm": ("torch_peers", "Fbgemm"),
@@ -61,6 +60,18 @@ class Server:
             getattr(self.contestant, what)(*batch)
             times.append(1e3 * (time.perf_counter() - start))
         return times[1:]
+
+    def excess(self, first, second, seconds):
+        """The median milliseconds by which a call of `second` exceeds the `first` beside it."""
+        differences, end = [], time.perf_counter() + seconds
+        while len(differences) < 100 or time.perf_counter() < end:
+            times = []
+            for what in (first, second):
+                batch, start = next(self.batches), time.perf_counter()
+                getattr(self.contestant, what)(*batch)
+                times.append(time.perf_counter() - start)
+            differences.append(1e3 * (times[1] - times[0]))
+        return float(np.median(differences))
 
     def peak_bytes(self):
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
