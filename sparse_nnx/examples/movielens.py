@@ -229,5 +229,5 @@ if __name__ == "__main__":
     flags.DEFINE_integer("epochs", 30, "Passes over the ratings, resumed ones included.", 0)
     flags.DEFINE_integer("seed", 0, "Decides the split, the initial values and the order.", 0)
     flags.DEFINE_string("film", None, "Show the neighbours of the title that contains this text.")
-    flags.FLAGS.verbosity = logging.WARNING  # Orbax logs dozens of lines a save.
+    logging.set_verbosity(logging.WARNING)  # Orbax logs dozens of lines a save.
     app.run(main)
