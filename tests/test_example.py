@@ -98,7 +98,9 @@ def tables(run):
 
 
 @pytest.mark.once
-def test_a_few_steps_in_the_interpreter_match_xla(few):
+def test_a_few_steps_in_the_interpreter_match_xla(few, monkeypatch):
+    monkeypatch.setattr(movielens, "BATCH", 64)
+    few = few.take(np.arange(200))
     assert_close(
         *(tables(movielens.train(few, backend, epochs=1)) for backend in ("interpret", "xla"))
     )

@@ -62,10 +62,10 @@ def run(name, shards, processor=None, capacity=None, **options):
 @pytest.mark.parametrize(
     "shape, explicit, name, backend, capacity, processor",
     [
-        ((2,), False, "adam", "interpret", None, None),
+        pytest.param((2,), False, "adam", "interpret", None, None, marks=pytest.mark.once),
         ((3,), True, "rowwise", "cpu", 1, None),
         ((4,), False, "dormancy", "xla", 1, PROCESSOR),
-        ((8,), False, "laprop", "cpu", None, None),
+        pytest.param((8,), False, "laprop", "cpu", None, None, marks=pytest.mark.once),
         ((2, 4), False, "ftrl", "cpu", 1, PROCESSOR),
         ((2, 4), True, "nesterov", "xla", None, None),
     ],
@@ -148,10 +148,10 @@ def unsharded():
 @pytest.mark.parametrize(
     "explicit, sharded, grad",
     [
-        (False, True, snx.grad),
+        pytest.param(False, True, snx.grad, marks=pytest.mark.once),
         (True, True, snx.grad),
-        (True, True, nnx.grad),
-        (False, False, snx.grad),
+        pytest.param(True, True, nnx.grad, marks=pytest.mark.once),
+        pytest.param(False, False, snx.grad, marks=pytest.mark.once),
         (True, False, snx.grad),
     ],
 )

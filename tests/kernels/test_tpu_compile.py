@@ -18,6 +18,11 @@ CHIPS = list(tpu_target.CHIPS)
 QUANTIZED = snx.QuantizationConfig(min_value=-1, max_value=1, num_buckets=256)
 
 
+def on(chip, *values):
+    """A case for `chip`. Under the oldest JAX, CI compiles for one chip."""
+    return pytest.param(*values, marks=[pytest.mark.once] * (chip != "v6e"))
+
+
 def pytest_generate_tests(metafunc):
     """By default each rule gets one chip a backend, so that all chips and widths are covered."""
     if "rule" not in metafunc.fixturenames:
@@ -26,7 +31,8 @@ def pytest_generate_tests(metafunc):
     for backend, chips in [("tpu", CHIPS), ("sparsecore", CHIPS[1:])]:
         for (i, rule), (j, chip) in itertools.product(enumerate(OPTIMIZERS), enumerate(chips)):
             if metafunc.config.getoption("--all-chips") or i % len(chips) == j:
-                cases.append((backend, chip, rule, WIDTHS[(i + 3 * (j - i % len(chips))) % 8]))
+                width = WIDTHS[(i + 3 * (j - i % len(chips))) % 8]
+                cases.append(on(chip, backend, chip, rule, width))
     metafunc.parametrize("backend, chip, rule, width", cases)
 
 
@@ -52,7 +58,7 @@ def compile_step(mesh, table, ids, bags, sharded=False, **options):
     return memory.temp_size_in_bytes
 
 
-@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("chip", [on(chip, chip) for chip in CHIPS])
 @pytest.mark.parametrize("width", [16, 64, 128])
 def test_auto_gives_pallas_with_temporaries_that_ignore_the_vocabulary(chip, width):
     mesh, ids = tpu_target.mesh_of(chip, 1), np.zeros((64, 4), np.int32)
