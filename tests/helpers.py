@@ -15,10 +15,10 @@ ROOT = pathlib.Path(__file__).parent.parent
 BACKENDS = {"cpu": ["xla", "cpu", "interpret"], "tpu": ["xla", "tpu"]}.get(
     jax.default_backend(), ["xla"]
 )
-# The interpreter is slow to compile, and tests/kernels runs it under every version of JAX.
+# Under the oldest JAX, CI leaves the backends that are slow to compile to tests/kernels.
 every_backend = pytest.mark.parametrize(
     "backend",
-    [pytest.param(name, marks=[pytest.mark.once] * (name == "interpret")) for name in BACKENDS],
+    [pytest.param(name, marks=[pytest.mark.once] * (name != "cpu")) for name in BACKENDS],
 )
 
 _ADAM = {"learning_rate": 0.1, "beta_2": 0.99, "epsilon": 1e-2}

@@ -66,7 +66,7 @@ def run(name, shards, processor=None, capacity=None, **options):
         ((3,), True, "rowwise", "cpu", 1, None),
         ((4,), False, "dormancy", "xla", 1, PROCESSOR),
         pytest.param((8,), False, "laprop", "cpu", None, None, marks=pytest.mark.once),
-        ((2, 4), False, "ftrl", "cpu", 1, PROCESSOR),
+        pytest.param((2, 4), False, "ftrl", "cpu", 1, PROCESSOR, marks=pytest.mark.once),
         ((2, 4), True, "nesterov", "xla", None, None),
     ],
 )
@@ -174,7 +174,7 @@ def specs_of(tree):
     )
 
 
-@pytest.mark.parametrize("sharded", [True, False])
+@pytest.mark.parametrize("sharded", [True, pytest.param(False, marks=pytest.mark.once)])
 def test_a_model_inside_shard_map(unsharded, sharded):
     mesh, axes = mesh_of(2, 2), ("data", "x")
 

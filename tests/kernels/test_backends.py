@@ -46,9 +46,9 @@ KERNELS = _backends()
 WIDTHS = [1, 2, 3, 8, 17, 48, 64, 100, 128, 129]
 
 
-# SparseCore needs a newer JAX than the oldest.
+# Under the oldest JAX, SparseCore is missing, and test_races.py interprets the TensorCore kernels.
 @pytest.fixture(
-    params=[pytest.param(x, marks=[pytest.mark.once] * ("sparsecore" in x)) for x in KERNELS]
+    params=[pytest.param(x, marks=[pytest.mark.once] * (x not in ("xla", "cpu"))) for x in KERNELS]
 )
 def backend(request):
     return KERNELS[request.param]
