@@ -46,7 +46,7 @@ KERNELS = _backends()
 WIDTHS = [1, 2, 3, 8, 17, 48, 64, 100, 128, 129]
 
 
-# Under the oldest JAX, SparseCore is missing, and test_races.py interprets the TensorCore kernels.
+# The interpreters are slow, so under the oldest JAX, CI leaves them to test_races.py.
 @pytest.fixture(
     params=[pytest.param(x, marks=[pytest.mark.once] * (x not in ("xla", "cpu"))) for x in KERNELS]
 )
