@@ -43,7 +43,7 @@ class Item:
     def is_sparse(self) -> bool:
         """Whether it is saved by table. Tables with batch axes are saved as they are stored."""
         if isinstance(self.value, EmbeddingTables):
-            return self.value._lines[0].ndim == 2
+            return not self.value._batch_axes
         return isinstance(self.value, OptimizerState) and self.value.step.ndim == 0
 
     @property

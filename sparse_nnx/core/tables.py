@@ -131,10 +131,14 @@ class EmbeddingTables:
         lines[index] = logical.write_array(stack, table, lines[index], rows)
         return type(self)(self._layout, tuple(lines))
 
+    @property
+    def _batch_axes(self) -> int:
+        """How many leading axes `vmap` added. Leaves that are no arrays count as having none."""
+        return getattr(self._lines[0], "ndim", 2) - 2
+
     def partition_specs(self) -> "EmbeddingTables":
         """This pytree with a `PartitionSpec` for each leaf, for `shard_map`."""
-        batch_axes = getattr(self._lines[0], "ndim", 2) - 2
-        specs = (stack.batched_spec(batch_axes) for stack in self._layout.stacks)
+        specs = (stack.batched_spec(self._batch_axes) for stack in self._layout.stacks)
         return type(self)(self._layout, tuple(specs))
 
     def summary(self) -> str:

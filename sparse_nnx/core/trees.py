@@ -51,7 +51,7 @@ def _squares(x: Any) -> jax.Array:
                 "it with jax.lax.psum first, or take the norm outside shard_map."
             )
         return jnp.sum(jnp.square(jnp.abs(x).astype(jnp.float32)))
-    if x._mark.ndim if isinstance(x, SparseGrad) else x._lines[0].ndim > 2:
+    if x._mark.ndim if isinstance(x, SparseGrad) else x._batch_axes:
         return jax.vmap(_squares)(x).sum()
     grad = as_sparse(x)
     terms = [(stack, *grad._terms(stack)) for stack in grad._layout.stacks if stack.optimizer]

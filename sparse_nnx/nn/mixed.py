@@ -22,7 +22,7 @@ _WRAPPERS = {
 
 def init_state(tables: EmbeddingTables, processor: GradientProcessor | None) -> OptimizerState:
     """`OptimizerState.init`, also for tables that `vmap` made, as in a stack of layers."""
-    if tables._lines[0].ndim > 2:
+    if tables._batch_axes:
         return jax.vmap(lambda tables: init_state(tables, processor))(tables)
     return OptimizerState.init(tables, processor)
 
@@ -31,7 +31,7 @@ def update_tables(
     path: str, state: OptimizerState, tables: EmbeddingTables, grad: Any, where: Any
 ) -> tuple[EmbeddingTables, OptimizerState]:
     """`state.update`, likewise."""
-    if tables._lines[0].ndim > 2:
+    if tables._batch_axes:
         return jax.vmap(functools.partial(update_tables, path, where=where))(state, tables, grad)
     if grad is None and not any(stack.optimizer for stack in tables._layout.stacks):
         grad = SparseGrad.from_rows(tables, {})

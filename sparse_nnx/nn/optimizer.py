@@ -14,8 +14,12 @@ from sparse_nnx.nn.variables import TableState, UnnamedTableParam, UnnamedTableS
 from sparse_nnx.optim.processor import GradientProcessor
 
 
+def _is_variable(x: Any) -> bool:
+    return isinstance(x, nnx.Variable)
+
+
 def _holds_tables(_: Any, x: Any) -> bool:
-    return isinstance(x, nnx.Variable) and is_tables(x.get_value())
+    return _is_variable(x) and is_tables(x.get_value())
 
 
 def _split(node: Any, wrt: Any) -> tuple[dict[str, Any], Any]:
@@ -23,10 +27,6 @@ def _split(node: Any, wrt: Any) -> tuple[dict[str, Any], Any]:
     tables, dense = nnx.split_state(nnx.state(node, wrt), _holds_tables, ...)
     by_path = {"/".join(map(str, path)): x for path, x in nnx.to_flat_state(tables)}
     return by_path, dense
-
-
-def _is_variable(x: Any) -> bool:
-    return isinstance(x, nnx.Variable)
 
 
 def _as_variables(opt_state: Any, dense: Any) -> Any:
