@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import pathlib
+import sys
 
 from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
@@ -23,10 +24,14 @@ class BuildPlainLibrary(build_ext):
 
 
 class AnyPythonWheel(bdist_wheel):
-    """For the same reason, one wheel serves every Python on its platform."""
+    """For the same reason, one wheel serves every Python on its platform.
+
+    From Python 3.15 the build takes newer FFI headers (see pyproject.toml). Older Pythons may have
+    a jaxlib that can't load the result, so that wheel is for 3.15 and later.
+    """
 
     def get_tag(self):
-        return "py3", "none", super().get_tag()[2]
+        return "py315" if sys.version_info >= (3, 15) else "py3", "none", super().get_tag()[2]
 
 
 setup(
