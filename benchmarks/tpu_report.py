@@ -202,6 +202,7 @@ def cell(name, chip, workload):
 
 
 def main(_):
+    tpu_target.require_compiler()
     if flags.FLAGS.job:
         function, *args = json.loads(flags.FLAGS.job)
         return print(json.dumps(globals()[function](*args)))

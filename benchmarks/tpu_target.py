@@ -1,5 +1,6 @@
 """Compiles for a TPU that is not there. libtpu holds the real compiler, and needs no hardware."""
 
+import importlib.util
 import math
 import os
 import re
@@ -21,8 +22,18 @@ def prepare() -> None:
     os.environ.update(ENVIRONMENT)
 
 
+def require_compiler() -> None:
+    """Raises unless libtpu is installed."""
+    if importlib.util.find_spec("libtpu") is None:
+        raise ModuleNotFoundError(
+            "Compiling for a TPU needs libtpu, which is not installed. On Linux x86-64, run "
+            'pip install -e ".[tpu]".'
+        )
+
+
 def mesh_of(topology: str, devices: int | None = None):
     """A 1-D mesh, with axis "x", of a topology's first devices."""
+    require_compiler()
     import jax
     import numpy as np
     from jax.experimental import topologies

@@ -10,10 +10,29 @@ from benchmarks import tpu_target
 
 def pytest_addoption(parser):
     parser.addoption("--accelerator", action="store_true", help="use the attached GPU or TPU")
-    parser.addoption("--all-chips", action="store_true", help="compile every rule for every TPU")
+    parser.addoption("--tpu-compiler", action="store_true", help="also compile with libtpu")
+    parser.addoption("--all-chips", action="store_true", help="take every rule to every TPU")
+
+
+def pytest_report_header(config):
+    if not config.getoption("--tpu-compiler"):
+        return "TPU kernels are lowered and interpreted. To compile them too, pass --tpu-compiler."
+
+
+def pytest_collection_modifyitems(config, items):
+    """Tests that need libtpu are reported as deselected, unless they were asked for."""
+    if not config.getoption("--tpu-compiler"):
+        left_out = [item for item in items if item.get_closest_marker("tpu_compiler")]
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = [item for item in items if not item.get_closest_marker("tpu_compiler")]
 
 
 def pytest_configure(config):
+    if config.getoption("--tpu-compiler"):
+        try:
+            tpu_target.require_compiler()
+        except ModuleNotFoundError as error:
+            raise pytest.UsageError(f"--tpu-compiler was given. {error}") from error
     if not config.getoption("--accelerator"):
         tpu_target.prepare()
         # The tests' programs are tiny, so their time goes to compiling them.

@@ -44,6 +44,15 @@ def problem(bags, weighted=True, rows=ROWS, seed=0):
     return [*groups, ragged], list(zip(ids, weights, strict=True))
 
 
+def busy(xp, g, w, a):
+    """Uses most of what a program can hold."""
+    peak, low = xp.max(xp.abs(g), axis=-1, keepdims=True), xp.min(w, axis=-1, keepdims=True)
+    x = xp.tanh(g) + xp.exp(-a) * xp.log(a) + xp.log1p(a) - g**2 + a**-2 + a**1.5
+    x = x + xp.floor(a) - xp.ceil(w) + xp.clip(g, -0.5, 0.5) + xp.sign(w) * (g > 0) + low
+    keep = ((g <= w) | (a >= 2)) & ~(w < -1) & xp.isfinite(g) & (g != 0)
+    return xp.where(keep, x, w) / (1 + peak), xp.minimum(a, peak)
+
+
 def summed(shape, padded, values):
     terms = [
         reference.gradient(shape, ids, d, w) for (ids, w), d in zip(padded, values, strict=True)

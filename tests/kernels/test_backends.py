@@ -72,20 +72,11 @@ def test_update(backend, optimizer, width):
     suite.check_update(backend, width, optimizer, bags=40, weighted=width != 64)
 
 
-def busy(xp, g, w, a):
-    """Uses most of what a program can hold."""
-    peak, low = xp.max(xp.abs(g), axis=-1, keepdims=True), xp.min(w, axis=-1, keepdims=True)
-    x = xp.tanh(g) + xp.exp(-a) * xp.log(a) + xp.log1p(a) - g**2 + a**-2 + a**1.5
-    x = x + xp.floor(a) - xp.ceil(w) + xp.clip(g, -0.5, 0.5) + xp.sign(w) * (g > 0) + low
-    keep = ((g <= w) | (a >= 2)) & ~(w < -1) & xp.isfinite(g) & (g != 0)
-    return xp.where(keep, x, w) / (1 + peak), xp.minimum(a, peak)
-
-
 def _unfusable(xp, g, w, a):
     return w - xp.cumsum(g, axis=-1) * xp.arange(g.shape[-1])[None], a + g[:, ::-1]
 
 
-@pytest.mark.parametrize("function, fused", [(busy, True), (_unfusable, False)])
+@pytest.mark.parametrize("function, fused", [(suite.busy, True), (_unfusable, False)])
 def test_user_rules(backend, function, fused):
     slots = collections.namedtuple("Slots", "a")(snx.SlotSpec())
     spec = snx.CustomOptimizerSpec(0.1, lambda g, w, a, _: function(jnp, g, w, a), None, slots)

@@ -115,7 +115,7 @@ from tests.kernels import suite, test_backends, test_cpu
 backend = test_backends.KERNELS["cpu"]
 test_cpu.large_step()
 suite.check_update(backend, 2, "dormancy")
-test_backends.test_user_rules(backend, test_backends.busy, True)
+test_backends.test_user_rules(backend, suite.busy, True)
 """
     python(code, SPARSE_NNX_CPU_LANES=lanes)
 
