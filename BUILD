@@ -104,7 +104,7 @@ py_library(
         "colabs/*.ipynb",
         "docs/*",
         "tests/checkpoints/**",
-        "tests/vectors/*.json",
+        "tests/**/*.json",
     ]) + [
         "README.md",
         "pyproject.toml",
@@ -114,7 +114,6 @@ py_library(
         "@pypi//equinox",
         "@pypi//hypothesis",
         "@pypi//ipykernel",
-        "@pypi//libtpu",
         "@pypi//matplotlib",
         "@pypi//nbclient",
         "@pypi//nbformat",
