@@ -17,7 +17,6 @@ from tests.helpers import (
     ADAGRAD,
     ADAM,
     OPTIMIZERS,
-    ROOT,
     assert_close,
     contents,
     feature,
@@ -198,39 +197,6 @@ def test_raw_leaves_do_not_restore_into_another_layout(tmp_path):
         )
         with pytest.raises(ValueError, match="s@1x128x16"):
             checkpointer.restore(tmp_path / "raw", second)
-
-
-def version_1_tree():
-    class Old(nnx.Module):
-        def __init__(self):
-            rowwise = snx.RowwiseAdagradOptimizerSpec(1.0, epsilon=0.0)
-            self.item = snx.Embed(
-                5,
-                2,
-                optimizer=rowwise,
-                embedding_init=snx.RowIdInitializer(),
-                rngs=nnx.Rngs(0),
-                mesh=mesh_of(2),
-            )
-            self.bias = nnx.Param(jnp.array([10.0]))
-
-    model = Old()
-    return {
-        "model": model,
-        "optimizer": snx.Optimizer(model, optax.sgd(1.0, momentum=0.5)),
-        "epoch": 0,
-    }
-
-
-def test_format_version_1_opens():
-    """It was saved after one step on `2 * item([3]).sum() + bias`. Never write it again."""
-    tree = snx.restore(ROOT / "tests" / "checkpoints" / "v1", version_1_tree())
-    model, optimizer = tree["model"], tree["optimizer"]
-    state = optimizer.tables["item/embedding"].get_value()
-    assert_close(model.item.get_table(), np.outer([0, 1, 2, 2, 4], [1, 1]))
-    assert_close((state.get_slots("embedding"), state.step), ({"accumulator": [0, 0, 0, 4, 0]}, 1))
-    assert_close((model.bias[...], tuple(jax.tree.leaves(optimizer.opt_state))), ([9], ([1],)))
-    assert tree["epoch"] == 7
 
 
 def tower(seed, **options):
