@@ -4,14 +4,11 @@ from sparse_nnx import linen
 from sparse_nnx.autodiff.grad import grad, value_and_grad
 from sparse_nnx.autodiff.in_place import assert_in_place
 from sparse_nnx.checkpoint import restore, save
-from sparse_nnx.core.grad import SparseGrad
-from sparse_nnx.core.hashing import hash_ids
-from sparse_nnx.core.inputs import Bags, RaggedBags
-from sparse_nnx.core.state import OptimizerState
-from sparse_nnx.core.tables import EmbeddingTables
-from sparse_nnx.core.trees import clip_by_global_norm, global_norm, sum_grads
+from sparse_nnx.inputs.bags import Bags, RaggedBags
+from sparse_nnx.inputs.hashing import hash_ids
 from sparse_nnx.nn.embed import Embed, EmbedCollection
 from sparse_nnx.nn.optimizer import Optimizer
+from sparse_nnx.ops.processor import GradientClipConfig, GradientProcessor
 from sparse_nnx.optim.adagrad import (
     AdagradMomentumOptimizerSpec,
     AdagradOptimizerSpec,
@@ -23,7 +20,6 @@ from sparse_nnx.optim.base import OptimizerSpec, SlotSpec
 from sparse_nnx.optim.custom import CustomOptimizerSpec
 from sparse_nnx.optim.ftrl import FTRLOptimizerSpec
 from sparse_nnx.optim.laprop import LaPropOptimizerSpec
-from sparse_nnx.optim.processor import GradientClipConfig, GradientProcessor
 from sparse_nnx.optim.sgd import SGDOptimizerSpec
 from sparse_nnx.specs.feature import FeatureIdTransformation, FeatureSpec
 from sparse_nnx.specs.initializers import RowIdInitializer
@@ -38,6 +34,10 @@ from sparse_nnx.specs.table import (
     TableSettingInStack,
     TableSpec,
 )
+from sparse_nnx.tables.grad import SparseGrad
+from sparse_nnx.tables.state import OptimizerState
+from sparse_nnx.tables.tables import EmbeddingTables
+from sparse_nnx.tables.trees import clip_by_global_norm, global_norm, sum_grads
 
 __all__ = [
     "AdagradMomentumOptimizerSpec",

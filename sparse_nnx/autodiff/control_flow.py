@@ -11,10 +11,10 @@ from jax.interpreters import ad
 
 from sparse_nnx import _compat
 from sparse_nnx.autodiff.values import Carried, Sum, build
-from sparse_nnx.core.batch import Part, add_blocks
-from sparse_nnx.core.inputs import PADDING
-from sparse_nnx.core.lookup import split_alike
-from sparse_nnx.core.meshes import varying
+from sparse_nnx.inputs.bags import PADDING
+from sparse_nnx.inputs.batch import Part, add_blocks
+from sparse_nnx.ops.lookup import split_alike
+from sparse_nnx.storage.meshes import varying
 
 Evaluate = Callable[[Any, Sequence[Any]], list[Any]]
 

@@ -11,11 +11,11 @@ from flax import nnx
 
 from sparse_nnx.autodiff.interpreter import Interpreter
 from sparse_nnx.autodiff.values import as_sum, build
-from sparse_nnx.core import opaque
-from sparse_nnx.core.batch import Block, Part
-from sparse_nnx.core.grad import SparseGrad, dense_blocks
-from sparse_nnx.core.tables import EmbeddingTables
-from sparse_nnx.core.trees import is_tables
+from sparse_nnx.inputs.batch import Block, Part
+from sparse_nnx.ops import ordering
+from sparse_nnx.tables.grad import SparseGrad, dense_blocks
+from sparse_nnx.tables.tables import EmbeddingTables
+from sparse_nnx.tables.trees import is_tables
 
 Argnums = int | nnx.DiffState | Sequence[int | nnx.DiffState]
 _TAG = "sparse_nnx_grad"
@@ -155,7 +155,7 @@ def value_and_grad(
         with nnx.merge_context(_TAG, False) as merger:
             _, returned = merger.merge(new_graphdef, new_state)
         value = join_value(returned, plain)
-        mark = opaque.mark([value[0] if has_aux else value, *interpreter.reads])
+        mark = ordering.mark([value[0] if has_aux else value, *interpreter.reads])
 
         def finish(x: Any) -> Any:
             return _sparse_grad(x, mark) if isinstance(x, EmbeddingTables) else build(x)

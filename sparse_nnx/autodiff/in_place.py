@@ -7,12 +7,12 @@ from typing import Any
 import jax
 
 from sparse_nnx.autodiff.interpreter import equations
-from sparse_nnx.core.lookup import lookup, scatter
-from sparse_nnx.core.rows import write_rows
-from sparse_nnx.core.state import OptimizerState
-from sparse_nnx.core.tables import EmbeddingTables
-from sparse_nnx.core.update import update
-from sparse_nnx.specs.layout import Stack
+from sparse_nnx.ops.lookup import lookup, scatter
+from sparse_nnx.ops.rows import write_rows
+from sparse_nnx.ops.update import update
+from sparse_nnx.storage.stack import Stack
+from sparse_nnx.tables.state import OptimizerState
+from sparse_nnx.tables.tables import EmbeddingTables
 
 
 def _name(stack: Stack) -> str:

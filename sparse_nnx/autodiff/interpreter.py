@@ -13,7 +13,7 @@ from sparse_nnx import _compat
 from sparse_nnx.autodiff import control_flow
 from sparse_nnx.autodiff.rules import RULES, bind
 from sparse_nnx.autodiff.values import Broadcast, Sum
-from sparse_nnx.core.lookup import lookup
+from sparse_nnx.ops.lookup import lookup
 
 
 def equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:

@@ -9,9 +9,9 @@ import numpy as np
 from jax.extend import core, source_info_util
 
 from sparse_nnx.autodiff.values import Broadcast, Sum, as_sum, build
-from sparse_nnx.core.batch import Block
-from sparse_nnx.core.lookup import lookup, scatter
-from sparse_nnx.core.rows import write_rows
+from sparse_nnx.inputs.batch import Block
+from sparse_nnx.ops.lookup import lookup, scatter
+from sparse_nnx.ops.rows import write_rows
 
 Results = list[Any] | None
 

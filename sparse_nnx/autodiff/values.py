@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from sparse_nnx.core.batch import Block, Part, add_blocks, align
-from sparse_nnx.core.grad import densify
-from sparse_nnx.specs.layout import Stack
+from sparse_nnx.inputs.batch import Block, Part, add_blocks, align
+from sparse_nnx.storage.stack import Stack
+from sparse_nnx.tables.grad import densify
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

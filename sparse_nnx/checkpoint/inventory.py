@@ -6,11 +6,11 @@ from typing import Any
 import jax
 from flax import nnx
 
-from sparse_nnx.core.grad import SparseGrad
-from sparse_nnx.core.state import OptimizerState
-from sparse_nnx.core.tables import EmbeddingTables
 from sparse_nnx.nn.variables import UnnamedTableParam, UnnamedTableState
-from sparse_nnx.specs.layout import Stack, Table
+from sparse_nnx.storage.stack import Stack, Table
+from sparse_nnx.tables.grad import SparseGrad
+from sparse_nnx.tables.state import OptimizerState
+from sparse_nnx.tables.tables import EmbeddingTables
 
 WEIGHTS = "weights"
 _SPARSE = EmbeddingTables | OptimizerState | SparseGrad

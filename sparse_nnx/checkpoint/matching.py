@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from sparse_nnx.checkpoint.inventory import Item, Path
-from sparse_nnx.specs.layout import Stack, Table
+from sparse_nnx.storage.stack import Stack, Table
 
 Record = dict[str, Any]
 

@@ -13,11 +13,12 @@ from sparse_nnx.checkpoint import matching, storage
 from sparse_nnx.checkpoint.inventory import WEIGHTS, Inventory, Item
 from sparse_nnx.checkpoint.matching import Record
 from sparse_nnx.checkpoint.placement import dense_shardings
-from sparse_nnx.core import initialize, logical
-from sparse_nnx.core.state import OptimizerState, counter
-from sparse_nnx.core.tables import EmbeddingTables
+from sparse_nnx.ops import logical
 from sparse_nnx.optim.base import SlotSpec
-from sparse_nnx.specs.layout import Stack, Table
+from sparse_nnx.storage.stack import Stack, Table
+from sparse_nnx.tables import initialize
+from sparse_nnx.tables.state import OptimizerState, counter
+from sparse_nnx.tables.tables import EmbeddingTables
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)

@@ -11,8 +11,8 @@ from etils import epath
 
 from sparse_nnx.checkpoint import storage
 from sparse_nnx.checkpoint.inventory import Inventory, Item, Path
-from sparse_nnx.core import logical
-from sparse_nnx.specs.layout import Stack, Table
+from sparse_nnx.ops import logical
+from sparse_nnx.storage.stack import Stack, Table
 
 _PIECE_BYTES = 256 * 2**20
 

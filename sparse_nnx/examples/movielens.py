@@ -17,7 +17,7 @@ from absl import app, flags, logging
 from flax import nnx
 
 import sparse_nnx as snx
-from sparse_nnx.kernels.select import BACKENDS, resolve
+from sparse_nnx.kernels.registry import BACKENDS, resolve
 
 try:
     import tqdm

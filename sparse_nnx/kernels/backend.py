@@ -12,8 +12,8 @@ from sparse_nnx.kernels.entries import Entries, distinct_rows, join, only_if, pa
 from sparse_nnx.kernels.program import Program, compile_rule
 from sparse_nnx.kernels.rule import Add, Assign, Rule
 from sparse_nnx.optim.base import Arrays
-from sparse_nnx.specs.layout import Packing
 from sparse_nnx.specs.table import QuantizationConfig
+from sparse_nnx.storage.stack import Packing
 
 Groups = Sequence[Entries]
 Values = Sequence[jax.Array]

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from sparse_nnx.specs.layout import Packing
 from sparse_nnx.specs.stacking import round_up
 from sparse_nnx.specs.table import QuantizationConfig
+from sparse_nnx.storage.stack import Packing
 
 
 @jax.tree_util.register_dataclass

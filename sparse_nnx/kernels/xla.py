@@ -10,8 +10,8 @@ import jax.numpy as jnp
 
 from sparse_nnx.kernels.backend import Backend, Groups, Values
 from sparse_nnx.kernels.entries import Entries, in_units, quantize, within_units
-from sparse_nnx.specs.layout import Packing
 from sparse_nnx.specs.table import QuantizationConfig
+from sparse_nnx.storage.stack import Packing
 
 
 def pool(rows: jax.Array, entries: Entries) -> jax.Array:

@@ -10,10 +10,10 @@ import numpy as np
 from flax import nnx
 from flax.nnx.nn import dtypes
 
-from sparse_nnx.core.tables import Combiner, EmbeddingTables
 from sparse_nnx.nn import single
 from sparse_nnx.nn.variables import TableParam, UnnamedTableParam
 from sparse_nnx.optim.base import OptimizerSpec
+from sparse_nnx.tables.tables import Combiner, EmbeddingTables
 
 
 class Embed(nnx.Module):

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import optax
 from flax import linen, struct
 
-from sparse_nnx.core.state import as_flag
-from sparse_nnx.core.tables import EmbeddingTables
-from sparse_nnx.core.trees import is_tables
 from sparse_nnx.nn import mixed, single
+from sparse_nnx.ops.processor import GradientProcessor
 from sparse_nnx.optim.base import OptimizerSpec
-from sparse_nnx.optim.processor import GradientProcessor
+from sparse_nnx.tables.state import as_flag
+from sparse_nnx.tables.tables import EmbeddingTables
+from sparse_nnx.tables.trees import is_tables
 
 
 class Embed(linen.Module):

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sparse_nnx.core.grad import SparseGrad
-from sparse_nnx.core.state import OptimizerState, as_flag
-from sparse_nnx.core.tables import EmbeddingTables
-from sparse_nnx.core.trees import is_tables
-from sparse_nnx.optim.processor import GradientProcessor
+from sparse_nnx.ops.processor import GradientProcessor
+from sparse_nnx.tables.grad import SparseGrad
+from sparse_nnx.tables.state import OptimizerState, as_flag
+from sparse_nnx.tables.tables import EmbeddingTables
+from sparse_nnx.tables.trees import is_tables
 
 _WRAPPERS = {
     optax.MultiStepsState: ("MultiSteps", "Accumulate with `+` or snx.sum_grads instead"),

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from sparse_nnx.core.state import as_flag
-from sparse_nnx.core.trees import is_tables
 from sparse_nnx.nn import mixed
 from sparse_nnx.nn.variables import TableState, UnnamedTableParam, UnnamedTableState
-from sparse_nnx.optim.processor import GradientProcessor
+from sparse_nnx.ops.processor import GradientProcessor
+from sparse_nnx.tables.state import as_flag
+from sparse_nnx.tables.trees import is_tables
 
 
 def _is_variable(x: Any) -> bool:

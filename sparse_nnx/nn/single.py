@@ -5,11 +5,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from sparse_nnx.core import meshes
-from sparse_nnx.core.attend import attend_all
-from sparse_nnx.core.tables import EmbeddingTables
+from sparse_nnx.ops.attend import attend_all
 from sparse_nnx.specs.feature import FeatureSpec
 from sparse_nnx.specs.table import TableSpec
+from sparse_nnx.storage import meshes
+from sparse_nnx.tables.tables import EmbeddingTables
 
 UNNAMED = "embedding"
 

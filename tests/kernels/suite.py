@@ -7,7 +7,7 @@ import numpy as np
 import sparse_nnx as snx
 from sparse_nnx.kernels.entries import Entries
 from sparse_nnx.kernels.rule import Rule
-from sparse_nnx.specs.layout import Packing
+from sparse_nnx.storage.stack import Packing
 from tests import reference
 from tests.helpers import OPTIMIZERS, assert_close, normal, random_ids
 

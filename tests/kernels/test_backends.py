@@ -14,12 +14,12 @@ import sparse_nnx as snx
 from sparse_nnx import _compat
 from sparse_nnx.kernels.entries import Entries
 from sparse_nnx.kernels.program import compile_rule
+from sparse_nnx.kernels.registry import check_backend, get_backend
 from sparse_nnx.kernels.rule import Rule
-from sparse_nnx.kernels.select import check_backend, get_backend
 from sparse_nnx.kernels.sparsecore import SparseCoreBackend
 from sparse_nnx.kernels.sparsecore.launch import OnHost
 from sparse_nnx.kernels.xla import XlaBackend
-from sparse_nnx.specs.layout import Packing
+from sparse_nnx.storage.stack import Packing
 from tests import reference
 from tests.helpers import BACKENDS, OPTIMIZERS, assert_close, normal
 from tests.kernels import suite

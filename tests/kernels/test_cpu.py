@@ -12,7 +12,7 @@ import pytest
 import sparse_nnx as snx
 from sparse_nnx.kernels import cpu
 from sparse_nnx.kernels.entries import Entries
-from sparse_nnx.specs.layout import Packing
+from sparse_nnx.storage.stack import Packing
 from tests import reference
 from tests.helpers import OPTIMIZERS, ROOT, assert_close, holding, init, normal, train
 from tests.kernels import suite

@@ -13,9 +13,9 @@ from sparse_nnx.kernels.entries import pad_to, quantization_step
 from sparse_nnx.kernels.program import Program
 from sparse_nnx.kernels.rule import Rule
 from sparse_nnx.optim.base import Arrays
-from sparse_nnx.specs.layout import Packing
 from sparse_nnx.specs.stacking import round_up
 from sparse_nnx.specs.table import QuantizationConfig
+from sparse_nnx.storage.stack import Packing
 
 
 def _pitch(width: int) -> int:

@@ -27,9 +27,9 @@ from sparse_nnx.kernels.sparsecore.bodies import RECORD, Scratch, Work, gather_b
 from sparse_nnx.kernels.sparsecore.launch import Launcher, OnChip
 from sparse_nnx.kernels.xla import pool
 from sparse_nnx.optim.base import Arrays
-from sparse_nnx.specs.layout import Packing
 from sparse_nnx.specs.stacking import round_up
 from sparse_nnx.specs.table import QuantizationConfig
+from sparse_nnx.storage.stack import Packing
 
 _UNIT = Packing(RECORD)  # Narrower rows move in units of this width, and XLA picks them out.
 _LOWERED = set(

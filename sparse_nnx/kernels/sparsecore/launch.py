@@ -15,7 +15,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas import tpu_sc as plsc
 
 from sparse_nnx.kernels.tpu.backend import result_type
-from sparse_nnx.specs.layout import LANES
+from sparse_nnx.storage.stack import LANES
 
 Arrays = Sequence[jax.Array]
 

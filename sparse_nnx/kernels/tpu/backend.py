@@ -17,8 +17,8 @@ from sparse_nnx.kernels.tpu.gather import gather_kernel
 from sparse_nnx.kernels.tpu.stream import Buffers, Plan, in_blocks
 from sparse_nnx.kernels.tpu.update import UpdateBuffers, scalar_places, update_kernel
 from sparse_nnx.optim.base import Arrays
-from sparse_nnx.specs.layout import LANES, Packing
 from sparse_nnx.specs.table import QuantizationConfig
+from sparse_nnx.storage.stack import LANES, Packing
 
 _MIB = 2**20
 _BLOCKS_TO_OVERLAP = 8

@@ -25,9 +25,9 @@ from jax.experimental.pallas import tpu as pltpu
 
 from sparse_nnx.kernels.entries import pad_to, quantize
 from sparse_nnx.kernels.tpu import dma
-from sparse_nnx.specs.layout import Packing
 from sparse_nnx.specs.stacking import round_up
 from sparse_nnx.specs.table import QuantizationConfig
+from sparse_nnx.storage.stack import Packing
 
 _SOURCE, _TARGET, _GAIN = range(3)
 _TILE = 1024  # A DMA moves whole tiles of a 1-D array.

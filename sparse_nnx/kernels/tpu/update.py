@@ -21,7 +21,7 @@ from sparse_nnx.kernels.program import Program
 from sparse_nnx.kernels.rule import Rule
 from sparse_nnx.kernels.tpu import dma
 from sparse_nnx.kernels.tpu.stream import Plan, Stream
-from sparse_nnx.specs.layout import LANES
+from sparse_nnx.storage.stack import LANES
 
 _CHUNK_FLOATS = 64 * LANES  # What the rule works on at a time: eight vector registers an array.
 

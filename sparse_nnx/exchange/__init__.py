@@ -1,0 +1,1 @@
+"""Moves ids, rows and gradients between devices."""

@@ -1,0 +1,77 @@
+"""Where a stack's operation is being compiled: kernels, mesh axes and collectives."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, PartitionSpec
+
+from sparse_nnx.kernels.backend import Backend
+from sparse_nnx.storage.stack import Stack
+
+# Inside a user's shard_map, a collective's result is typed as varying, which every loop and kernel
+# after it would then have to declare. The stack's primitives state their own types, so their
+# lowerings drop these.
+_untyped_p = core.Primitive("sparse_nnx_untyped")
+_untyped_p.def_abstract_eval(lambda x: x.update(manual_axis_type=jax.sharding.ManualAxisType()))
+mlir.register_lowering(_untyped_p, lambda _, x: [x])
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """The setting of one lowering.
+
+    Attributes:
+      replicas: the axes over which the batch is split and the table is not.
+    """
+
+    stack: Stack
+    kernels: Backend
+    mesh: AbstractMesh
+    replicas: tuple[str, ...]
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        """The axes over which the batch is split."""
+        return tuple(a for a in self.mesh.axis_names if a in self.stack.axes + self.replicas)
+
+    @property
+    def splits_batch(self) -> bool:
+        """Whether operands are global arrays, which `per_device` splits."""
+        return not self.mesh.manual_axes and self.mesh.size > 1
+
+    @property
+    def devices(self) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in self.axes)
+
+    @property
+    def batch_spec(self) -> PartitionSpec:
+        return PartitionSpec(self.axes)
+
+    def per_device(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Any:
+        """`function`, run on each device's share of the operands."""
+        if self.mesh.size <= 1 or self.mesh.are_all_axes_manual:
+            return function
+        if not self.splits_batch:  # The user's shard_map has split them, over some of the axes.
+            in_specs = out_specs = PartitionSpec()
+        return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+    def index(self, axes: tuple[str, ...]) -> jax.Array:
+        """This device's position along `axes`."""
+        if math.prod(self.mesh.shape[axis] for axis in axes) == 1:
+            return jnp.int32(0)
+        return _untyped_p.bind(jax.lax.axis_index(axes))
+
+    def over(self, collective: Callable[..., Any], x: Any, axes: Any, **options: Any) -> Any:
+        """A collective over `axes`, which must do nothing where there is only one device."""
+        axes = tuple(axis for axis in axes if self.mesh.shape[axis] > 1)
+        return jax.tree.map(_untyped_p.bind, collective(x, axes, **options)) if axes else x
+
+    def swap(self, x: jax.Array) -> jax.Array:
+        """Sends `x[i]` to shard `i`, and returns what each shard sent here."""
+        return self.over(jax.lax.all_to_all, x, self.stack.axes, split_axis=0, concat_axis=0)

@@ -1,0 +1,112 @@
+"""Which shard holds a row, and a device's list of the distinct rows that it needs."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from sparse_nnx.inputs.batch import Batch
+from sparse_nnx.kernels.entries import Entries, run_numbers, run_starts
+from sparse_nnx.storage.stack import Stack, Table
+
+END = 2**31  # Above every code.
+
+
+def local_entries(stack: Stack, batch: Batch) -> Entries:
+    """A flat batch, with each id as its row within the shard that holds it."""
+    rows = jnp.where(batch.valid(), batch.table.offset + batch.ids // stack.shards, -1)
+    return Entries(rows, batch.gains, batch.bags, batch.pooled_shape[0])
+
+
+def logical_rows(stack: Stack, table: Table, shard: jax.Array, local: jax.Array) -> jax.Array:
+    """The ids of a table's rows `local`, counted from its offset, on `shard`; -1 for padding."""
+    first = (shard - table.rotation) % stack.shards
+    held = (table.rows - 1 - first) // stack.shards + 1
+    return jnp.where((local >= 0) & (local < held), local * stack.shards + first, -1)
+
+
+def round_size(stack: Stack, ids: int) -> int:
+    """How many rows a device with `ids` ids sends each shard in a round.
+
+    Six deviations above the mean take uniform ids in one round. Twice the mean is the limit, so
+    that buffers do not grow with the number of devices.
+    """
+    mean = ids / stack.shards
+    size = min(ids, stack.shard_rows, math.ceil(min(mean + 6 * math.sqrt(mean), 2 * mean)))
+    return max(1, min(size, stack.capacity or size))
+
+
+@dataclasses.dataclass(frozen=True)
+class Code:
+    """A bijection of local rows that spreads neighbours apart: times an odd number, modulo 2^bits.
+
+    An update's round covers a range of codes. In ranges of plain rows, devices whose ids cluster
+    in different places would take turns instead of sending together.
+    """
+
+    bits: int
+
+    @classmethod
+    def of(cls, stack: Stack) -> "Code":
+        return cls((stack.shard_rows - 1).bit_length())
+
+    @property
+    def _factor(self) -> int:
+        return int(2**self.bits * 0.6180339887) | 1
+
+    def _times(self, x: jax.Array, factor: int) -> jax.Array:
+        return (x.astype(jnp.uint32) * jnp.uint32(factor)) & jnp.uint32(2**self.bits - 1)
+
+    def encode(self, rows: jax.Array) -> jax.Array:
+        return self._times(rows, self._factor)
+
+    def decode(self, codes: jax.Array) -> jax.Array:
+        return self._times(codes, pow(self._factor, -1, 2**self.bits)).astype(jnp.int32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Routes:
+    """The distinct rows of a device's ids, in order of shard and then of code.
+
+    Attributes:
+      order: the permutation that sorts the ids.
+      places: for each sorted id, the place of its row in `codes`; -1 for padding.
+      codes: the code of each distinct row.
+      starts: `[shards + 1]`, where each shard's rows begin in `codes`.
+    """
+
+    order: jax.Array
+    places: jax.Array
+    codes: jax.Array
+    starts: jax.Array
+
+    def codes_at(self, places: jax.Array) -> jax.Array:
+        """The codes at `places[shard, i]`, and `END` past the shard's last row."""
+        codes = self.codes.at[places].get(mode="clip")
+        return jnp.where(places < self.starts[1:, None], codes, jnp.uint32(END))
+
+
+def find_routes(stack: Stack, batches: Sequence[Batch]) -> Routes:
+    """Deduplicates the ids of flat batches. A lookup and its update share this sort."""
+    shards, code = stack.shards, Code.of(stack)
+    rows = jnp.concatenate([local_entries(stack, batch).rows.ravel() for batch in batches])
+    owners = [(batch.ids.ravel() % shards + batch.table.rotation) % shards for batch in batches]
+    owner = jnp.where(rows < 0, shards, jnp.concatenate(owners)).astype(jnp.uint32)
+    keys = [owner, code.encode(jnp.maximum(rows, 0))]
+    # A sort by one key compiles in a third of the time on TPU.
+    one_key = (shards + 1) << code.bits <= 2**32
+    if one_key:
+        keys = [(keys[0] << code.bits) | keys[1]]
+    position = jnp.arange(len(rows), dtype=jnp.int32)
+    *keys, order = jax.lax.sort([*keys, position], num_keys=len(keys), is_stable=False)
+    number = run_numbers(run_starts(*keys))
+    owner, codes = (keys[0] >> code.bits, keys[0] & (2**code.bits - 1)) if one_key else keys
+    firsts = jnp.searchsorted(owner, jnp.arange(shards + 1, dtype=jnp.uint32))
+    return Routes(
+        order=order,
+        places=jnp.where(owner < shards, number, -1),
+        codes=jnp.zeros_like(codes).at[number].set(codes, indices_are_sorted=True),
+        starts=jnp.append(number, number[-1] + 1)[firsts],
+    )

@@ -1,0 +1,1 @@
+"""From the ids that users give to checked batches."""

@@ -1,0 +1,147 @@
+"""Checks a feature's ids and turns them into a `Batch`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sparse_nnx.inputs.bags import PADDING, Bags, RaggedBags
+from sparse_nnx.inputs.batch import Batch
+from sparse_nnx.ops.lookup import spread_bags, sum_bags
+from sparse_nnx.storage import meshes
+from sparse_nnx.storage.stack import Table
+
+_INVALID = -2
+
+
+def _array(owner: str, what: str, x: Any) -> Any:
+    if isinstance(x, jax.Array):
+        return x
+    try:
+        array = np.asarray(x)
+    except jax.errors.TracerArrayConversionError:  # A list that holds traced values.
+        return jnp.asarray(x)
+    except ValueError as error:
+        raise ValueError(
+            f"{owner}: the lists of {what} differ in length. Pad them with snx.Bags.from_lists."
+        ) from error
+    return array.astype(np.int32) if array.size == 0 and not hasattr(x, "dtype") else array
+
+
+def _integers(owner: str, what: str, x: Any) -> Any:
+    x = _array(owner, what, x)
+    if not jnp.issubdtype(x.dtype, jnp.integer):
+        fix = "Cast them with .astype('int32'), or map strings with snx.hash_ids."
+        if x.dtype == bool:
+            fix = "For a multi-hot mask, pass jnp.where(mask, jnp.arange(mask.shape[-1]), -1)."
+        raise TypeError(f"{owner}: {what} must be integers, got {x.dtype}. {fix}")
+    return x
+
+
+def _known(x: Any) -> np.ndarray | None:
+    """The values, unless they are traced or partly on other hosts."""
+    if isinstance(x, jax.core.Tracer) or not getattr(x, "is_fully_addressable", True):
+        return None
+    return np.asarray(x)
+
+
+def _narrow(owner: str, table: Table, ids: Any, used: Any) -> jax.Array:
+    """The ids as int32. Known ones that are `used` must be valid; others stay invalid."""
+    if (known := _known(ids)) is not None:
+        invalid = (known < PADDING) | (known >= table.rows)
+        if (bad := known[invalid & used]).size:
+            raise ValueError(
+                f"{owner}: id {bad[0]} is outside table {table.name!r}, which has rows 0 to "
+                f"{table.rows - 1}. Use -1 for padding, a larger vocabulary, or snx.hash_ids."
+            )
+        if isinstance(ids, np.ndarray):
+            return jnp.asarray(np.where(invalid, np.int32(_INVALID), known.astype(np.int32)))
+    if np.can_cast(ids.dtype, np.int32):
+        return ids.astype(jnp.int32)
+    narrowed = ids.astype(jnp.int32)
+    lowest = PADDING if jnp.issubdtype(ids.dtype, jnp.signedinteger) else 0
+    return jnp.where((ids < table.rows) & (ids >= lowest), narrowed, _INVALID)
+
+
+def _weights(owner: str, weights: Any, ids: Any) -> jax.Array | None:
+    if weights is None:
+        return None
+    weights = _array(owner, "weights", weights)
+    if weights.shape != ids.shape:
+        raise ValueError(
+            f"{owner}: weights have shape {weights.shape} and ids {ids.shape}. Give one weight "
+            "for each id."
+        )
+    return jnp.asarray(weights, jnp.float32)
+
+
+def _bag_numbers(offsets: jax.Array, size: int) -> jax.Array:
+    """The number of the bag that holds each position; -1 before the first."""
+    starts = jnp.zeros(size, jnp.int32).at[jnp.maximum(offsets, 0)].add(1, mode="drop")
+    return jnp.cumsum(starts, dtype=jnp.int32) - 1
+
+
+def _ragged(owner: str, table: Table, bags: RaggedBags, strict: bool) -> Batch:
+    ids, offsets = _integers(owner, "ids", bags.values), _integers(owner, "offsets", bags.offsets)
+    if ids.ndim != 1 or offsets.ndim != 1 or not offsets.size:
+        raise ValueError(
+            f"{owner}: RaggedBags takes values [n] and offsets [bags + 1], got {ids.shape} and "
+            f"{offsets.shape}."
+        )
+    size, count, used = len(ids), len(offsets) - 1, False
+    if (known := _known(offsets)) is not None:
+        if (known[1:] < known[:-1]).any() or known[0] < 0 or known[-1] > size:
+            raise ValueError(
+                f"{owner}: offsets must not decrease, and must lie between 0 and the {size} "
+                f"values; got {known}. They mark where bags start, and are not lengths."
+            )
+        used = (np.arange(size) >= known[0]) & (np.arange(size) < known[-1])
+    weights, ids = _weights(owner, bags.weights, ids), _narrow(owner, table, ids, used & strict)
+    offsets = jnp.asarray(offsets, jnp.int32)
+    number = meshes.automatic(
+        lambda offsets, _: _bag_numbers(offsets, size), meshes.spec_of(ids), offsets, ids
+    )
+    ids = jnp.where((number >= 0) & (number < count), ids, PADDING)
+    if known is None:
+        # Traced offsets can't raise. Bad ones make every id invalid, so that they get counted.
+        def sound(x: jax.Array) -> jax.Array:
+            return (x[1:] >= x[:-1]).all() & (x[0] >= 0) & (x[-1] <= size)
+
+        ids = jnp.where(meshes.automatic(sound, (), offsets), ids, _INVALID)
+    return Batch(ids, weights, jnp.clip(number, 0, max(count - 1, 0)), table, count)
+
+
+def _gains(batch: Batch, combiner: str) -> jax.Array | None:
+    """The factor of each id, from its weight. A bag whose divisor is zero gives zeros."""
+    if batch.is_empty:
+        return None
+    alone = batch.bags is None and batch.ids.shape[-1] == 1
+    if batch.gains is None and (alone or combiner in ("sum", "none")):
+        return None
+    valid = batch.valid()
+    weights = valid.astype(jnp.float32) if batch.gains is None else jnp.where(valid, batch.gains, 0)
+    if combiner in ("sum", "none"):
+        return weights
+    total = sum_bags(batch, (weights if combiner == "mean" else weights * weights)[..., None])
+    safe = jnp.where(total == 0, 1.0, total)
+    scale = jnp.where(total == 0, 0.0, 1 / safe if combiner == "mean" else jax.lax.rsqrt(safe))
+    return weights * spread_bags(batch, scale)[..., 0]
+
+
+def make_batch(feature: str, table: Table, combiner: str, given: Any, strict: bool = True) -> Batch:
+    """The batch for a feature's ids, in any form. If `strict`, known invalid ids raise."""
+    owner = f"Feature {feature!r}"
+    if isinstance(given, RaggedBags):
+        if combiner == "none":
+            raise ValueError(f"{owner}: RaggedBags need a combiner: 'sum', 'mean' or 'sqrtn'.")
+        batch = _ragged(owner, table, given, strict)
+    else:
+        bags = given if isinstance(given, Bags) else Bags(given)
+        ids = _integers(owner, "ids", bags.ids)
+        batch = Batch(
+            _narrow(owner, table, ids, strict), _weights(owner, bags.weights, ids), None, table
+        )
+        if combiner == "none" or ids.ndim < 2:
+            batch = batch.unpooled()
+    return batch.replace(gains=_gains(batch, combiner))

@@ -1,0 +1,1 @@
+"""How rows are laid out in arrays, and which shard holds each."""

@@ -1,0 +1,48 @@
+"""A readable account of a layout."""
+
+import math
+
+import jax
+
+from sparse_nnx.kernels.registry import resolve
+from sparse_nnx.optim.base import slot_form, slots_of
+from sparse_nnx.specs.feature import list_features
+from sparse_nnx.storage.stack import Layout, Stack
+
+
+def format_bytes(count: float) -> str:
+    """A size with a binary prefix."""
+    power = min(4, int(math.log(max(count, 1), 1024)))
+    return f"{count:.0f} B" if power == 0 else f"{count / 1024**power:.1f} {' KMGT'[power]}iB"
+
+
+def _describe(stack: Stack) -> str:
+    stored = stack.shard_rows * stack.packing.stride
+    forms = [slot_form(initializer) for initializer in slots_of(stack.optimizer).values()]
+    slots = sum(stack.shard_rows if form.per_row else stored for form in forms)
+    used = sum(table.rows * table.width for table in stack.tables)
+    optimizer = stack.optimizer.short_name() if stack.optimizer else "frozen"
+    return (
+        f"stack {stack.name} ({optimizer}): {format_bytes(4 * stored)} of weights and "
+        f"{format_bytes(4 * slots)} of slots per device, "
+        f"{1 - used / (stored * stack.shards):.0%} padding"
+    )
+
+
+def summarize(layout: Layout) -> str:
+    """One line for the whole, one for each stack and one for each table."""
+    concrete = isinstance(layout.mesh, jax.sharding.Mesh)
+    platform = layout.mesh.devices.flat[0].platform if concrete else jax.default_backend()
+    backend = resolve(layout.backend, platform)
+    first = layout.stacks[0]
+    where = f"{first.shards} shards over {', '.join(first.axes)}" if first.axes else "not sharded"
+    lines = [
+        f"EmbeddingTables: backend {backend}{' (auto)' * (backend != layout.backend)}, {where}"
+    ]
+    features = list_features(layout.features)
+    for stack in layout.stacks:
+        lines.append(f"  {_describe(stack)}")
+        for table in stack.tables:
+            readers = ", ".join(f.name for f in features if f.table_spec.name == table.name)
+            lines.append(f"    {table.name}: {table.rows:,} x {table.width}, read by {readers}")
+    return "\n".join(lines)
