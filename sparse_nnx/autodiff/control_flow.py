@@ -12,7 +12,7 @@ from jax.interpreters import ad
 from sparse_nnx import _compat
 from sparse_nnx.autodiff.values import Carried, Sum, build
 from sparse_nnx.inputs.bags import PADDING
-from sparse_nnx.inputs.batch import Part, add_blocks
+from sparse_nnx.inputs.batch import SparseTerm, merge_dense
 from sparse_nnx.ops.lookup import split_alike
 from sparse_nnx.storage.meshes import varying
 
@@ -36,12 +36,12 @@ def _nothing(types: Any) -> Any:
     """Terms of the given types that add nothing and touch no row."""
 
     def pad(term: Any) -> Any:
-        if not isinstance(term, Part):
+        if not isinstance(term, SparseTerm):
             return term
-        return Part(term.batch.replace(ids=term.batch.ids + PADDING), term.values)
+        return SparseTerm(term.batch.replace(ids=term.batch.ids + PADDING), term.values)
 
     zeros = jax.tree.map(ad.zeros_like_aval, types)
-    return jax.tree.map(pad, zeros, is_leaf=lambda x: isinstance(x, Part))
+    return jax.tree.map(pad, zeros, is_leaf=lambda x: isinstance(x, SparseTerm))
 
 
 def remat(evaluate: Evaluate, eqn: core.JaxprEqn, args: list[Any], is_table: Any) -> list[Any]:
@@ -86,8 +86,8 @@ def scan(evaluate: Evaluate, eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
         return (
             {i: build(results[i]) for i in range(carries) if i not in sums and i not in unchanged},
             [*map(build, results[carries:])],
-            {i: results[i].parts for i in sums},
-            {i: results[i].blocks for i in sums},
+            {i: results[i].sparse for i in sums},
+            {i: results[i].dense for i in sums},
         )
 
     types: list[Any] = [var.aval for var in jaxpr.invars[consts:]]
@@ -102,19 +102,19 @@ def scan(evaluate: Evaluate, eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
             sums = {i: term for i, term in sums.items() if term is not needed}
 
     def step(state: Any, xs: list[Any]) -> Any:
-        carry, ys, parts, blocks = traced(state[0], xs)
-        return (carry, {i: add_blocks(*state[1][i], *blocks[i]) for i in sums}), (ys, parts)
+        carry, ys, sparse, dense = traced(state[0], xs)
+        return (carry, {i: merge_dense(*state[1][i], *dense[i]) for i in sums}), (ys, sparse)
 
-    (carry, blocks), (ys, parts) = jax.lax.scan(
+    (carry, dense), (ys, sparse) = jax.lax.scan(
         step,
         ({i: build(initial[i]) for i in plain}, _nothing(traced.types[3])),
         [*map(build, args[consts + carries :])],
         **{name: eqn.params[name] for name in ("length", "reverse", "unroll")},
     )
     for i in sums:
-        # The loop's axis is one more axis of each part's batch, after the tables' own.
+        # The loop's axis is one more axis of each term's batch, after the tables' own.
         after = functools.partial(jnp.moveaxis, source=0, destination=types[i].ndim - 2)
-        carry[i] = initial[i] + Sum(types[i], stacks[i], jax.tree.map(after, parts[i]), blocks[i])
+        carry[i] = initial[i] + Sum(types[i], stacks[i], jax.tree.map(after, sparse[i]), dense[i])
     return [*(carry.get(i, initial[i]) for i in range(carries)), *ys]
 
 
@@ -126,7 +126,7 @@ def cond(evaluate: Evaluate, eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
     def trace(branch: Any) -> Any:
         seen.append(results := evaluate(branch, operands))
         return [
-            (x.parts, x.blocks) if isinstance(x, Sum) and not x.rest else build(x) for x in results
+            (x.sparse, x.dense) if isinstance(x, Sum) and not x.rest else build(x) for x in results
         ]
 
     branches = [Traced(functools.partial(trace, branch)) for branch in eqn.params["branches"]]
@@ -136,7 +136,7 @@ def cond(evaluate: Evaluate, eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
         for j, column in enumerate(columns)
         if all(x is column[0] for x in column) and any(x is column[0] for x in operands)
     }
-    sparse = {
+    additive = {
         j
         for j, column in enumerate(columns)
         if all(isinstance(x, Sum) and not x.rest for x in column)
@@ -147,39 +147,39 @@ def cond(evaluate: Evaluate, eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
         for j, own in enumerate(branches[taken]()):
             if j in passed:
                 continue
-            if j in sparse:
+            if j in additive:
                 own = [own if b == taken else _nothing(x.types[j]) for b, x in enumerate(branches)]
             elif isinstance(own, tuple):
-                own = build(columns[j][taken].replace(parts=own[0], blocks=own[1]))
+                own = build(columns[j][taken].replace(sparse=own[0], dense=own[1]))
             results[j] = own
         return results
 
     results = jax.lax.switch(index, [functools.partial(run, b) for b in range(len(branches))])
-    for j in sparse - set(passed):
+    for j in additive - set(passed):
         terms = zip(columns[j], results[j], strict=True)
-        each = (x.replace(parts=parts, blocks=blocks) for x, (parts, blocks) in terms)
+        each = (x.replace(sparse=sparse, dense=dense) for x, (sparse, dense) in terms)
         results[j] = sum(each, Sum(eqn.outvars[j].aval))
     return [(results | passed)[j] for j in range(len(columns))]
 
 
 def shard_map(evaluate: Evaluate, eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
-    """Brings parts out with one more batch axis, which has an entry for each device."""
+    """Brings sparse out with one more batch axis, which has an entry for each device."""
     params, axes = eqn.params, eqn.params["newly_manual_axes"]
     stacks: dict[int, Any] = {}
 
     def per_device(*args: Any) -> Any:
-        arrays, parts = evaluate(params["jaxpr"], args), {}
+        arrays, sparse = evaluate(params["jaxpr"], args), {}
         for j, x in enumerate(arrays):
-            only_parts = isinstance(x, Sum) and not (x.rest or x.blocks) and x.aval.ndim == 2
+            only_parts = isinstance(x, Sum) and not (x.rest or x.dense) and x.aval.ndim == 2
             if only_parts:
-                own = split_alike(x.stack, x.aval, x.parts, axes) if x.parts else []
-                if all(varying(part) >= axes for part in own):
+                own = split_alike(x.stack, x.aval, x.sparse, axes) if x.sparse else []
+                if all(varying(term) >= axes for term in own):
                     arrays[j], stacks[j] = (), x.stack
-                    parts[j] = jax.tree.map(lambda y: y[None], tuple(own))
-        return tuple(map(build, arrays)), parts
+                    sparse[j] = jax.tree.map(lambda y: y[None], tuple(own))
+        return tuple(map(build, arrays)), sparse
 
     by_device = jax.P(tuple(axis for axis in params["mesh"].axis_names if axis in axes))
-    arrays, parts = jax.shard_map(
+    arrays, sparse = jax.shard_map(
         per_device,
         mesh=params["mesh"],
         in_specs=params["in_specs"],
@@ -188,6 +188,6 @@ def shard_map(evaluate: Evaluate, eqn: core.JaxprEqn, args: list[Any]) -> list[A
         check_vma=params["check_vma"],
     )(*map(build, args))
     return [
-        Sum(var.aval, stacks[j], parts[j]) if j in parts else arrays[j]
+        Sum(var.aval, stacks[j], sparse[j]) if j in sparse else arrays[j]
         for j, var in enumerate(eqn.outvars)
     ]

@@ -11,9 +11,9 @@ from flax import nnx
 
 from sparse_nnx.autodiff.interpreter import Interpreter
 from sparse_nnx.autodiff.values import as_sum, build
-from sparse_nnx.inputs.batch import Block, Part
+from sparse_nnx.inputs.batch import DenseTerm, SparseTerm
 from sparse_nnx.ops import ordering
-from sparse_nnx.tables.grad import SparseGrad, dense_blocks
+from sparse_nnx.tables.grad import SparseGrad, dense_terms
 from sparse_nnx.tables.tables import EmbeddingTables
 from sparse_nnx.tables.trees import is_tables
 
@@ -29,22 +29,22 @@ def _is_number(x: Any) -> bool:
     return _is_node(x) or isinstance(x, jax.Array | np.ndarray | np.number | float | complex)
 
 
-def _sparse_grad(tables: EmbeddingTables, mark: jax.Array) -> SparseGrad:
+def _sparse_grad(tables: EmbeddingTables, token: jax.Array) -> SparseGrad:
     """The gradient from tables whose leaves are what the interpreter gave."""
-    parts: list[Part] = []
-    blocks: list[Block] = []
-    for stack, lines in zip(tables._layout.stacks, tables._lines, strict=True):
+    sparse: list[SparseTerm] = []
+    dense: list[DenseTerm] = []
+    for stack, lines in zip(tables._layout.stacks, tables._stored, strict=True):
         terms = as_sum(lines, getattr(lines, "aval", None))
         if terms.stack not in (None, stack):
             terms = as_sum(build(terms), terms.aval)
-        parts += terms.parts
+        sparse += terms.sparse
         if stack.optimizer is not None:
-            blocks += [
-                *terms.blocks,
-                *(b for x in terms.rest for b in dense_blocks(stack, build(x))),
+            dense += [
+                *terms.dense,
+                *(b for x in terms.rest for b in dense_terms(stack, build(x))),
             ]
     batch = terms.aval.shape[:-2]
-    return SparseGrad._of(tables._layout, parts, blocks, jnp.broadcast_to(mark, batch))
+    return SparseGrad._of(tables._layout, sparse, dense, jnp.broadcast_to(token, batch))
 
 
 def _from_start(argnum: Any, count: int) -> Any:
@@ -155,10 +155,10 @@ def value_and_grad(
         with nnx.merge_context(_TAG, False) as merger:
             _, returned = merger.merge(new_graphdef, new_state)
         value = join_value(returned, plain)
-        mark = ordering.mark([value[0] if has_aux else value, *interpreter.reads])
+        token = ordering.token([value[0] if has_aux else value, *interpreter.reads])
 
         def finish(x: Any) -> Any:
-            return _sparse_grad(x, mark) if isinstance(x, EmbeddingTables) else build(x)
+            return _sparse_grad(x, token) if isinstance(x, EmbeddingTables) else build(x)
 
         return value, jax.tree.map(finish, grads, is_leaf=is_tables)
 

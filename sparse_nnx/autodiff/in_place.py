@@ -26,7 +26,7 @@ def _arguments(args_info: Any) -> Iterator[tuple[Stack, str, Any]]:
     for x in jax.tree.leaves(args_info, is_leaf=lambda x: isinstance(x, kinds)):
         for i, stack in enumerate(x._layout.stacks if isinstance(x, kinds) else ()):
             if isinstance(x, EmbeddingTables):
-                yield stack, _name(stack), x._lines[i]
+                yield stack, _name(stack), x._stored[i]
             else:
                 yield from (
                     (stack, f"the slots of {_name(stack)}", y) for y in x._slots[i].values()

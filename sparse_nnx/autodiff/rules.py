@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend import core, source_info_util
 
 from sparse_nnx.autodiff.values import Broadcast, Sum, as_sum, build
-from sparse_nnx.inputs.batch import Block
+from sparse_nnx.inputs.batch import DenseTerm
 from sparse_nnx.ops.lookup import lookup, scatter
 from sparse_nnx.ops.rows import write_rows
 
@@ -53,7 +53,7 @@ def _identity(eqn: core.JaxprEqn, x: Any) -> Results:
         return [Broadcast(x.operand, x.dims, _type(eqn), lambda: bind(eqn, [x])[0])]
     # Parts are summed over whichever devices they differ on, which is all that a psum would do.
     across_devices = eqn.primitive.name in ("pvary", "psum_invariant")
-    if across_devices and (x.rest or x.blocks or (x.parts and eqn.primitive.name == "pvary")):
+    if across_devices and (x.rest or x.dense or (x.sparse and eqn.primitive.name == "pvary")):
         return None
     return [x.replace(aval=_type(eqn))]
 
@@ -67,10 +67,10 @@ def _transpose(eqn: core.JaxprEqn, x: Any) -> Results:
     if not isinstance(x, Sum) or x.rest or order[-2:] != (len(order) - 2, len(order) - 1):
         return None
     batch = order[:-2]
-    parts, blocks = jax.tree.map(
-        lambda y: jnp.moveaxis(y, batch, range(len(batch))), (x.parts, x.blocks)
+    sparse, dense = jax.tree.map(
+        lambda y: jnp.moveaxis(y, batch, range(len(batch))), (x.sparse, x.dense)
     )
-    return [Sum(_type(eqn), x.stack, parts, blocks)]
+    return [Sum(_type(eqn), x.stack, sparse, dense)]
 
 
 def _add(eqn: core.JaxprEqn, x: Any, y: Any) -> Results:
@@ -99,11 +99,11 @@ def _reduce_sum(eqn: core.JaxprEqn, x: Any) -> Results:
     axes = tuple(map(int, eqn.params["axes"]))
     if not isinstance(x, Sum) or x.rest or any(axis >= x.aval.ndim - 2 for axis in axes):
         return None
-    # A summed axis becomes one more axis of each part's batch, after those that remain.
+    # A summed axis becomes one more axis of each term's batch, after those that remain.
     kept = _type(eqn).ndim - 2
-    parts = jax.tree.map(lambda y: jnp.moveaxis(y, axes, range(kept, kept + len(axes))), x.parts)
-    blocks = tuple(Block(b.values.sum(axes), b.touched.any(axes), b.table) for b in x.blocks)
-    return [Sum(_type(eqn), x.stack, parts, blocks)]
+    sparse = jax.tree.map(lambda y: jnp.moveaxis(y, axes, range(kept, kept + len(axes))), x.sparse)
+    dense = tuple(DenseTerm(b.values.sum(axes), b.touched.any(axes), b.table) for b in x.dense)
+    return [Sum(_type(eqn), x.stack, sparse, dense)]
 
 
 def _lookup(eqn: core.JaxprEqn, lines: Any, *others: Any) -> Results:
@@ -113,15 +113,15 @@ def _lookup(eqn: core.JaxprEqn, lines: Any, *others: Any) -> Results:
 
 
 def _scatter(eqn: core.JaxprEqn, lines: Any, *others: Any) -> Results:
-    _, parts = eqn.params["tree"].unflatten([None, *map(build, others)])
-    return [as_sum(lines, _type(eqn)) + Sum(_type(eqn), eqn.params["stack"], tuple(parts))]
+    _, sparse = eqn.params["tree"].unflatten([None, *map(build, others)])
+    return [as_sum(lines, _type(eqn)) + Sum(_type(eqn), eqn.params["stack"], tuple(sparse))]
 
 
 def _write_rows(eqn: core.JaxprEqn, lines: Any, rows: Any) -> Results:
     if not eqn.params["add"]:
         return None
-    block = Block(build(rows), jnp.ones(_type(eqn).shape[:-2], bool), eqn.params["table"])
-    return [as_sum(lines, _type(eqn)) + Sum(_type(eqn), eqn.params["stack"], blocks=(block,))]
+    term = DenseTerm(build(rows), jnp.ones(_type(eqn).shape[:-2], bool), eqn.params["table"])
+    return [as_sum(lines, _type(eqn)) + Sum(_type(eqn), eqn.params["stack"], dense=(term,))]
 
 
 _IDENTITIES = """

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from sparse_nnx.inputs.batch import Block, Part, add_blocks, align
+from sparse_nnx.inputs.batch import DenseTerm, SparseTerm, align, merge_dense
 from sparse_nnx.storage.stack import Stack
 from sparse_nnx.tables.grad import densify
 
@@ -51,13 +51,13 @@ class Sum:
 
     aval: Any
     stack: Stack | None = None
-    parts: tuple[Part, ...] = ()
-    blocks: tuple[Block, ...] = ()
+    sparse: tuple[SparseTerm, ...] = ()
+    dense: tuple[DenseTerm, ...] = ()
     rest: tuple[Any, ...] = ()
 
     @property
     def is_zero(self) -> bool:
-        return not (self.parts or self.blocks or self.rest)
+        return not (self.sparse or self.dense or self.rest)
 
     def replace(self, **changes: Any) -> "Sum":
         return dataclasses.replace(self, **changes)
@@ -65,17 +65,17 @@ class Sum:
     def __add__(self, other: "Sum") -> "Sum":
         if self.stack and other.stack and self.stack != other.stack:
             other = Sum(other.aval, rest=(build(other),))
-        blocks = add_blocks(*self.blocks, *other.blocks)
+        dense = merge_dense(*self.dense, *other.dense)
         stack = self.stack or other.stack
-        return Sum(self.aval, stack, self.parts + other.parts, blocks, self.rest + other.rest)
+        return Sum(self.aval, stack, self.sparse + other.sparse, dense, self.rest + other.rest)
 
     def masked(self, keep: jax.Array) -> "Sum":
         """Zero and untouched for the tables along the batch axes where `keep` is false."""
         return self.replace(
-            parts=tuple(Part(part.batch.masked(keep), part.values) for part in self.parts),
-            blocks=tuple(
-                Block(jnp.where(align(keep, b.values), b.values, 0), b.touched & keep, b.table)
-                for b in self.blocks
+            sparse=tuple(SparseTerm(term.batch.masked(keep), term.values) for term in self.sparse),
+            dense=tuple(
+                DenseTerm(jnp.where(align(keep, b.values), b.values, 0), b.touched & keep, b.table)
+                for b in self.dense
             ),
         )
 
@@ -94,4 +94,4 @@ def build(x: Any) -> Any:
         return x
     first, *others = [*map(build, x.rest)] or [ad.zeros_like_aval(x.aval)]
     lines = sum(others, first)
-    return lines if x.stack is None else densify(x.stack, lines, x.parts, x.blocks)
+    return lines if x.stack is None else densify(x.stack, lines, x.sparse, x.dense)

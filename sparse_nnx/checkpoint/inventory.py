@@ -58,7 +58,7 @@ class Item:
     def arrays(self, index: int) -> dict[str, Any]:
         """What it stores for a stack: the weights, or the slots."""
         return (
-            {WEIGHTS: self.value._lines[index]}
+            {WEIGHTS: self.value._stored[index]}
             if self.kind == "table"
             else self.value._slots[index]
         )

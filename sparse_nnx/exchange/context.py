@@ -23,7 +23,7 @@ mlir.register_lowering(_untyped_p, lambda _, x: [x])
 
 
 @dataclasses.dataclass(frozen=True)
-class Site:
+class Context:
     """The setting of one lowering.
 
     Attributes:

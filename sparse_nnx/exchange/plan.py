@@ -17,7 +17,7 @@ END = 2**31  # Above every code.
 def local_entries(stack: Stack, batch: Batch) -> Entries:
     """A flat batch, with each id as its row within the shard that holds it."""
     rows = jnp.where(batch.valid(), batch.table.offset + batch.ids // stack.shards, -1)
-    return Entries(rows, batch.gains, batch.bags, batch.pooled_shape[0])
+    return Entries(rows, batch.weights, batch.bags, batch.pooled_shape[0])
 
 
 def logical_rows(stack: Stack, table: Table, shard: jax.Array, local: jax.Array) -> jax.Array:
@@ -39,7 +39,7 @@ def round_size(stack: Stack, ids: int) -> int:
 
 
 @dataclasses.dataclass(frozen=True)
-class Code:
+class RowHash:
     """A bijection of local rows that spreads neighbours apart: times an odd number, modulo 2^bits.
 
     An update's round covers a range of codes. In ranges of plain rows, devices whose ids cluster
@@ -49,7 +49,7 @@ class Code:
     bits: int
 
     @classmethod
-    def of(cls, stack: Stack) -> "Code":
+    def of(cls, stack: Stack) -> "RowHash":
         return cls((stack.shard_rows - 1).bit_length())
 
     @property
@@ -90,7 +90,7 @@ class Routes:
 
 def find_routes(stack: Stack, batches: Sequence[Batch]) -> Routes:
     """Deduplicates the ids of flat batches. A lookup and its update share this sort."""
-    shards, code = stack.shards, Code.of(stack)
+    shards, code = stack.shards, RowHash.of(stack)
     rows = jnp.concatenate([local_entries(stack, batch).rows.ravel() for batch in batches])
     owners = [(batch.ids.ravel() % shards + batch.table.rotation) % shards for batch in batches]
     owner = jnp.where(rows < 0, shards, jnp.concatenate(owners)).astype(jnp.uint32)

@@ -9,9 +9,16 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from sparse_nnx.exchange.context import Site
-from sparse_nnx.exchange.plan import END, Code, find_routes, local_entries, logical_rows, round_size
-from sparse_nnx.inputs.batch import Batch, Block, Part
+from sparse_nnx.exchange.context import Context
+from sparse_nnx.exchange.plan import (
+    END,
+    RowHash,
+    find_routes,
+    local_entries,
+    logical_rows,
+    round_size,
+)
+from sparse_nnx.inputs.batch import Batch, DenseTerm, SparseTerm
 from sparse_nnx.kernels.entries import Entries, join, pack, pad_to
 from sparse_nnx.specs.table import QuantizationConfig
 
@@ -20,25 +27,28 @@ Consumer = Callable[[Carry, list[Entries], list[jax.Array]], Carry]
 
 
 def fetch(
-    site: Site, lines: jax.Array, batches: Sequence[Batch], quantization: QuantizationConfig | None
+    context: Context,
+    lines: jax.Array,
+    batches: Sequence[Batch],
+    quantization: QuantizationConfig | None,
 ) -> list[jax.Array]:
     """Pools flat batches, first fetching each distinct row from its shard."""
-    stack, kernels, packing = site.stack, site.kernels, site.stack.packing
+    stack, kernels, packing = context.stack, context.kernels, context.stack.packing
     groups = [local_entries(stack, batch) for batch in batches]
     if stack.shards == 1:
         return kernels.gather(lines, packing, groups, quantization)
-    routes, code = find_routes(stack, batches), Code.of(stack)
+    routes, code = find_routes(stack, batches), RowHash.of(stack)
     count = len(routes.order)
     size = round_size(stack, count)
-    longest = site.over(jax.lax.pmax, jnp.diff(routes.starts).max(), site.axes)
+    longest = context.over(jax.lax.pmax, jnp.diff(routes.starts).max(), context.axes)
 
     def one_round(number: jax.Array, rows: jax.Array) -> jax.Array:
         places = routes.starts[:-1, None] + number * size + jnp.arange(size, dtype=jnp.int32)[None]
         codes = routes.codes_at(places)
         sent = codes != jnp.uint32(END)
-        wanted = site.swap(jnp.where(sent, code.decode(codes), -1))
+        wanted = context.swap(jnp.where(sent, code.decode(codes), -1))
         (found,) = kernels.gather(lines, packing, [Entries.single(wanted)], quantization)
-        found = site.swap(found.reshape(stack.shards, size, packing.width))
+        found = context.swap(found.reshape(stack.shards, size, packing.width))
         return rows.at[jnp.where(sent, places, count)].set(found, mode="drop")
 
     rows = jnp.zeros((count, packing.width), jnp.float32)
@@ -49,16 +59,16 @@ def fetch(
     return kernels.gather(pack(rows, packing), packing, groups)
 
 
-def _block_rows(site: Site, block: Block) -> jax.Array:
-    local = jnp.arange(block.table.shard_rows, dtype=jnp.int32)
-    real = logical_rows(site.stack, block.table, site.index(site.stack.axes), local) >= 0
-    return jnp.where(real & block.touched, block.table.offset + local, -1)
+def _block_rows(context: Context, term: DenseTerm) -> jax.Array:
+    local = jnp.arange(term.table.shard_rows, dtype=jnp.int32)
+    real = logical_rows(context.stack, term.table, context.index(context.stack.axes), local) >= 0
+    return jnp.where(real & term.touched, term.table.offset + local, -1)
 
 
 def deliver(
-    site: Site,
-    parts: Sequence[Part],
-    blocks: Sequence[Block],
+    context: Context,
+    sparse: Sequence[SparseTerm],
+    dense: Sequence[DenseTerm],
     carry: Carry,
     consume: Consumer[Carry],
 ) -> Carry:
@@ -66,34 +76,34 @@ def deliver(
 
     All of a row's gradient, from every device, arrives in one call.
     """
-    stack, width = site.stack, site.stack.packing.width
-    groups = [local_entries(stack, part.batch) for part in parts]
-    values = [pad_to(part.values, (len(part.values), width)) for part in parts]
-    dense_rows = [_block_rows(site, block) for block in blocks]
-    dense_values = [pad_to(block.values, (len(block.values), width)) for block in blocks]
-    if not parts or site.devices == 1:
+    stack, width = context.stack, context.stack.packing.width
+    groups = [local_entries(stack, term.batch) for term in sparse]
+    values = [pad_to(term.values, (len(term.values), width)) for term in sparse]
+    dense_rows = [_block_rows(context, term) for term in dense]
+    dense_values = [pad_to(term.values, (len(term.values), width)) for term in dense]
+    if not sparse or context.devices == 1:
         groups += map(Entries.single, dense_rows)
         return consume(carry, groups, values + dense_values) if groups else carry
 
     routes, code, joined = (
-        find_routes(stack, [p.batch for p in parts]),
-        Code.of(stack),
+        find_routes(stack, [p.batch for p in sparse]),
+        RowHash.of(stack),
         join(groups),
     )
-    gains = None if joined.gains is None else joined.gains[routes.order]
+    weights = None if joined.weights is None else joined.weights[routes.order]
     bags = joined.bag_of_entry()[routes.order]
-    sums = site.kernels.sum_runs(routes.places, bags, gains, jnp.concatenate(values))
-    size, shard = round_size(stack, len(routes.order)), site.index(stack.axes)
+    sums = context.kernels.sum_runs(routes.places, bags, weights, jnp.concatenate(values))
+    size, shard = round_size(stack, len(routes.order)), context.index(stack.axes)
 
     def arrive(x: jax.Array) -> jax.Array:
-        return site.over(jax.lax.all_gather, site.swap(x), site.replicas, tiled=True)
+        return context.over(jax.lax.all_gather, context.swap(x), context.replicas, tiled=True)
 
     def one_round(state: Any) -> Any:
         # A shard's round covers the codes from `low` up to the first that any sender can't fit.
         cursors, low, carry = state
         places = cursors[:, None] + jnp.arange(size + 1, dtype=jnp.int32)[None]
         codes = routes.codes_at(places)
-        high = site.over(jax.lax.pmin, codes[:, -1], site.axes)
+        high = context.over(jax.lax.pmin, codes[:, -1], context.axes)
         sent = codes[:, :-1] < high[:, None]
         rows = arrive(jnp.where(sent, code.decode(codes[:, :-1]), -1))
         grads = arrive(sums.at[places[:, :-1]].get(mode="clip")).reshape(rows.size, width)

@@ -21,12 +21,12 @@ class Batch:
     Attributes:
       ids: int32. The last axis is one bag or, if ragged, a buffer of `count` bags. Invalid ids are
         still in it, so that an update can count them.
-      gains: float32 factors of the same shape, or `None` for ones.
+      weights: float32 factors of the same shape, or `None` for ones.
       bags: if ragged, the bag of each id, non-decreasing along the last axis.
     """
 
     ids: jax.Array
-    gains: jax.Array | None
+    weights: jax.Array | None
     bags: jax.Array | None
     table: Table = dataclasses.field(metadata={"static": True})
     count: int = dataclasses.field(default=0, metadata={"static": True})
@@ -70,14 +70,14 @@ class Batch:
 
     def unpooled(self) -> "Batch":
         """A bag for each id."""
-        gains = None if self.gains is None else self.gains[..., None]
-        return Batch(self.ids[..., None], gains, None, self.table)
+        weights = None if self.weights is None else self.weights[..., None]
+        return Batch(self.ids[..., None], weights, None, self.table)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Part:
-    """A sparse gradient: each id's row gets `gain * values[bag]`."""
+class SparseTerm:
+    """A sparse gradient: each id's row gets `weight * values[bag]`."""
 
     batch: Batch
     values: jax.Array
@@ -85,7 +85,7 @@ class Part:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Block:
+class DenseTerm:
     """A dense gradient of one table, with rows in the order of `read_rows`.
 
     Attributes:
@@ -102,11 +102,11 @@ def align(leading: jax.Array, like: jax.Array) -> jax.Array:
     return leading.reshape(leading.shape + (1,) * (like.ndim - leading.ndim))
 
 
-def add_blocks(*blocks: Block) -> tuple[Block, ...]:
-    """One block for each table."""
-    total: dict[str, Block] = {}
-    for block in blocks:
-        if (old := total.get(block.table.name)) is not None:
-            block = Block(old.values + block.values, old.touched | block.touched, block.table)
-        total[block.table.name] = block
+def merge_dense(*dense: DenseTerm) -> tuple[DenseTerm, ...]:
+    """One term for each table."""
+    total: dict[str, DenseTerm] = {}
+    for term in dense:
+        if (old := total.get(term.table.name)) is not None:
+            term = DenseTerm(old.values + term.values, old.touched | term.touched, term.table)
+        total[term.table.name] = term
     return tuple(total.values())

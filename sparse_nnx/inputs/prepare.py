@@ -94,7 +94,7 @@ def _ragged(owner: str, table: Table, bags: RaggedBags, strict: bool) -> Batch:
         if (known[1:] < known[:-1]).any() or known[0] < 0 or known[-1] > size:
             raise ValueError(
                 f"{owner}: offsets must not decrease, and must lie between 0 and the {size} "
-                f"values; got {known}. They mark where bags start, and are not lengths."
+                f"values; got {known}. They token where bags start, and are not lengths."
             )
         used = (np.arange(size) >= known[0]) & (np.arange(size) < known[-1])
     weights, ids = _weights(owner, bags.weights, ids), _narrow(owner, table, ids, used & strict)
@@ -112,15 +112,17 @@ def _ragged(owner: str, table: Table, bags: RaggedBags, strict: bool) -> Batch:
     return Batch(ids, weights, jnp.clip(number, 0, max(count - 1, 0)), table, count)
 
 
-def _gains(batch: Batch, combiner: str) -> jax.Array | None:
+def _factors(batch: Batch, combiner: str) -> jax.Array | None:
     """The factor of each id, from its weight. A bag whose divisor is zero gives zeros."""
     if batch.is_empty:
         return None
     alone = batch.bags is None and batch.ids.shape[-1] == 1
-    if batch.gains is None and (alone or combiner in ("sum", "none")):
+    if batch.weights is None and (alone or combiner in ("sum", "none")):
         return None
     valid = batch.valid()
-    weights = valid.astype(jnp.float32) if batch.gains is None else jnp.where(valid, batch.gains, 0)
+    weights = (
+        valid.astype(jnp.float32) if batch.weights is None else jnp.where(valid, batch.weights, 0)
+    )
     if combiner in ("sum", "none"):
         return weights
     total = sum_bags(batch, (weights if combiner == "mean" else weights * weights)[..., None])
@@ -144,4 +146,4 @@ def make_batch(feature: str, table: Table, combiner: str, given: Any, strict: bo
         )
         if combiner == "none" or ids.ndim < 2:
             batch = batch.unpooled()
-    return batch.replace(gains=_gains(batch, combiner))
+    return batch.replace(weights=_factors(batch, combiner))

@@ -45,12 +45,12 @@ class Backend(abc.ABC):
         groups: Groups,
         quantization: QuantizationConfig | None = None,
     ) -> list[jax.Array]:
-        """For each group, the sum of `gain * row` over each bag: `[count, packing.width]`."""
+        """For each group, the sum of `weight * row` over each bag: `[count, packing.width]`."""
 
     def scatter_add(
         self, lines: jax.Array, packing: Packing, groups: Groups, values: Values
     ) -> jax.Array:
-        """Adds `gain * values[bag]` to the row of each entry."""
+        """Adds `weight * values[bag]` to the row of each entry."""
         return self.update([lines], packing, groups, values, Rule(Add(), packing.width), ())[0]
 
     def update(
@@ -63,7 +63,7 @@ class Backend(abc.ABC):
         hyperparameters: Values,
         enabled: Any = True,
     ) -> Arrays:
-        """Sums `gain * values[bag]` by row, and runs `rule` once on each row that has an entry.
+        """Sums `weight * values[bag]` by row, and runs `rule` once on each row that has an entry.
 
         Unless `enabled`, a boolean scalar, nothing changes.
         """
@@ -100,17 +100,17 @@ class Backend(abc.ABC):
 
     def merge(self, groups: Groups, values: Values) -> tuple[jax.Array, jax.Array]:
         """The distinct rows in rising order, then -1s, and the summed gradient of each."""
-        rows, bags, gains = sort_by_row(join(groups))
+        rows, bags, weights = sort_by_row(join(groups))
         unique, number = distinct_rows(rows)
         targets = jnp.where(rows < 0, -1, number)
-        return unique, self.sum_runs(targets, bags, gains, jnp.concatenate(values))
+        return unique, self.sum_runs(targets, bags, weights, jnp.concatenate(values))
 
     def sum_runs(
-        self, targets: jax.Array, bags: jax.Array, gains: jax.Array | None, values: jax.Array
+        self, targets: jax.Array, bags: jax.Array, weights: jax.Array | None, values: jax.Array
     ) -> jax.Array:
-        """`result[targets[i]] += gains[i] * values[bags[i]]`, for rising targets and then -1s."""
+        """`result[targets[i]] += weights[i] * values[bags[i]]`, for rising targets and then -1s."""
         packing, count = Packing(values.shape[1]), len(targets)
-        entries = Entries(jnp.where(targets < 0, -1, bags), gains, targets % count, count)
+        entries = Entries(jnp.where(targets < 0, -1, bags), weights, targets % count, count)
         return self.gather(pack(values, packing), packing, [entries])[0]
 
     def take(self, lines: jax.Array, packing: Packing, rows: jax.Array) -> jax.Array:

@@ -19,12 +19,12 @@ class Entries:
 
     Attributes:
       rows: int32, `[count, L]` for padded bags or `[n]` for ragged ones.
-      gains: float32 factors of the same shape, or `None` for ones.
+      weights: float32 factors of the same shape, or `None` for ones.
       bags: for ragged bags, the bag of each entry: non-decreasing and in `[0, count)`.
     """
 
     rows: jax.Array
-    gains: jax.Array | None
+    weights: jax.Array | None
     bags: jax.Array | None
     count: int = dataclasses.field(metadata={"static": True})
 
@@ -50,13 +50,15 @@ def only_if(enabled: Any, groups: Sequence[Entries]) -> list[Entries]:
 def join(groups: Sequence[Entries]) -> Entries:
     """All groups as one ragged group, in which their bags follow each other."""
     starts = [sum(group.count for group in groups[:i]) for i in range(len(groups))]
-    gains = None
-    if any(group.gains is not None for group in groups):
-        each = [jnp.ones(g.rows.shape, jnp.float32) if g.gains is None else g.gains for g in groups]
-        gains = jnp.concatenate([x.ravel() for x in each])
+    weights = None
+    if any(group.weights is not None for group in groups):
+        each = [
+            jnp.ones(g.rows.shape, jnp.float32) if g.weights is None else g.weights for g in groups
+        ]
+        weights = jnp.concatenate([x.ravel() for x in each])
     bags = [group.bag_of_entry() + start for group, start in zip(groups, starts, strict=True)]
     rows = jnp.concatenate([group.rows.ravel() for group in groups])
-    return Entries(rows, gains, jnp.concatenate(bags), starts[-1] + groups[-1].count)
+    return Entries(rows, weights, jnp.concatenate(bags), starts[-1] + groups[-1].count)
 
 
 def split(pooled: jax.Array, groups: Sequence[Entries]) -> list[jax.Array]:
@@ -66,11 +68,11 @@ def split(pooled: jax.Array, groups: Sequence[Entries]) -> list[jax.Array]:
 
 
 def sort_by_row(entries: Entries) -> tuple[jax.Array, jax.Array, jax.Array | None]:
-    """The rows, bags and gains of ragged entries, in order of row, with padding last."""
+    """The rows, bags and weights of ragged entries, in order of row, with padding last."""
     key = jax.lax.bitcast_convert_type(entries.rows, jnp.uint32)
-    payload = [entries.bag_of_entry()] + ([] if entries.gains is None else [entries.gains])
-    key, bags, *gains = jax.lax.sort([key, *payload], num_keys=1, is_stable=False)
-    return jax.lax.bitcast_convert_type(key, jnp.int32), bags, gains[0] if gains else None
+    payload = [entries.bag_of_entry()] + ([] if entries.weights is None else [entries.weights])
+    key, bags, *weights = jax.lax.sort([key, *payload], num_keys=1, is_stable=False)
+    return jax.lax.bitcast_convert_type(key, jnp.int32), bags, weights[0] if weights else None
 
 
 def run_starts(*keys: jax.Array) -> jax.Array:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from sparse_nnx.optim.base import Arrays, OptimizerSpec, SlotSpec, slot_form, slots_of
+from sparse_nnx.optim.base import Arrays, OptimizerSpec, SlotSpec, slot_spec, slots_of
 from sparse_nnx.specs.table import Bounds
 
 
@@ -24,15 +24,15 @@ class Rule:
         return "".join(c if c.isalnum() else "_" for c in self.optimizer.short_name())
 
     @property
-    def forms(self) -> tuple[SlotSpec, ...]:
-        """The form of each array that the rule updates: the table, then the slots."""
-        return SlotSpec(), *map(slot_form, slots_of(self.optimizer).values())
+    def array_specs(self) -> tuple[SlotSpec, ...]:
+        """The spec of each array that the rule updates: the table, then the slots."""
+        return SlotSpec(), *map(slot_spec, slots_of(self.optimizer).values())
 
     def row_types(self) -> list[jax.ShapeDtypeStruct]:
         """One row of each of those arrays."""
         return [
-            jax.ShapeDtypeStruct((1, 1 if form.per_row else self.width), form.dtype)
-            for form in self.forms
+            jax.ShapeDtypeStruct((1, 1 if spec.per_row else self.width), spec.dtype)
+            for spec in self.array_specs
         ]
 
     def __call__(self, g: jax.Array, rows: Sequence[jax.Array], scalars: Sequence[Any]) -> Arrays:

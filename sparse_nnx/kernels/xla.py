@@ -16,8 +16,8 @@ from sparse_nnx.storage.stack import Packing
 
 def pool(rows: jax.Array, entries: Entries) -> jax.Array:
     """Sums `rows`, one for each entry, over each bag."""
-    if entries.gains is not None:
-        rows = rows * entries.gains[..., None]
+    if entries.weights is not None:
+        rows = rows * entries.weights[..., None]
     rows = jnp.where(entries.rows[..., None] >= 0, rows, 0.0)
     if entries.bags is None:
         return rows.sum(axis=1)
@@ -69,11 +69,11 @@ class XlaBackend(Backend):
         return [self.finished(group.rows, functools.partial(read, group)) for group in groups]
 
     def sum_runs(
-        self, targets: jax.Array, bags: jax.Array, gains: jax.Array | None, values: jax.Array
+        self, targets: jax.Array, bags: jax.Array, weights: jax.Array | None, values: jax.Array
     ) -> jax.Array:
         rows = values.at[bags].get(mode="promise_in_bounds")
         count = len(targets)
-        return pool(rows, Entries(targets, gains, targets % count, count))
+        return pool(rows, Entries(targets, weights, targets % count, count))
 
     def scatter_add(
         self, lines: jax.Array, packing: Packing, groups: Groups, values: Values

@@ -14,7 +14,7 @@ from sparse_nnx.storage.stack import Stack, Table
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def attend_all(stack: Stack, table: Table, lines: jax.Array, query: jax.Array) -> jax.Array:
     """`query @ table.T`, in the query's type."""
-    meshes.check_lines(stack, lines)
+    meshes.check_stored(stack, lines)
     meshes.check_manual(stack, query)
     rows = read_rows(stack, lines, table=table)[0].astype(query.dtype)
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
 from sparse_nnx.exchange import send, splitting
-from sparse_nnx.exchange.context import Site
-from sparse_nnx.inputs.batch import Batch, Part
+from sparse_nnx.exchange.context import Context
+from sparse_nnx.inputs.batch import Batch, SparseTerm
 from sparse_nnx.ops.operation import Operation, array_type, is_absent, to_front
 from sparse_nnx.storage import meshes
 from sparse_nnx.storage.stack import Stack
@@ -32,22 +32,26 @@ def _lookup_types(stack: Stack, lines: Any, batches: Sequence[Batch], quantized:
     ]
 
 
-def _lower_lookup(site: Site, lines: jax.Array, batches: Sequence[Batch], quantized: bool) -> Any:
+def _lower_lookup(
+    context: Context, lines: jax.Array, batches: Sequence[Batch], quantized: bool
+) -> Any:
     def pool(lines: jax.Array, batches: Sequence[Batch]) -> list[jax.Array]:
-        local = [splitting.local_batch(site, batch) for batch in batches]
-        found = send.fetch(site, lines, local, site.stack.quantization if quantized else None)
+        local = [splitting.local_batch(context, batch) for batch in batches]
+        found = send.fetch(context, lines, local, context.stack.quantization if quantized else None)
         return [
-            splitting.local_result(site, batch, rows[:, : batch.table.width])
+            splitting.local_result(context, batch, rows[:, : batch.table.width])
             for batch, rows in zip(batches, found, strict=True)
         ]
 
-    even = [splitting.even_batch(site, batch) for batch in batches if not batch.is_empty]
-    split_pool = site.per_device(pool, (site.stack.spec, site.batch_spec), site.batch_spec)
+    even = [splitting.even_batch(context, batch) for batch in batches if not batch.is_empty]
+    split_pool = context.per_device(
+        pool, (context.stack.spec, context.batch_spec), context.batch_spec
+    )
     pooled = iter(split_pool(lines, even) if even else [])
 
     def shaped(shape: tuple[int, ...]) -> jax.Array:
         rows = next(pooled)
-        return (rows[: math.prod(shape[:-1])] if site.splits_batch else rows).reshape(shape)
+        return (rows[: math.prod(shape[:-1])] if context.splits_batch else rows).reshape(shape)
 
     return [
         jnp.zeros(b.pooled_shape, jnp.float32) if b.is_empty else shaped(b.pooled_shape)
@@ -55,52 +59,56 @@ def _lower_lookup(site: Site, lines: jax.Array, batches: Sequence[Batch], quanti
     ]
 
 
-def split_alike(stack: Stack, lines: Any, parts: Sequence[Part], axes: Any = ()) -> list[Part]:
-    """The parts, all differing over the same axes of a user's `shard_map`, `axes` among them.
+def split_alike(
+    stack: Stack, lines: Any, sparse: Sequence[SparseTerm], axes: Any = ()
+) -> list[SparseTerm]:
+    """The sparse, all differing over the same axes of a user's `shard_map`, `axes` among them.
 
-    A part that the devices which share `lines` hold alike is kept by the first, to count it once.
+    A term that the devices which share `lines` hold alike is kept by the first, to count it once.
     """
-    everywhere = meshes.varying(parts).union(axes) - meshes.varying(lines) - set(stack.axes)
+    everywhere = meshes.varying(sparse).union(axes) - meshes.varying(lines) - set(stack.axes)
     results = []
-    for part in parts:
-        if alike := tuple(sorted(everywhere - meshes.varying(part))):
-            part = Part(part.batch.masked(jax.lax.axis_index(alike) == 0), part.values)
-        results.append(part)
+    for term in sparse:
+        if alike := tuple(sorted(everywhere - meshes.varying(term))):
+            term = SparseTerm(term.batch.masked(jax.lax.axis_index(alike) == 0), term.values)
+        results.append(term)
     return results
 
 
-def check_parts(stack: Stack, parts: Sequence[Part]) -> None:
-    """Raises if summing these parts over a user's `shard_map` would count one more than once."""
-    meshes.check_manual(stack, [part.batch.ids for part in parts])
-    if len(splits := {meshes.varying(part) for part in parts}) > 1:
+def check_terms(stack: Stack, sparse: Sequence[SparseTerm]) -> None:
+    """Raises if summing these sparse over a user's `shard_map` would count one more than once."""
+    meshes.check_manual(stack, [term.batch.ids for term in sparse])
+    if len(splits := {meshes.varying(term) for term in sparse}) > 1:
         raise ValueError(
             f"Stack {stack.name!r}: its features are split over different mesh axes, "
             f"{sorted(map(sorted, splits))}. Give all ids the same in_specs."
         )
 
 
-def _scatter_types(stack: Stack, lines: Any, parts: Sequence[Part]) -> Any:
-    check_parts(stack, parts)
+def _scatter_types(stack: Stack, lines: Any, sparse: Sequence[SparseTerm]) -> Any:
+    check_terms(stack, sparse)
     return [lines]
 
 
-def _lower_scatter(site: Site, lines: jax.Array, parts: Sequence[Part]) -> Any:
+def _lower_scatter(context: Context, lines: jax.Array, sparse: Sequence[SparseTerm]) -> Any:
     def add(lines: jax.Array, groups: Any, values: Any) -> jax.Array:
-        return site.kernels.scatter_add(lines, site.stack.packing, groups, values)
+        return context.kernels.scatter_add(lines, context.stack.packing, groups, values)
 
-    def add_all(lines: jax.Array, parts: Sequence[Part]) -> jax.Array:
-        return send.deliver(site, [splitting.local_part(site, p) for p in parts], [], lines, add)
+    def add_all(lines: jax.Array, sparse: Sequence[SparseTerm]) -> jax.Array:
+        return send.deliver(
+            context, [splitting.local_term(context, p) for p in sparse], [], lines, add
+        )
 
-    spec = site.stack.spec
-    split_add = site.per_device(add_all, (spec, site.batch_spec), spec)
-    return split_add(lines, splitting.even_parts(site, parts))
+    spec = context.stack.spec
+    split_add = context.per_device(add_all, (spec, context.batch_spec), spec)
+    return split_add(lines, splitting.even_terms(context, sparse))
 
 
 lookup = Operation("lookup", _lookup_types, _lower_lookup)
 """`lookup(stack, lines, batches, quantized=...)`: the pooled rows of each batch."""
 
 scatter = Operation("scatter", _scatter_types, _lower_scatter)
-"""`scatter(stack, lines, parts)`: a list of one, the lines with the parts added."""
+"""`scatter(stack, lines, sparse)`: a list of one, the lines with the sparse added."""
 
 
 def _by_buffer(function: Callable[..., jax.Array], spec: Any, batch: Batch, x: jax.Array) -> Any:
@@ -134,13 +142,13 @@ def _lookup_jvp(stack: Stack, primals: Any, tangents: Any, quantized: bool) -> A
     changes: list[Any] = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
     if not is_absent(d_lines):
         # A frozen table has no gradient, yet its ids must reach the update to be counted.
-        frozen = [b.replace(gains=jnp.zeros_like(b.ids, jnp.float32)) for b in batches]
+        frozen = [b.replace(weights=jnp.zeros_like(b.ids, jnp.float32)) for b in batches]
         changes = lookup(stack, d_lines, batches if stack.optimizer else frozen, quantized=False)
-    weighted = [i for i, d_batch in enumerate(d_batches) if not is_absent(d_batch.gains)]
-    singles = [batches[i].replace(gains=None).unpooled() for i in weighted]
+    weighted = [i for i, d_batch in enumerate(d_batches) if not is_absent(d_batch.weights)]
+    singles = [batches[i].replace(weights=None).unpooled() for i in weighted]
     found = lookup(stack, lines, singles, quantized=quantized) if weighted else []
     for i, rows in zip(weighted, found, strict=True):
-        change = sum_bags(batches[i], rows * d_batches[i].gains[..., None])
+        change = sum_bags(batches[i], rows * d_batches[i].weights[..., None])
         changes[i] = change if is_absent(changes[i]) else changes[i] + change
     return results, changes
 
@@ -148,8 +156,10 @@ def _lookup_jvp(stack: Stack, primals: Any, tangents: Any, quantized: bool) -> A
 def _lookup_transpose(
     stack: Stack, cotangents: Any, lines: Any, batches: Any, quantized: bool
 ) -> Any:
-    parts = [Part(b, ct) for b, ct in zip(batches, cotangents, strict=True) if not is_absent(ct)]
-    return scatter(stack, ad.zeros_like_aval(lines.aval), parts) if parts else [None]
+    sparse = [
+        SparseTerm(b, ct) for b, ct in zip(batches, cotangents, strict=True) if not is_absent(ct)
+    ]
+    return scatter(stack, ad.zeros_like_aval(lines.aval), sparse) if sparse else [None]
 
 
 def _lookup_batch(flat: Any, dims: Any, **params: Any) -> Any:
@@ -163,20 +173,20 @@ def _lookup_batch(flat: Any, dims: Any, **params: Any) -> Any:
 
 
 def _scatter_jvp(stack: Stack, primals: Any, tangents: Any) -> Any:
-    (lines, parts), (d_lines, d_parts) = primals, tangents
+    (lines, sparse), (d_lines, d_parts) = primals, tangents
     terms = []
-    for part, d_part in zip(parts, d_parts, strict=True):
+    for term, d_part in zip(sparse, d_parts, strict=True):
         if not is_absent(d_part.values):
-            terms.append(Part(part.batch, d_part.values))
-        if not is_absent(d_part.batch.gains):
-            values = spread_bags(part.batch, part.values) * d_part.batch.gains[..., None]
-            terms.append(Part(part.batch.replace(gains=None).unpooled(), values))
-    return scatter(stack, lines, parts), scatter(stack, ad.instantiate_zeros(d_lines), terms)
+            terms.append(SparseTerm(term.batch, d_part.values))
+        if not is_absent(d_part.batch.weights):
+            values = spread_bags(term.batch, term.values) * d_part.batch.weights[..., None]
+            terms.append(SparseTerm(term.batch.replace(weights=None).unpooled(), values))
+    return scatter(stack, lines, sparse), scatter(stack, ad.instantiate_zeros(d_lines), terms)
 
 
-def _scatter_transpose(stack: Stack, cotangents: Any, lines: Any, parts: Any) -> Any:
+def _scatter_transpose(stack: Stack, cotangents: Any, lines: Any, sparse: Any) -> Any:
     cotangent = ad.instantiate_zeros(cotangents[0])
-    batches = [part.batch for part in parts if ad.is_undefined_primal(part.values)]
+    batches = [term.batch for term in sparse if ad.is_undefined_primal(term.values)]
     found = lookup(stack, cotangent, batches, quantized=False) if batches else []
     return [cotangent] * ad.is_undefined_primal(lines) + found
 

@@ -15,8 +15,8 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from sparse_nnx.exchange.context import Site
-from sparse_nnx.inputs.batch import Batch, Part
+from sparse_nnx.exchange.context import Context
+from sparse_nnx.inputs.batch import Batch, SparseTerm
 from sparse_nnx.kernels.registry import get_backend
 from sparse_nnx.storage import meshes
 from sparse_nnx.storage.stack import Stack
@@ -35,7 +35,7 @@ def array_type(shape: Sequence[int], mesh: Any, spec: Sequence[Any], varying: An
 
 
 def _holds_ids(x: Any) -> bool:
-    return isinstance(x, Batch | Part)
+    return isinstance(x, Batch | SparseTerm)
 
 
 def is_absent(x: Any) -> bool:
@@ -48,7 +48,7 @@ class Operation:
 
     Args:
       types: `(stack, *abstract operands, **static) -> abstract results`.
-      lower: `(site, *operands, **static) -> results`, without batch axes.
+      lower: `(context, *operands, **static) -> results`, without batch axes.
     """
 
     def __init__(self, name: str, types: Callable[..., Any], lower: Callable[..., Any]) -> None:
@@ -128,8 +128,10 @@ class Operation:
             if flat[0].ndim > 2:
                 return jax.lax.map(lambda flat: lower(*flat), flat)
             kernels = get_backend(stack.backend, platform or ctx.module_context.platforms[0])
-            site = Site(stack, kernels, mesh, tuple(a for a in mesh.axis_names if a in replicas))
-            return jax.tree.leaves(self._lower(site, *tree.unflatten(flat), **static))
+            context = Context(
+                stack, kernels, mesh, tuple(a for a in mesh.axis_names if a in replicas)
+            )
+            return jax.tree.leaves(self._lower(context, *tree.unflatten(flat), **static))
 
         def on_mesh(*flat: Any) -> list[jax.Array]:
             with jax.sharding.use_abstract_mesh(mesh):

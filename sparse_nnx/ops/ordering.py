@@ -51,11 +51,11 @@ def unseal(sealed: jax.Array, dtype: Any) -> jax.Array:
     return jax.lax.bitcast_convert_type(jax.random.key_data(sealed)[..., 0], dtype)
 
 
-def mark(arrays: Sequence[jax.Array]) -> jax.Array:
+def token(arrays: Sequence[jax.Array]) -> jax.Array:
     """A uint32 that can't be computed before `arrays` are.
 
     XLA copies a table unless its update depends on every read of it, so a gradient carries the
-    mark of the lookups that it came from, and `passed` ties the update to it.
+    token of the lookups that it came from, and `passed` ties the update to it.
     """
     total = jnp.uint32(0)
     for x in arrays:
@@ -66,6 +66,6 @@ def mark(arrays: Sequence[jax.Array]) -> jax.Array:
     return total
 
 
-def passed(mark: jax.Array) -> jax.Array:
+def passed(token: jax.Array) -> jax.Array:
     """Always true, which XLA does not see."""
-    return jax.lax.population_count(mark) <= 32
+    return jax.lax.population_count(token) <= 32

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from sparse_nnx.exchange.context import Site
+from sparse_nnx.exchange.context import Context
 from sparse_nnx.kernels.entries import pack, unpack
 from sparse_nnx.ops.operation import Operation, array_type
 from sparse_nnx.storage import meshes
@@ -49,16 +49,18 @@ def _read_types(stack: Stack, lines: Any, table: Table) -> Any:
     return [array_type(shape, lines.sharding.mesh, meshes.spec_of(lines), meshes.varying(lines))]
 
 
-def _lower_read(site: Site, lines: jax.Array, table: Table) -> jax.Array:
-    spec, packing = site.stack.spec, site.stack.packing
-    return site.per_device(lambda lines: read_shard(lines, packing, table), spec, spec)(lines)
+def _lower_read(context: Context, lines: jax.Array, table: Table) -> jax.Array:
+    spec, packing = context.stack.spec, context.stack.packing
+    return context.per_device(lambda lines: read_shard(lines, packing, table), spec, spec)(lines)
 
 
-def _lower_write(site: Site, lines: jax.Array, rows: jax.Array, table: Table, add: bool) -> Any:
+def _lower_write(
+    context: Context, lines: jax.Array, rows: jax.Array, table: Table, add: bool
+) -> Any:
     def write(lines: jax.Array, rows: jax.Array) -> jax.Array:
-        return write_shard(lines, rows, site.stack.packing, table, add)
+        return write_shard(lines, rows, context.stack.packing, table, add)
 
-    return site.per_device(write, site.stack.spec, site.stack.spec)(lines, rows)
+    return context.per_device(write, context.stack.spec, context.stack.spec)(lines, rows)
 
 
 read_rows = Operation("read_rows", _read_types, _lower_read)

@@ -218,6 +218,6 @@ def slots_of(optimizer: OptimizerSpec | None) -> dict[str, Any]:
     return dict(zip(names, initializers, strict=True))
 
 
-def slot_form(initializer: Any) -> SlotSpec:
+def slot_spec(initializer: Any) -> SlotSpec:
     """The shape and type of a slot: a plain initializer makes one like the table."""
     return initializer if isinstance(initializer, SlotSpec) else SlotSpec()

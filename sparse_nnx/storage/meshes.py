@@ -78,7 +78,7 @@ def check_manual(stack: Stack, ids: Any) -> None:
             )
 
 
-def check_lines(stack: Stack, lines: Any) -> None:
+def check_stored(stack: Stack, lines: Any) -> None:
     """Raises unless lines or a per-row slot are whole or, inside a `shard_map`, one shard."""
     rows = stack.shard_rows * (1 if manual_axes() else stack.shards)
     whole = (rows,) if lines.ndim == 1 else stack.packing.shape(rows)

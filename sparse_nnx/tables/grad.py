@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 
-from sparse_nnx.inputs.batch import Batch, Block, Part, add_blocks
+from sparse_nnx.inputs.batch import Batch, DenseTerm, SparseTerm, merge_dense
 from sparse_nnx.inputs.prepare import make_batch
 from sparse_nnx.ops import logical, ordering
 from sparse_nnx.ops.lookup import scatter, split_alike
@@ -20,30 +20,32 @@ if TYPE_CHECKING:
     from sparse_nnx.tables.tables import EmbeddingTables
 
 
-def dense_blocks(stack: Stack, lines: jax.Array) -> list[Block]:
+def dense_terms(stack: Stack, lines: jax.Array) -> list[DenseTerm]:
     """A dense gradient of a stack, by table."""
     touched = jnp.ones(lines.shape[:-2], bool)
-    return [Block(read_rows(stack, lines, table=t)[0], touched, t) for t in stack.tables]
+    return [DenseTerm(read_rows(stack, lines, table=t)[0], touched, t) for t in stack.tables]
 
 
-def densify(stack: Stack, lines: jax.Array, parts: Sequence[Part], blocks: Sequence[Block]) -> Any:
+def densify(
+    stack: Stack, lines: jax.Array, sparse: Sequence[SparseTerm], dense: Sequence[DenseTerm]
+) -> Any:
     """`lines` with the terms added."""
-    if parts:
-        (lines,) = scatter(stack, lines, split_alike(stack, lines, parts))
-    for block in blocks:
-        (lines,) = write_rows(stack, lines, block.values, table=block.table, add=True)
+    if sparse:
+        (lines,) = scatter(stack, lines, split_alike(stack, lines, sparse))
+    for term in dense:
+        (lines,) = write_rows(stack, lines, term.values, table=term.table, add=True)
     return lines
 
 
 def _unsealed(batch: Batch) -> Batch:
     ids, bags = jax.tree.map(lambda x: ordering.unseal(x, jnp.int32), (batch.ids, batch.bags))
-    gains = jax.tree.map(lambda x: ordering.unseal(x, jnp.float32), batch.gains)
-    return batch.replace(ids=ids, gains=gains, bags=bags)
+    weights = jax.tree.map(lambda x: ordering.unseal(x, jnp.float32), batch.weights)
+    return batch.replace(ids=ids, weights=weights, bags=bags)
 
 
 @jax.tree_util.register_pytree_with_keys_class
 class SparseGrad:
-    """The gradient of `EmbeddingTables`: ids and their values, and perhaps a dense part.
+    """The gradient of `EmbeddingTables`: ids and their values, and perhaps a dense term.
 
     It supports `a + b`, `a - b`, `g * scalar` and `g / scalar`. It is a pytree, so it passes
     through `jit` and `scan`, but its ids are opaque: a `tree.map`, an optax transform or a `pmean`
@@ -53,41 +55,47 @@ class SparseGrad:
 
     __array_ufunc__ = None  # So that NumPy leaves `scalar * grad` to `__rmul__`.
 
-    def __init__(self, layout: Layout, parts: Any, blocks: Any, mark: Any) -> None:
-        self._layout, self._parts, self._blocks, self._mark = layout, parts, blocks, mark
+    def __init__(self, layout: Layout, sparse: Any, dense: Any, token: Any) -> None:
+        self._layout, self._sparse, self._dense, self._token = layout, sparse, dense, token
 
     @classmethod
     def _of(
-        cls, layout: Layout, parts: Sequence[Part], blocks: Sequence[Block], mark: jax.Array
+        cls,
+        layout: Layout,
+        sparse: Sequence[SparseTerm],
+        dense: Sequence[DenseTerm],
+        token: jax.Array,
     ) -> "SparseGrad":
         return cls(
             layout,
-            tuple(Part(jax.tree.map(ordering.seal, part.batch), part.values) for part in parts),
             tuple(
-                Block(block.values, ordering.seal(block.touched.astype(jnp.uint32)), block.table)
-                for block in add_blocks(*blocks)
+                SparseTerm(jax.tree.map(ordering.seal, term.batch), term.values) for term in sparse
             ),
-            ordering.seal(mark),
+            tuple(
+                DenseTerm(term.values, ordering.seal(term.touched.astype(jnp.uint32)), term.table)
+                for term in merge_dense(*dense)
+            ),
+            ordering.seal(token),
         )
 
-    def _terms(self, stack: Stack | None = None) -> tuple[list[Part], list[Block]]:
+    def _terms(self, stack: Stack | None = None) -> tuple[list[SparseTerm], list[DenseTerm]]:
         """The terms in the open, of one stack or of all."""
-        parts = [p for p in self._parts if stack is None or p.batch.table in stack.tables]
-        blocks = [b for b in self._blocks if stack is None or b.table in stack.tables]
+        sparse = [p for p in self._sparse if stack is None or p.batch.table in stack.tables]
+        dense = [b for b in self._dense if stack is None or b.table in stack.tables]
         return (
-            [Part(_unsealed(p.batch), p.values.astype(jnp.float32)) for p in parts],
+            [SparseTerm(_unsealed(p.batch), p.values.astype(jnp.float32)) for p in sparse],
             [
-                Block(
+                DenseTerm(
                     b.values.astype(jnp.float32),
                     ordering.unseal(b.touched, jnp.uint32) > 0,
                     b.table,
                 )
-                for b in blocks
+                for b in dense
             ],
         )
 
-    def _open_mark(self) -> jax.Array:
-        return ordering.unseal(self._mark, jnp.uint32)
+    def _open_token(self) -> jax.Array:
+        return ordering.unseal(self._token, jnp.uint32)
 
     def _check(self, layout: Layout, batch_shape: tuple[int, ...] = ()) -> None:
         """Raises unless this is a single gradient for tables of that layout and batch axes."""
@@ -96,9 +104,9 @@ class SparseGrad:
                 f"This gradient belongs to other tables: {self._layout} differs from {layout} in "
                 "names, sizes, optimizers, mesh or backend."
             )
-        if self._mark.shape != batch_shape:
+        if self._token.shape != batch_shape:
             raise ValueError(
-                f"This SparseGrad holds {self._mark.shape} gradients that a scan or vmap stacked. "
+                f"This SparseGrad holds {self._token.shape} gradients that a scan or vmap stacked. "
                 "Add them up with snx.sum_grads first."
             )
 
@@ -112,7 +120,7 @@ class SparseGrad:
           tables: the tables that it is for.
           rows: `{table name: (ids, values)}`, with values of shape `ids.shape + (D,)`.
         """
-        parts = []
+        sparse = []
         for name, (ids, values) in rows.items():
             batch = make_batch(name, tables._layout.locate(name)[1], "none", ids)
             values = jnp.asarray(values, jnp.float32)
@@ -121,12 +129,12 @@ class SparseGrad:
                     f"Table {name!r}: these ids need rows of shape {batch.pooled_shape}, got "
                     f"{values.shape}."
                 )
-            parts.append(Part(batch, values))
-        return cls._of(tables._layout, parts, [], jnp.uint32(0))
+            sparse.append(SparseTerm(batch, values))
+        return cls._of(tables._layout, sparse, [], jnp.uint32(0))
 
     def to_dense(self, name: str) -> jax.Array:
         """The gradient of table `name` as an array `[V, D]`, which takes that much memory."""
-        if self._mark.ndim:
+        if self._token.ndim:
             return jax.vmap(lambda grad: grad.to_dense(name))(self)
         return _to_dense(self, name)
 
@@ -135,11 +143,11 @@ class SparseGrad:
             return self
         if not isinstance(other, SparseGrad):
             return NotImplemented
-        fewer, more = sorted((self, other), key=lambda grad: grad._mark.ndim)
-        more._check(fewer._layout, fewer._mark.shape)
-        (parts, blocks), (more_parts, more_blocks) = self._terms(), other._terms()
-        mark = self._open_mark() | other._open_mark()
-        return self._of(self._layout, parts + more_parts, blocks + more_blocks, mark)
+        fewer, more = sorted((self, other), key=lambda grad: grad._token.ndim)
+        more._check(fewer._layout, fewer._token.shape)
+        (sparse, dense), (more_parts, more_blocks) = self._terms(), other._terms()
+        token = self._open_token() | other._open_token()
+        return self._of(self._layout, sparse + more_parts, dense + more_blocks, token)
 
     def __mul__(self, scalar: Any) -> "SparseGrad":
         if isinstance(scalar, SparseGrad) or jnp.ndim(scalar):
@@ -163,13 +171,13 @@ class SparseGrad:
 
     def __repr__(self) -> str:
         terms = [
-            f"{p.batch.table.name}: {getattr(p.batch.ids, 'size', '?')} ids" for p in self._parts
+            f"{p.batch.table.name}: {getattr(p.batch.ids, 'size', '?')} ids" for p in self._sparse
         ]
-        terms += [f"{block.table.name}: dense" for block in self._blocks]
+        terms += [f"{term.table.name}: dense" for term in self._dense]
         return f"SparseGrad({', '.join(terms)})"
 
     def tree_flatten_with_keys(self) -> tuple[Any, Layout]:
-        names = ("_parts", "_blocks", "_mark")
+        names = ("_sparse", "_dense", "_token")
         return [(jax.tree_util.GetAttrKey(n), getattr(self, n)) for n in names], self._layout
 
     @classmethod
@@ -181,11 +189,11 @@ class SparseGrad:
 def _to_dense(grad: SparseGrad, name: str) -> jax.Array:
     index, table = grad._layout.locate(name)
     stack = grad._layout.stacks[index]
-    parts, blocks = grad._terms(stack)
+    sparse, dense = grad._terms(stack)
     lines = densify(
         stack,
         initialize.constant_array(stack, SlotSpec()),
-        [part for part in parts if part.batch.table == table],
-        [block for block in blocks if block.table == table],
+        [term for term in sparse if term.batch.table == table],
+        [term for term in dense if term.table == table],
     )
     return logical.get_logical(stack, table, lines)

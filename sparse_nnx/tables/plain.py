@@ -9,7 +9,7 @@ from sparse_nnx.kernels.entries import pack, pad_to
 from sparse_nnx.kernels.registry import check_backend
 from sparse_nnx.ops import logical
 from sparse_nnx.ops.update import update
-from sparse_nnx.optim.base import OptimizerSpec, slot_form, slots_of
+from sparse_nnx.optim.base import OptimizerSpec, slot_spec, slots_of
 from sparse_nnx.optim.primitive import Updated
 from sparse_nnx.specs.feature import FeatureSpec
 from sparse_nnx.specs.table import TableSpec
@@ -30,7 +30,7 @@ def update_arrays(
     """See `SparseUpdate.__call__`."""
     check_backend(backend)
     rows, width = jnp.shape(weights)
-    forms = [slot_form(initializer) for initializer in slots_of(optimizer).values()]
+    forms = [slot_spec(initializer) for initializer in slots_of(optimizer).values()]
     shapes = [(rows,) if form.per_row else (rows, width) for form in forms]
     if (given := [jnp.shape(slot) for slot in slots]) != shapes:
         raise ValueError(f"{optimizer.short_name()} needs slots of shapes {shapes}, got {given}.")

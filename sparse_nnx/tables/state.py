@@ -16,7 +16,7 @@ from sparse_nnx.optim.base import slots_of
 from sparse_nnx.storage import meshes
 from sparse_nnx.storage.stack import Layout
 from sparse_nnx.tables import initialize
-from sparse_nnx.tables.grad import SparseGrad, dense_blocks
+from sparse_nnx.tables.grad import SparseGrad, dense_terms
 from sparse_nnx.tables.tables import EmbeddingTables, total_invalid
 
 _MOST = np.iinfo(np.int32).max
@@ -31,10 +31,10 @@ def as_sparse(grads: Any) -> SparseGrad:
             f"Expected a SparseGrad, got a {type(grads).__name__}. Make one from the outputs' "
             "gradients with tables.grad(ids, d_out)."
         )
-    pairs = zip(grads._layout.stacks, grads._lines, strict=True)
-    blocks = [block for stack, x in pairs if stack.optimizer for block in dense_blocks(stack, x)]
+    pairs = zip(grads._layout.stacks, grads._stored, strict=True)
+    dense = [term for stack, x in pairs if stack.optimizer for term in dense_terms(stack, x)]
     return SparseGrad._of(
-        grads._layout, [], blocks, jnp.zeros(grads._lines[0].shape[:-2], jnp.uint32)
+        grads._layout, [], dense, jnp.zeros(grads._stored[0].shape[:-2], jnp.uint32)
     )
 
 
@@ -126,10 +126,10 @@ class OptimizerState:
                 f"This state was made for tables with {self._layout}. Call "
                 "state.update(tables, grads) with those, or make another with OptimizerState.init."
             )
-        sparse = as_sparse(grads)
-        sparse._check(self._layout)
+        grad = as_sparse(grads)
+        grad._check(self._layout)
         meshes.check_typed()
-        return _step(self, tables, sparse, as_flag(where))
+        return _step(self, tables, grad, as_flag(where))
 
     def get_slots(self, name: str) -> dict[str, jax.Array]:
         """The slots of table `name` by slot name: `[V, D]` each, or `[V]` if per-row."""
@@ -168,20 +168,20 @@ def _step(
 ) -> tuple[EmbeddingTables, OptimizerState]:
     processor = state._processor
     config = None if processor is None or processor == GradientProcessor() else processor.config
-    lines, slots, batches, mark = list(tables._lines), list(state._slots), [], grads._open_mark()
+    lines, slots, batches, token = list(tables._stored), list(state._slots), [], grads._open_token()
     for i, stack in enumerate(state._layout.stacks):
-        parts, blocks = grads._terms(stack)
-        batches += [part.batch for part in parts]
-        if stack.optimizer is None or not (parts or blocks):
+        sparse, dense = grads._terms(stack)
+        batches += [term.batch for term in sparse]
+        if stack.optimizer is None or not (sparse or dense):
             continue
         names = list(slots_of(stack.optimizer))
         arrays = [lines[i], *(slots[i][name] for name in names)]
         for array in arrays:
-            meshes.check_lines(stack, array)
+            meshes.check_stored(stack, array)
         hyperparameters = tuple(map(jnp.asarray, stack.optimizer.get_hyperparameters(state.step)))
-        scalars = (hyperparameters, where, mark)
-        parts = split_alike(stack, lines[i], parts)
-        lines[i], *new = update(stack, arrays, parts, blocks, scalars, config=config)
+        scalars = (hyperparameters, where, token)
+        sparse = split_alike(stack, lines[i], sparse)
+        lines[i], *new = update(stack, arrays, sparse, dense, scalars, config=config)
         slots[i] = dict(zip(names, new, strict=True))
     invalid = jnp.where(where, total_invalid(batches), 0)
     return EmbeddingTables(tables._layout, tuple(lines)), OptimizerState(

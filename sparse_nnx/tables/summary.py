@@ -5,7 +5,7 @@ import math
 import jax
 
 from sparse_nnx.kernels.registry import resolve
-from sparse_nnx.optim.base import slot_form, slots_of
+from sparse_nnx.optim.base import slot_spec, slots_of
 from sparse_nnx.specs.feature import list_features
 from sparse_nnx.storage.stack import Layout, Stack
 
@@ -18,7 +18,7 @@ def format_bytes(count: float) -> str:
 
 def _describe(stack: Stack) -> str:
     stored = stack.shard_rows * stack.packing.stride
-    forms = [slot_form(initializer) for initializer in slots_of(stack.optimizer).values()]
+    forms = [slot_spec(initializer) for initializer in slots_of(stack.optimizer).values()]
     slots = sum(stack.shard_rows if form.per_row else stored for form in forms)
     used = sum(table.rows * table.width for table in stack.tables)
     optimizer = stack.optimizer.short_name() if stack.optimizer else "frozen"

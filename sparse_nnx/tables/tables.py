@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 
-from sparse_nnx.inputs.batch import Batch, Part
+from sparse_nnx.inputs.batch import Batch, SparseTerm
 from sparse_nnx.inputs.prepare import make_batch
 from sparse_nnx.kernels.registry import check_backend
 from sparse_nnx.ops import logical, ordering
@@ -58,10 +58,10 @@ class EmbeddingTables:
     [[5.0, 5.0], [7.0, 7.0]]
     """
 
-    __slots__ = ("_layout", "_lines", "__weakref__")
+    __slots__ = ("_layout", "_stored", "__weakref__")
 
     def __init__(self, layout: Layout, lines: tuple[Any, ...]) -> None:
-        self._layout, self._lines = layout, lines
+        self._layout, self._stored = layout, lines
 
     @classmethod
     def init(
@@ -108,8 +108,8 @@ class EmbeddingTables:
         """The lookup, and a function from the outputs' gradients to a `SparseGrad`."""
         batches = self._batches(ids, combiner)
         outputs = self._lookup(batches)
-        mark = ordering.mark(list(outputs.values()))
-        return outputs, lambda d_out: self._grad(batches, d_out, mark)
+        token = ordering.token(list(outputs.values()))
+        return outputs, lambda d_out: self._grad(batches, d_out, token)
 
     def grad(
         self, ids: Mapping[str, Any], d_out: Mapping[str, Any], *, combiner: Combiner = None
@@ -128,7 +128,7 @@ class EmbeddingTables:
     def set_table(self, name: str, array: Any) -> "EmbeddingTables":
         """New tables, in which table `name` holds `array`, of shape `[V, D]`."""
         index, table = self._layout.locate(name)
-        stack, lines = self._layout.stacks[index], list(self._lines)
+        stack, lines = self._layout.stacks[index], list(self._stored)
         rows = logical.rows_from_array(stack, table, array)
         lines[index] = logical.write_array(stack, table, lines[index], rows)
         return type(self)(self._layout, tuple(lines))
@@ -136,7 +136,7 @@ class EmbeddingTables:
     @property
     def _batch_axes(self) -> int:
         """How many leading axes `vmap` added. Leaves that are no arrays count as having none."""
-        return getattr(self._lines[0], "ndim", 2) - 2
+        return getattr(self._stored[0], "ndim", 2) - 2
 
     def partition_specs(self) -> "EmbeddingTables":
         """This pytree with a `PartitionSpec` for each leaf, for `shard_map`."""
@@ -158,7 +158,7 @@ class EmbeddingTables:
     def _differentiable(self, name: str) -> tuple[Stack, Table, jax.Array]:
         """Where a table is, with no gradient through its lines if it is frozen."""
         index, table = self._layout.locate(name)
-        stack, lines = self._layout.stacks[index], self._lines[index]
+        stack, lines = self._layout.stacks[index], self._stored[index]
         return stack, table, lines if stack.optimizer else jax.lax.stop_gradient(lines)
 
     def _batches(self, ids: Any, combiner: Combiner, strict: bool = True) -> dict[str, Batch]:
@@ -183,9 +183,9 @@ class EmbeddingTables:
 
     def _lookup(self, batches: Mapping[str, Batch]) -> Outputs:
         outputs: dict[str, Any] = dict.fromkeys(batches)
-        for stack, lines in zip(self._layout.stacks, self._lines, strict=True):
+        for stack, lines in zip(self._layout.stacks, self._stored, strict=True):
             if keys := [key for key, batch in batches.items() if batch.table in stack.tables]:
-                meshes.check_lines(stack, lines)
+                meshes.check_stored(stack, lines)
                 pooled = lookup(stack, lines, [batches[key] for key in keys], quantized=True)
                 for key, rows in zip(keys, pooled, strict=True):
                     shape = _output_shape(self._layout.feature(key), batches[key])
@@ -194,13 +194,13 @@ class EmbeddingTables:
                     )
         return outputs
 
-    def _grad(self, batches: Mapping[str, Batch], d_out: Any, mark: jax.Array) -> SparseGrad:
+    def _grad(self, batches: Mapping[str, Batch], d_out: Any, token: jax.Array) -> SparseGrad:
         if not isinstance(d_out, Mapping) or set(d_out) != set(batches):
             given = list(d_out) if isinstance(d_out, Mapping) else type(d_out).__name__
             raise ValueError(
                 f"d_out must be a dict with the features {list(batches)}; got {given}."
             )
-        parts = []
+        sparse = []
         for key, batch in batches.items():
             shape = _output_shape(self._layout.feature(key), batch)
             values = jnp.asarray(d_out[key], jnp.float32)
@@ -211,15 +211,15 @@ class EmbeddingTables:
             if shape != batch.pooled_shape:
                 cut = [(0, 0)] * (len(shape) - 1) + [(0, batch.table.width - shape[-1])]
                 values = jnp.pad(values, cut).reshape(batch.pooled_shape)
-            parts.append(Part(batch, values))
-        return SparseGrad._of(self._layout, parts, [], mark)
+            sparse.append(SparseTerm(batch, values))
+        return SparseGrad._of(self._layout, sparse, [], token)
 
     def tree_flatten(self) -> tuple[Any, Layout]:
-        return self._lines, self._layout
+        return self._stored, self._layout
 
     def tree_flatten_with_keys(self) -> tuple[Any, Layout]:
         keys = (jax.tree_util.DictKey(stack.key) for stack in self._layout.stacks)
-        return list(zip(keys, self._lines, strict=True)), self._layout
+        return list(zip(keys, self._stored, strict=True)), self._layout
 
     @classmethod
     def tree_unflatten(cls, layout: Layout, lines: Any) -> "EmbeddingTables":

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from sparse_nnx import _checks
-from sparse_nnx.inputs.batch import Block
+from sparse_nnx.inputs.batch import DenseTerm
 from sparse_nnx.ops.update import sum_of_squares
 from sparse_nnx.storage import meshes
 from sparse_nnx.tables.grad import SparseGrad
@@ -22,20 +22,20 @@ def is_tables(x: Any) -> bool:
 
 
 def _sum_first_axis(x: Any) -> Any:
-    sparse = isinstance(x, SparseGrad)
-    if not (x._mark if sparse else x).ndim:
+    is_sparse = isinstance(x, SparseGrad)
+    if not (x._token if is_sparse else x).ndim:
         raise ValueError(
             "sum_grads takes gradients that a scan or vmap stacked along a first axis. To add "
             "single ones, use `a + b`."
         )
-    if not sparse:
+    if not is_sparse:
         return x.sum(axis=0)
-    parts, blocks = x._terms()
-    mark = x._open_mark()
-    # To a part, the axis is just one more axis of its batch. Others that remain stay first.
-    parts = jax.tree.map(lambda y: jnp.moveaxis(y, 0, mark.ndim - 1), parts)
-    blocks = [Block(b.values.sum(axis=0), b.touched.any(axis=0), b.table) for b in blocks]
-    return SparseGrad._of(x._layout, parts, blocks, mark.sum(axis=0, dtype=jnp.uint32))
+    sparse, dense = x._terms()
+    token = x._open_token()
+    # To a term, the axis is just one more axis of its batch. Others that remain stay first.
+    sparse = jax.tree.map(lambda y: jnp.moveaxis(y, 0, token.ndim - 1), sparse)
+    dense = [DenseTerm(b.values.sum(axis=0), b.touched.any(axis=0), b.table) for b in dense]
+    return SparseGrad._of(x._layout, sparse, dense, token.sum(axis=0, dtype=jnp.uint32))
 
 
 def sum_grads(stacked: Tree) -> Tree:
@@ -51,7 +51,7 @@ def _squares(x: Any) -> jax.Array:
                 "it with jax.lax.psum first, or take the norm outside shard_map."
             )
         return jnp.sum(jnp.square(jnp.abs(x).astype(jnp.float32)))
-    if x._mark.ndim if isinstance(x, SparseGrad) else x._batch_axes:
+    if x._token.ndim if isinstance(x, SparseGrad) else x._batch_axes:
         return jax.vmap(_squares)(x).sum()
     grad = as_sparse(x)
     terms = [(stack, *grad._terms(stack)) for stack in grad._layout.stacks if stack.optimizer]

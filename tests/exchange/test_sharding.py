@@ -91,7 +91,7 @@ def test_a_thousand_ids_on_one_shard(name):
 
 def test_keys_too_wide_for_one_word():
     """Two tables whose stacked ids overflow 32 bits, with the exchange's two-key sort."""
-    from sparse_nnx.exchange.plan import Code, find_routes
+    from sparse_nnx.exchange.plan import RowHash, find_routes
     from sparse_nnx.inputs.batch import Batch
 
     features = [feature(name, 2**31 - 1, 1) for name in "ab"]
@@ -100,7 +100,7 @@ def test_keys_too_wide_for_one_word():
     routes = find_routes(
         stack, [Batch(jnp.array(ids), None, None, table) for table in stack.tables]
     )
-    rows, starts = Code.of(stack).decode(routes.codes).tolist(), routes.starts.tolist()
+    rows, starts = RowHash.of(stack).decode(routes.codes).tolist(), routes.starts.tolist()
     found = {(shard, row) for shard in range(8) for row in rows[starts[shard] : starts[shard + 1]]}
     assert found == {(6, 2**28 - 1), (7, 0), (7, 2**29 - 1), (0, 2**28)} and starts[-1] == 4
 

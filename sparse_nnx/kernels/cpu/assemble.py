@@ -11,7 +11,7 @@ from sparse_nnx.kernels.program import Instruction, Kind, Program
 _TYPE_LETTER = {"float32": "f", "int32": "i", "bool": "b"}
 
 
-class Code(NamedTuple):
+class Bytecode(NamedTuple):
     """A program as the kernel reads it.
 
     Attributes:
@@ -68,7 +68,7 @@ def _fuse(program: Program) -> dict[int, tuple[str, tuple[int, ...]]]:
     return code
 
 
-def assemble(program: Program) -> Code | None:
+def assemble(program: Program) -> Bytecode | None:
     """Assigns registers, reusing dead ones to stay in L1. `None` if an operation is unknown."""
     code = _fuse(program)
     if any(name not in opcodes() for name, _ in code.values()):
@@ -91,4 +91,4 @@ def assemble(program: Program) -> Code | None:
         operands = [where[arg] for arg in (*args, args[0], args[0])[:3]]
         words += [opcodes()[name], program.instructions[index].kind, where[index], *operands]
     outputs = [where[index] for index in program.outputs]
-    return Code(np.array(words, np.int32), np.array(outputs, np.int32), registers)
+    return Bytecode(np.array(words, np.int32), np.array(outputs, np.int32), registers)

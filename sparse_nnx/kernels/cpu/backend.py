@@ -18,17 +18,17 @@ from sparse_nnx.specs.table import QuantizationConfig
 from sparse_nnx.storage.stack import Packing
 
 
-def _pitch(width: int) -> int:
+def _padded_width(width: int) -> int:
     """The columns that the kernels move for a row: whole vectors, or a power of two below one."""
     return min(Packing(width).stride, round_up(width, 16))
 
 
 def _operands(groups: Groups, values: Values = ()) -> tuple[list[Any], np.ndarray]:
     """The groups' arrays, and for each group which of the optional ones it has."""
-    operands = [x for g in groups for x in (g.rows, g.gains, g.bags) if x is not None]
-    operands += [pad_to(x, (len(x), _pitch(x.shape[1]))) for x in values]
-    forms = [(g.gains is not None) + 2 * (g.bags is not None) for g in groups]
-    return operands, np.array(forms, np.int32)
+    operands = [x for g in groups for x in (g.rows, g.weights, g.bags) if x is not None]
+    operands += [pad_to(x, (len(x), _padded_width(x.shape[1]))) for x in values]
+    optionals = [(g.weights is not None) + 2 * (g.bags is not None) for g in groups]
+    return operands, np.array(optionals, np.int32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,9 +42,10 @@ class CpuBackend(Backend):
         groups: Groups,
         quantization: QuantizationConfig | None = None,
     ) -> list[jax.Array]:
-        operands, forms = _operands(groups)
+        operands, optionals = _operands(groups)
         types = [
-            jax.ShapeDtypeStruct((g.count, _pitch(packing.width)), jnp.float32) for g in groups
+            jax.ShapeDtypeStruct((g.count, _padded_width(packing.width)), jnp.float32)
+            for g in groups
         ]
         levels = []
         if quantization is not None:
@@ -53,20 +54,20 @@ class CpuBackend(Backend):
         pooled = jax.ffi.ffi_call("sparse_nnx_gather", types)(
             lines,
             *operands,
-            forms=forms,
+            optionals=optionals,
             stride=np.int64(packing.stride),
             levels=np.array(levels, np.float32),
         )
         return [x[:, : packing.width] for x in pooled]
 
     def merge(self, groups: Groups, values: Values) -> tuple[jax.Array, jax.Array]:
-        operands, forms = _operands(groups, values)
+        operands, optionals = _operands(groups, values)
         count, width = sum(group.rows.size for group in groups), values[0].shape[1]
         types = [
             jax.ShapeDtypeStruct((count,), jnp.int32),
-            jax.ShapeDtypeStruct((count, _pitch(width)), jnp.float32),
+            jax.ShapeDtypeStruct((count, _padded_width(width)), jnp.float32),
         ]
-        rows, sums = jax.ffi.ffi_call("sparse_nnx_merge", types)(*operands, forms=forms)
+        rows, sums = jax.ffi.ffi_call("sparse_nnx_merge", types)(*operands, optionals=optionals)
         return rows, sums[:, :width]
 
     def fuses(self, program: Program, rule: Rule, packing: Packing) -> bool:
@@ -85,7 +86,7 @@ class CpuBackend(Backend):
     ) -> Arrays:
         code = assemble(program)
         assert code is not None
-        operands, forms = _operands(groups, values)
+        operands, optionals = _operands(groups, values)
         call = jax.ffi.ffi_call(
             "sparse_nnx_update",
             [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays],
@@ -96,7 +97,7 @@ class CpuBackend(Backend):
             words,
             *arrays,
             *operands,
-            forms=forms,
+            optionals=optionals,
             stride=np.int64(packing.stride),
             width=np.int64(rule.width),
             code=code.words,

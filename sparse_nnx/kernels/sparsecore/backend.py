@@ -84,7 +84,7 @@ class SparseCoreBackend(Backend):
             return split(pool(within_units(found, packing, entries.rows), entries), groups)
         size, table = self._chunk(stride, 2), lines.reshape(-1, stride)
         work = Work.of(
-            size, entries.count, entries.rows, entries.bag_of_entry(), entries.gains, table
+            size, entries.count, entries.rows, entries.bag_of_entry(), entries.weights, table
         )
         (pooled,) = self.launcher(
             functools.partial(gather_body, quantization),
@@ -105,7 +105,7 @@ class SparseCoreBackend(Backend):
         return super().put(lines, packing, rows, new)
 
     def fuses(self, program: Program, rule: Rule, packing: Packing) -> bool:
-        per_row = any(form.per_row for form in rule.forms)
+        per_row = any(spec.per_row for spec in rule.array_specs)
         return packing.stride >= RECORD and not per_row and program.vector_ops <= _LOWERED
 
     def run(
@@ -119,7 +119,7 @@ class SparseCoreBackend(Backend):
         words: jax.Array,
         enabled: Any,
     ) -> Arrays:
-        rows, bags, gains = sort_by_row(join(only_if(enabled, groups)))
+        rows, bags, weights = sort_by_row(join(only_if(enabled, groups)))
         distinct, number = distinct_rows(rows)
         stride, count = packing.stride, len(rows)
         size, grads = self._chunk(stride, 2 + len(arrays)), jnp.concatenate(values)
@@ -129,7 +129,7 @@ class SparseCoreBackend(Backend):
             count,
             jnp.where(rows < 0, -1, bags),
             jnp.where(rows < 0, round_up(count, size), number),
-            gains,
+            weights,
             grads,
         )
         updated = self.launcher(

@@ -31,7 +31,7 @@ class Work(NamedTuple):
     records: Any
     sources: Any
     targets: Any
-    gains: Any
+    weights: Any
     rows: Any
 
     @classmethod
@@ -41,7 +41,7 @@ class Work(NamedTuple):
         count: int,
         sources: jax.Array,
         targets: jax.Array,
-        gains: Any,
+        weights: Any,
         rows: jax.Array,
     ) -> "Work":
         """For `count` targets, in chunks of `size`. Padding has a source of -1."""
@@ -49,15 +49,15 @@ class Work(NamedTuple):
         starts = jnp.searchsorted(targets, size * jnp.arange(chunks + 1, dtype=jnp.int32))
         used = jnp.where(sources >= 0, targets // size + 1, 0).max()
         records = jnp.stack([starts[:-1], starts[1:], jnp.full(chunks, used)], axis=1)
-        gains = jnp.ones(len(sources), jnp.float32) if gains is None else gains
-        sources, targets, gains = (
-            pad_to(x, (round_up(len(x), size),)) for x in (sources, targets, gains)
+        weights = jnp.ones(len(sources), jnp.float32) if weights is None else weights
+        sources, targets, weights = (
+            pad_to(x, (round_up(len(x), size),)) for x in (sources, targets, weights)
         )
         return cls(
             pad_to(records.astype(jnp.int32), (chunks, RECORD)).ravel(),
             sources,
             targets,
-            gains,
+            weights,
             rows,
         )
 
@@ -69,7 +69,7 @@ class Scratch(NamedTuple):
     wanted: Any
     sources: Any
     targets: Any
-    gains: Any
+    weights: Any
     fetched: Any
     sums: Any
     arrays: Sequence[Any]
@@ -81,14 +81,14 @@ class Scratch(NamedTuple):
             return pltpu.VMEM((size, width), jnp.float32)
 
         ints = [pltpu.VMEM((n,), jnp.int32) for n in (RECORD, size, size + RECORD, size + RECORD)]
-        gains = pltpu.VMEM((size + RECORD,), jnp.float32)
+        weights = pltpu.VMEM((size + RECORD,), jnp.float32)
         held = [rows() for _ in range(arrays)]
         return cls(
             ints[0],
             ints[1],
             ints[2],
             ints[3],
-            gains,
+            weights,
             rows(),
             rows(),
             held,
@@ -123,8 +123,8 @@ def _for_chunks(
         scratch.sums[where] = jnp.zeros(lanes, jnp.float32)
 
     def add_entry(i: jax.Array, first_target: jax.Array) -> None:
-        source, target, gain = (
-            ref[pl.ds(i, lanes)][0] for ref in (scratch.sources, scratch.targets, scratch.gains)
+        source, target, weight = (
+            ref[pl.ds(i, lanes)][0] for ref in (scratch.sources, scratch.targets, scratch.weights)
         )
 
         @pl.when(source >= 0)
@@ -132,11 +132,11 @@ def _for_chunks(
             @pl.loop(0, width, step=lanes, unroll=min(8, width // lanes))
             def _(column: jax.Array) -> None:
                 row = quantize(scratch.fetched[i, pl.ds(column, lanes)], quantization)
-                scratch.sums[target - first_target, pl.ds(column, lanes)] += gain * row
+                scratch.sums[target - first_target, pl.ds(column, lanes)] += weight * row
 
     def add_block(start: jax.Array, low: jax.Array, high: jax.Array, first_target: Any) -> None:
         """Adds those of the `size` entries from `start` that lie in `[low, high)`."""
-        buffers = (scratch.sources, scratch.targets, scratch.gains)
+        buffers = (scratch.sources, scratch.targets, scratch.weights)
         for array, buffer in zip(work[1:4], buffers, strict=True):
             pltpu.sync_copy(array.at[pl.ds(start, size)], buffer.at[pl.ds(0, size)])
 

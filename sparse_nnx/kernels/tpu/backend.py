@@ -62,7 +62,7 @@ class TpuBackend(Backend):
     def _plan(self, entries: int, buffers: int, **fields: Any) -> Plan:
         """The largest block that fits half the memory, and still leaves blocks to overlap."""
         plan = Plan(block=0, unroll=self.unroll, **fields)
-        lines = 2 * (2 + plan.tags + plan.marks + buffers)
+        lines = 2 * (2 + plan.row_values + plan.flags_rows + buffers)
         by_vmem = self.vmem_bytes // 2 // (4 * lines * plan.packing.line_width)
         by_smem = self.smem_bytes // 2 // (4 * (3 * plan.fields + 2))
         if by_vmem < LANES // 2:
@@ -114,11 +114,11 @@ class TpuBackend(Backend):
         quantization: QuantizationConfig | None = None,
     ) -> list[jax.Array]:
         entries = join(groups)
-        size, gains = len(entries.rows), [] if entries.gains is None else [entries.gains]
+        size, weights = len(entries.rows), [] if entries.weights is None else [entries.weights]
         plan = self._plan(
-            size, 0, packing=packing, weighted=bool(gains), gaps=True, quantization=quantization
+            size, 0, packing=packing, weighted=bool(weights), gaps=True, quantization=quantization
         )
-        counts, blocks = in_blocks(plan, entries.rows, entries.bag_of_entry(), *gains)
+        counts, blocks = in_blocks(plan, entries.rows, entries.bag_of_entry(), *weights)
         zeros = jnp.zeros(packing.shape(entries.count), jnp.float32)
         (pooled,) = self._launch(
             functools.partial(gather_kernel, plan),
@@ -150,19 +150,19 @@ class TpuBackend(Backend):
         words: jax.Array,
         enabled: Any,
     ) -> Arrays:
-        rows, bags, gains = sort_by_row(join(only_if(enabled, groups)))
+        rows, bags, weights = sort_by_row(join(only_if(enabled, groups)))
         lines, slots = ([x for x in arrays if x.ndim == rank] for rank in (2, 1))
         plan = self._plan(
             len(rows),
             len(lines),
             packing=packing,
-            weighted=gains is not None,
-            tags=len(slots),
-            marks=packing.rows_per_line > 1,
+            weighted=weights is not None,
+            row_values=len(slots),
+            flags_rows=packing.rows_per_line > 1,
         )
         fields = [
             rows,
-            *([] if gains is None else [gains]),
+            *([] if weights is None else [weights]),
             *(take_scalars(x, rows) for x in slots),
         ]
         counts, blocks = in_blocks(plan, jnp.where(rows < 0, -1, bags), *fields)

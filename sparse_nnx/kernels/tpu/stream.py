@@ -29,7 +29,7 @@ from sparse_nnx.specs.stacking import round_up
 from sparse_nnx.specs.table import QuantizationConfig
 from sparse_nnx.storage.stack import Packing
 
-_SOURCE, _TARGET, _GAIN = range(3)
+_SOURCE, _TARGET, _WEIGHT = range(3)
 _TILE = 1024  # A DMA moves whole tiles of a 1-D array.
 
 
@@ -39,9 +39,9 @@ class Plan:
 
     Attributes:
       block: entries in a block; a power of two.
-      weighted: whether entries have gains.
-      tags: how many more words each entry has. Each is spread over the lanes of its target row.
-      marks: whether to record which rows of a line have an entry.
+      weighted: whether entries have weights.
+      row_values: how many more words each entry has. Each is spread over the lanes of its target row.
+      flags_rows: whether to record which rows of a line have an entry.
       gaps: whether padding may come anywhere, not just at the end.
     """
 
@@ -49,14 +49,14 @@ class Plan:
     block: int
     unroll: int
     weighted: bool
-    tags: int = 0
-    marks: bool = False
+    row_values: int = 0
+    flags_rows: bool = False
     gaps: bool = False
     quantization: QuantizationConfig | None = None
 
     @property
     def fields(self) -> int:
-        return 2 + self.weighted + self.tags
+        return 2 + self.weighted + self.row_values
 
     @property
     def words(self) -> int:
@@ -76,7 +76,7 @@ class Buffers(NamedTuple):
     sources: Any
     source_semaphores: Any
     sums: Any
-    spread: Sequence[Any]  # The tags, then the marks.
+    spread: Sequence[Any]  # The row_values, then the flags_rows.
     targets: Any  # The line that each sum is for.
     sizes: Any  # How many complete sums each of the last four blocks had.
 
@@ -88,7 +88,7 @@ class Buffers(NamedTuple):
             plan.lines(),
             pltpu.SemaphoreType.DMA((2,)),
             plan.lines(spare=8),
-            [plan.lines(jnp.int32, spare=8) for _ in range(plan.tags + plan.marks)],
+            [plan.lines(jnp.int32, spare=8) for _ in range(plan.row_values + plan.flags_rows)],
             pltpu.SMEM((2 * (plan.block + 1),), jnp.int32),
             pltpu.SMEM((4,), jnp.int32),
         )
@@ -228,9 +228,11 @@ class Stream(abc.ABC):
             line = target >> self._shift
             row = quantize(buffers.sources[half, pl.ds(i.after(), 1), :], plan.quantization)
             if plan.weighted:
-                row *= jax.lax.bitcast_convert_type(read(_GAIN, i), jnp.float32)
-            words = [read(_GAIN + plan.weighted + tag, i) for tag in range(plan.tags)]
-            spread = [jnp.full(row.shape, word, jnp.int32) for word in words + [1] * plan.marks]
+                row *= jax.lax.bitcast_convert_type(read(_WEIGHT, i), jnp.float32)
+            words = [read(_WEIGHT + plan.weighted + index, i) for index in range(plan.row_values)]
+            spread = [
+                jnp.full(row.shape, word, jnp.int32) for word in words + [1] * plan.flags_rows
+            ]
             old = [jnp.where(line == previous, x, jnp.zeros_like(x)) for x in old]
             if k > 1:
                 row = pltpu.roll(row, ((target - read(_SOURCE, i)) & (k - 1)) * stride, 1)

@@ -3,7 +3,7 @@
 For each block it reads the touched lines of the table and its slots, runs the rule on all their
 rows at once, keeps the old values of untouched rows, and writes the lines back.
 
-A per-row slot is too narrow for DMA. XLA reads its values into the entries' tags, and scatters the
+A per-row slot is too narrow for DMA. XLA reads its values into the entries' row_values, and scatters the
 new ones, which the kernel leaves in an array `[block, row of the line, place in the block]`.
 """
 
@@ -40,7 +40,8 @@ class UpdateBuffers(NamedTuple):
             [plan.lines() for _ in range(arrays)],
             pltpu.SemaphoreType.DMA((arrays, 2)),
             pltpu.SemaphoreType.DMA((arrays, 2)),
-            [pltpu.VMEM((plan.packing.rows_per_line, plan.block), jnp.int32)] * bool(plan.tags),
+            [pltpu.VMEM((plan.packing.rows_per_line, plan.block), jnp.int32)]
+            * bool(plan.row_values),
         )
 
 
@@ -104,8 +105,8 @@ class _Update(Stream):
         chunks = (self.size(block) + step - 1) >> (step.bit_length() - 1)
         jax.lax.fori_loop(jnp.int32(0), chunks, chunk, None)
         self._move(block, write=True)
-        for tags, out in zip(self.buffers.spread, self._scalars, strict=False):
-            self._write_scalars(tags[block & 1, : self.plan.block, :LANES].T, out.at[block])
+        for row_values, out in zip(self.buffers.spread, self._scalars, strict=False):
+            self._write_scalars(row_values[block & 1, : self.plan.block, :LANES].T, out.at[block])
 
     def wait_for_writes(self, block: Any) -> None:
         self._wait(block, self._own.write_semaphores)
@@ -118,7 +119,11 @@ class _Update(Stream):
 
     def _apply(self, where: Any) -> None:
         """Runs the rule on some lines, in place."""
-        stride, width, forms = self.plan.packing.stride, self._rule.width, self._rule.forms
+        stride, width, array_specs = (
+            self.plan.packing.stride,
+            self._rule.width,
+            self._rule.array_specs,
+        )
         gradient = self.buffers.sums[where]
         lanes = jax.lax.broadcasted_iota(jnp.int32, gradient.shape, 1)
         real = (lanes if stride >= LANES else lanes & (stride - 1)) < width
@@ -133,15 +138,15 @@ class _Update(Stream):
                 x = programs.combine(op, x, jnp.where(lanes & (1 << bit) != 0, down, up))
             return x
 
-        lines, tags = iter(self._own.lines), iter(self.buffers.spread)
-        refs = [next(tags if form.per_row else lines) for form in forms]
+        lines, row_values = iter(self._own.lines), iter(self.buffers.spread)
+        refs = [next(row_values if spec.per_row else lines) for spec in array_specs]
         old = [
-            jax.lax.bitcast_convert_type(ref[where], form.dtype)
-            for ref, form in zip(refs, forms, strict=True)
+            jax.lax.bitcast_convert_type(ref[where], spec.dtype)
+            for ref, spec in zip(refs, array_specs, strict=True)
         ]
         words = [jnp.full(gradient.shape, self._words[j]) for j in range(self._words.shape[0])]
         new = self._program.trace([gradient, *old], words, reduce)
-        touched = real & (next(tags)[where] != 0) if self.plan.marks else real
+        touched = real & (next(row_values)[where] != 0) if self.plan.flags_rows else real
         for ref, before, after in zip(refs, old, new, strict=True):
             ref[where] = jax.lax.bitcast_convert_type(jnp.where(touched, after, before), ref.dtype)
 

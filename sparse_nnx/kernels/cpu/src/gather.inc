@@ -13,7 +13,7 @@ struct GatherKernel {
   static bool Run(const GatherJob& shared_job, const Group& shared_group, int64_t first, int64_t last) {
     const GatherJob job = shared_job;  // Local copies, which no store can alias.
     const Group group = shared_group;
-    const int64_t pitch = Whole ? N : job.pitch, ahead = Distance(pitch, 96);
+    const int64_t padded_width = Whole ? N : job.padded_width, ahead = Distance(padded_width, 96);
     const int64_t stop = StartOf(group, last);
     const uint32_t rows = static_cast<uint32_t>(job.rows);
     int64_t begin = StartOf(group, first);
@@ -22,14 +22,14 @@ struct GatherKernel {
         Prefetch(job.table + group.rows[e] * job.stride + column, count);
       }
     };
-    for (int64_t e = begin; e < begin + ahead; ++e) prefetch(e, 0, pitch);
+    for (int64_t e = begin; e < begin + ahead; ++e) prefetch(e, 0, padded_width);
     bool valid = true;
     for (int64_t bag = first; bag < last; ++bag) {
       int64_t end = begin + group.length;
       if (group.bags != nullptr) {
         while (end < stop && group.bags[end] == bag) ++end;
       }
-      for (int64_t column = 0; column < pitch; column += N) {
+      for (int64_t column = 0; column < padded_width; column += N) {
         Columns<N> sum;
         for (int64_t e = begin; e < end; ++e) {
           prefetch(e + ahead, column, N);
@@ -43,9 +43,9 @@ struct GatherKernel {
             Quantize(job.levels, source, rounded, N);
             source = rounded;
           }
-          sum.Add(group.gains != nullptr ? group.gains[e] : 1.0f, source);
+          sum.Add(group.weights != nullptr ? group.weights[e] : 1.0f, source);
         }
-        sum.Write(group.values + bag * pitch + column);
+        sum.Write(group.values + bag * padded_width + column);
       }
       begin = end;
     }
@@ -54,5 +54,5 @@ struct GatherKernel {
 };
 
 bool Gather(const GatherJob& job, const Group& group, int64_t first, int64_t last) {
-  return ForPitch<GatherKernel>(job.pitch, job, group, first, last);
+  return ForWidth<GatherKernel>(job.padded_width, job, group, first, last);
 }

@@ -1,6 +1,6 @@
 // The XLA FFI entry points. They check every operand, then split the work over threads.
 //
-// Each takes groups of bags: per group its rows, then its gains if bit 0 of its `forms` entry is
+// Each takes groups of bags: per group its rows, then its weights if bit 0 of its `optionals` entry is
 // set, then its bags if bit 1 is. Updates and merges take one gradient per group after them all.
 #include <atomic>
 #include <cstdint>
@@ -67,23 +67,23 @@ T* Data(const ffi::AnyBuffer& buffer, ffi::DataType type, int64_t size) {
   return static_cast<T*>(buffer.untyped_data());
 }
 
-// Reads the groups from args[next...]; `values(i)` is group i's [count, pitch] array.
+// Reads the groups from args[next...]; `values(i)` is group i's [count, padded_width] array.
 template <typename Values>
-std::vector<Group> ReadGroups(ffi::RemainingArgs& args, size_t next, Ints forms, Values values,
-                              int64_t* pitch) {
-  Require(forms.size() > 0, "there are no ids");
-  std::vector<Group> groups(forms.size());
-  for (size_t i = 0; i < forms.size(); ++i) {
+std::vector<Group> ReadGroups(ffi::RemainingArgs& args, size_t next, Ints optionals, Values values,
+                              int64_t* padded_width) {
+  Require(optionals.size() > 0, "there are no ids");
+  std::vector<Group> groups(optionals.size());
+  for (size_t i = 0; i < optionals.size(); ++i) {
     Group& group = groups[i];
     const ffi::AnyBuffer rows = Argument(args, next++), dense = values(i);
     Require(dense.dimensions().size() == 2, "values must have two axes");
-    if (i == 0) *pitch = dense.dimensions()[1];
+    if (i == 0) *padded_width = dense.dimensions()[1];
     group.count = dense.dimensions()[0];
     group.size = rows.element_count();
     group.rows = Data<int32_t>(rows, ffi::S32, group.size);
-    group.values = Data<float>(dense, ffi::F32, group.count * *pitch);
-    if (forms[i] & 1) group.gains = Data<float>(Argument(args, next++), ffi::F32, group.size);
-    if (forms[i] & 2) {
+    group.values = Data<float>(dense, ffi::F32, group.count * *padded_width);
+    if (optionals[i] & 1) group.weights = Data<float>(Argument(args, next++), ffi::F32, group.size);
+    if (optionals[i] & 2) {
       group.bags = Data<int32_t>(Argument(args, next++), ffi::S32, group.size);
       const int32_t* end = group.bags + group.size;
       Require(std::is_sorted(group.bags, end), "bags must not decrease");
@@ -93,36 +93,36 @@ std::vector<Group> ReadGroups(ffi::RemainingArgs& args, size_t next, Ints forms,
       Require(group.length * group.count == group.size, "ids and values differ in batch size");
     }
   }
-  Require(*pitch > 0 && (*pitch % 16 == 0 || 16 % *pitch == 0), "the row pitch is unsupported");
+  Require(*padded_width > 0 && (*padded_width % 16 == 0 || 16 % *padded_width == 0), "the row padded_width is unsupported");
   Require(TotalSize(groups) <= INT32_MAX, "a step has more ids than int32 can count");
   return groups;
 }
 
-std::vector<Group> ReadGradients(ffi::RemainingArgs& args, size_t next, Ints forms, int64_t* pitch) {
-  auto values = [&](size_t i) { return Argument(args, args.size() - forms.size() + i); };
-  return ReadGroups(args, next, forms, values, pitch);
+std::vector<Group> ReadGradients(ffi::RemainingArgs& args, size_t next, Ints optionals, int64_t* padded_width) {
+  auto values = [&](size_t i) { return Argument(args, args.size() - optionals.size() + i); };
+  return ReadGroups(args, next, optionals, values, padded_width);
 }
 
-int64_t UsefulThreads(const std::vector<Group>& groups, int64_t pitch) {
-  return TotalSize(groups) * std::max<int64_t>(pitch, 16) / kWorkPerThread;
+int64_t UsefulThreads(const std::vector<Group>& groups, int64_t padded_width) {
+  return TotalSize(groups) * std::max<int64_t>(padded_width, 16) / kWorkPerThread;
 }
 
-int64_t RowsOf(const ffi::AnyBuffer& table, int64_t stride, int64_t pitch) {
+int64_t RowsOf(const ffi::AnyBuffer& table, int64_t stride, int64_t padded_width) {
   Require(table.element_type() == ffi::F32, "the table must be float32");
-  Require(pitch <= stride, "rows are wider than the table's");
+  Require(padded_width <= stride, "rows are wider than the table's");
   return std::min<int64_t>(table.element_count() / stride, INT32_MAX);
 }
 
 ffi::Error Gather(ffi::ThreadPool pool, ffi::AnyBuffer table, ffi::RemainingArgs args,
-                  ffi::RemainingRets results, Ints forms, int64_t stride,
+                  ffi::RemainingRets results, Ints optionals, int64_t stride,
                   ffi::Span<const float> levels) {
   return Guarded([&] {
-    int64_t pitch = 0;
-    const auto groups = ReadGroups(args, 0, forms, [&](size_t i) { return Result(results, i); }, &pitch);
+    int64_t padded_width = 0;
+    const auto groups = ReadGroups(args, 0, optionals, [&](size_t i) { return Result(results, i); }, &padded_width);
     Require(levels.size() == 0 || levels.size() == 4, "a quantizer has four numbers");
-    const GatherJob job{static_cast<const float*>(table.untyped_data()), RowsOf(table, stride, pitch),
-                        stride, pitch, levels.size() ? levels.begin() : nullptr};
-    Team team(pool, UsefulThreads(groups, pitch));
+    const GatherJob job{static_cast<const float*>(table.untyped_data()), RowsOf(table, stride, padded_width),
+                        stride, padded_width, levels.size() ? levels.begin() : nullptr};
+    Team team(pool, UsefulThreads(groups, padded_width));
     UseHugePages(job.table, table.size_bytes());
     const auto slices = Slices(groups, std::clamp<int64_t>(TotalSize(groups) / 16, 256, 4096));
     std::atomic<bool> valid{true};
@@ -156,14 +156,14 @@ void ReadProgram(Ints code, Ints outputs, UpdateJob& job) {
 // Operands: a switch, the rule's scalars, the table and slots (aliased to the results), the groups.
 ffi::Error Update(ffi::ThreadPool pool, ffi::BufferR0<ffi::PRED> enabled,
                   ffi::Buffer<ffi::S32> scalars, ffi::RemainingArgs args,
-                  ffi::RemainingRets results, Ints forms, int64_t stride, int64_t width, Ints code,
+                  ffi::RemainingRets results, Ints optionals, int64_t stride, int64_t width, Ints code,
                   Ints outputs, int64_t registers) {
   return Guarded([&] {
     UpdateJob job{{}, {}, {}, {}, registers, stride, width, 0};
     job.scalars.assign(scalars.typed_data(), scalars.typed_data() + scalars.element_count());
-    const auto groups = ReadGradients(args, results.size(), forms, &job.pitch);
-    const int64_t rows = RowsOf(Result(results, 0), stride, job.pitch);
-    Require(width > 0 && width <= job.pitch, "the rule is wider than its gradients");
+    const auto groups = ReadGradients(args, results.size(), optionals, &job.padded_width);
+    const int64_t rows = RowsOf(Result(results, 0), stride, job.padded_width);
+    Require(width > 0 && width <= job.padded_width, "the rule is wider than its gradients");
     for (size_t i = 0; i < results.size(); ++i) {
       const ffi::AnyBuffer array = Result(results, i);
       const bool per_row = array.dimensions().size() == 1;
@@ -175,9 +175,9 @@ ffi::Error Update(ffi::ThreadPool pool, ffi::BufferR0<ffi::PRED> enabled,
     }
     ReadProgram(code, outputs, job);
     if (!*enabled.typed_data()) return;
-    Team team(pool, UsefulThreads(groups, 2 * job.pitch));
+    Team team(pool, UsefulThreads(groups, 2 * job.padded_width));
     Sorter sorter(groups);
-    Require(sorter.Partition(team, rows, job.pitch), "a row is outside the table");
+    Require(sorter.Partition(team, rows, job.padded_width), "a row is outside the table");
     team.Run(sorter.ranges(), [&](int64_t range) {
       BestKernels().update(job, sorter.Sort(range), sorter.size(range));
     });
@@ -185,19 +185,19 @@ ffi::Error Update(ffi::ThreadPool pool, ffi::BufferR0<ffi::PRED> enabled,
 }
 
 // Results: the distinct rows followed by -1s, and their sums followed by zeros.
-ffi::Error Merge(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results, Ints forms) {
+ffi::Error Merge(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results, Ints optionals) {
   return Guarded([&] {
-    int64_t pitch = 0, rows = 1;
-    const auto groups = ReadGradients(args, 0, forms, &pitch);
+    int64_t padded_width = 0, rows = 1;
+    const auto groups = ReadGradients(args, 0, optionals, &padded_width);
     const int64_t size = TotalSize(groups);
     int32_t* unique = Data<int32_t>(Result(results, 0), ffi::S32, size);
-    float* sums = Data<float>(Result(results, 1), ffi::F32, size * pitch);
+    float* sums = Data<float>(Result(results, 1), ffi::F32, size * padded_width);
     for (const Group& group : groups) {
       for (int64_t e = 0; e < group.size; ++e) rows = std::max(rows, group.rows[e] + int64_t{1});
     }
-    Team team(pool, UsefulThreads(groups, pitch));
+    Team team(pool, UsefulThreads(groups, padded_width));
     Sorter sorter(groups);
-    Require(sorter.Partition(team, rows, pitch), "a row is negative");
+    Require(sorter.Partition(team, rows, padded_width), "a row is negative");
     std::vector<const Entry*> sorted(sorter.ranges());
     std::vector<int64_t> starts(sorter.ranges() + 1);
     team.Run(sorter.ranges(), [&](int64_t range) {
@@ -210,11 +210,11 @@ ffi::Error Merge(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRe
     });
     for (int64_t range = 0; range < sorter.ranges(); ++range) starts[range + 1] += starts[range];
     team.Run(sorter.ranges(), [&](int64_t range) {
-      BestKernels().merge(sorted[range], sorter.size(range), pitch, unique + starts[range],
-                          sums + starts[range] * pitch);
+      BestKernels().merge(sorted[range], sorter.size(range), padded_width, unique + starts[range],
+                          sums + starts[range] * padded_width);
     });
     std::fill(unique + starts.back(), unique + size, -1);
-    std::fill(sums + starts.back() * pitch, sums + size * pitch, 0.0f);
+    std::fill(sums + starts.back() * padded_width, sums + size * padded_width, 0.0f);
   });
 }
 
@@ -230,7 +230,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(SparseNnxGather, sparse_nnx::Gather,
                                   .Arg<ffi::AnyBuffer>()
                                   .RemainingArgs()
                                   .RemainingRets()
-                                  .Attr<Ints>("forms")
+                                  .Attr<Ints>("optionals")
                                   .Attr<int64_t>("stride")
                                   .Attr<ffi::Span<const float>>("levels"));
 
@@ -241,7 +241,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(SparseNnxUpdate, sparse_nnx::Update,
                                   .Arg<ffi::Buffer<ffi::S32>>()
                                   .RemainingArgs()
                                   .RemainingRets()
-                                  .Attr<Ints>("forms")
+                                  .Attr<Ints>("optionals")
                                   .Attr<int64_t>("stride")
                                   .Attr<int64_t>("width")
                                   .Attr<Ints>("code")
@@ -250,7 +250,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(SparseNnxUpdate, sparse_nnx::Update,
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     SparseNnxMerge, sparse_nnx::Merge,
-    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attr<Ints>("forms"));
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attr<Ints>("optionals"));
 
 int SparseNnxInterface() { return sparse_nnx::kInterface; }
 

@@ -10,22 +10,22 @@ namespace sparse_nnx {
 // One feature's bags. A row of -1 is padding.
 struct Group {
   const int32_t* rows;
-  const float* gains;   // Null for ones.
+  const float* weights;   // Null for ones.
   const int32_t* bags;  // Each entry's bag, or null if all bags have `length` entries.
-  float* values;        // [count, pitch]: a gather's result, or the bags' gradients.
+  float* values;        // [count, padded_width]: a gather's result, or the bags' gradients.
   int64_t size, count, length;
 };
 
 // One term of a row's gradient.
 struct Entry {
   uint32_t row;
-  float gain;
+  float weight;
   const float* source;
 };
 
 struct GatherJob {
   const float* table;
-  int64_t rows, stride, pitch;
+  int64_t rows, stride, padded_width;
   const float* levels;  // Null, or the quantizer's low, high, step and 1 / step.
 };
 
@@ -50,7 +50,7 @@ enum class Op : int32_t {
 #undef SPARSE_NNX_ENUM
 };
 
-// See `Code` in assemble.py.
+// See `Bytecode` in assemble.py.
 struct Instruction {
   Op op;
   int32_t kind, result, operands[3];
@@ -61,7 +61,7 @@ struct UpdateJob {
   std::vector<Array> arrays;
   std::vector<Instruction> code;
   std::vector<int32_t> outputs, scalars;
-  int64_t registers, stride, width, pitch;
+  int64_t registers, stride, width, padded_width;
 };
 
 // One build of the vector code.
@@ -71,7 +71,7 @@ struct Kernels {
   // Runs the rule on the rows of sorted entries.
   void (*update)(const UpdateJob&, const Entry* entries, int64_t size);
   // Writes the distinct rows of sorted entries, and the sum of each.
-  void (*merge)(const Entry* entries, int64_t size, int64_t pitch, int32_t* rows, float* sums);
+  void (*merge)(const Entry* entries, int64_t size, int64_t padded_width, int32_t* rows, float* sums);
 };
 
 // The widest build that this processor can run.

@@ -43,13 +43,13 @@ struct Step {
   int64_t steps[3];
 };
 
-// The registers: `rows` values each if per-row, else `rows` x `pitch`.
+// The registers: `rows` values each if per-row, else `rows` x `padded_width`.
 class Machine {
  public:
   Machine(const UpdateJob& job, int64_t rows) : job_(job) {
     static thread_local std::vector<float> memory;
     static thread_local std::vector<Step> steps;
-    size_ = (rows * job.pitch + kCacheLine - 1) / kCacheLine * kCacheLine;
+    size_ = (rows * job.padded_width + kCacheLine - 1) / kCacheLine * kCacheLine;
     memory.assign(job.registers * size_ + (job.scalars.size() + 1) * kCacheLine, 0.0f);
     base_ = memory.data() + (-reinterpret_cast<uintptr_t>(memory.data()) % 64) / sizeof(float);
     float* scalars = Register(job.registers);
@@ -96,10 +96,10 @@ class Machine {
 
   template <Op kOp>
   void Reduce(const float* from, float* to, int64_t rows, float identity) const {
-    const int64_t width = job_.width, pitch = job_.pitch, whole = width / kLanes * kLanes;
+    const int64_t width = job_.width, padded_width = job_.padded_width, whole = width / kLanes * kLanes;
     I tail;
     for (int i = 0; i < kLanes; ++i) tail[i] = whole + i < width ? -1 : 0;
-    for (int64_t r = 0; r < rows; ++r, from += pitch) {
+    for (int64_t r = 0; r < rows; ++r, from += padded_width) {
       // The last vector may reach past the row, but never past the scalars after the registers.
       F x = whole < width ? (tail != 0 ? Load(from + whole) : Splat(identity)) : Splat(identity);
       for (int64_t i = 0; i < whole; i += kLanes) x = Fold<kOp>(x, Load(from + i));
@@ -108,14 +108,14 @@ class Machine {
   }
 
   void Spread(const float* from, float* to, int64_t rows) const {
-    const int64_t pitch = job_.pitch;
-    for (int64_t r = 0; r < rows; ++r, to += pitch) {
+    const int64_t padded_width = job_.padded_width;
+    for (int64_t r = 0; r < rows; ++r, to += padded_width) {
       int32_t bits;
       std::memcpy(&bits, from + r, 4);
-      if (pitch < kLanes) {
-        for (int64_t i = 0; i < pitch; ++i) std::memcpy(to + i, &bits, 4);
+      if (padded_width < kLanes) {
+        for (int64_t i = 0; i < padded_width; ++i) std::memcpy(to + i, &bits, 4);
       } else {
-        for (int64_t i = 0; i < pitch; i += kLanes) Store(to + i, (F)(bits - I{}));
+        for (int64_t i = 0; i < padded_width; i += kLanes) Store(to + i, (F)(bits - I{}));
       }
     }
   }
@@ -124,7 +124,7 @@ class Machine {
     const float *pa = step.operands[0], *pb = step.operands[1], *pc = step.operands[2];
     const int64_t sa = step.steps[0], sb = step.steps[1], sc = step.steps[2];
     float* out = step.result;
-    float* const end = out + (step.per_row ? rows : rows * job_.pitch);
+    float* const end = out + (step.per_row ? rows : rows * job_.padded_width);
 #define SPARSE_NNX_VECTOR(name, expression)                           \
   case Op::name:                                                      \
     for (; out < end; out += kLanes, pa += sa, pb += sb, pc += sc) {  \

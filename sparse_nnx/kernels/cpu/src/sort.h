@@ -54,7 +54,7 @@ class Sorter {
       : groups_(groups), size_(TotalSize(groups)), scratch_(size_) {}
 
   // Moves the entries into ranges. False, with nothing moved, if a row is not in [-1, rows).
-  bool Partition(Team& team, int64_t rows, int64_t pitch) {
+  bool Partition(Team& team, int64_t rows, int64_t padded_width) {
     const std::vector<Slice> slices = Slices(groups_, std::max<int64_t>(8192, size_ / 64));
     const int shift = std::max(0, BitWidth(static_cast<uint32_t>(rows - 1)) - kBinBits);
     std::vector<uint32_t> counts(slices.size() * kBins);
@@ -75,7 +75,7 @@ class Sorter {
     if (!valid) return false;
     std::vector<int64_t> cursors = PlanRanges(counts, slices.size(), shift);
     team.Run(slices.size(), [&](int64_t i) {
-      Distribute(slices[i], shift, pitch, cursors.data() + i * ranges());
+      Distribute(slices[i], shift, padded_width, cursors.data() + i * ranges());
     });
     return true;
   }
@@ -143,7 +143,7 @@ class Sorter {
     return cursors;
   }
 
-  void Distribute(const Slice& slice, int shift, int64_t pitch, const int64_t* cursors) const {
+  void Distribute(const Slice& slice, int shift, int64_t padded_width, const int64_t* cursors) const {
     const Group group = *slice.group;
     Entry* next[kBins];
     for (int64_t r = 0; r < ranges(); ++r) next[r] = scratch_.data() + cursors[r];
@@ -157,8 +157,8 @@ class Sorter {
       }
       if (group.rows[e] < 0) continue;
       const uint32_t row = group.rows[e];
-      const float gain = group.gains != nullptr ? group.gains[e] : 1.0f;
-      *next[range_of_bin_[row >> shift]]++ = {row, gain, group.values + bag * pitch};
+      const float weight = group.weights != nullptr ? group.weights[e] : 1.0f;
+      *next[range_of_bin_[row >> shift]]++ = {row, weight, group.values + bag * padded_width};
     }
   }
 

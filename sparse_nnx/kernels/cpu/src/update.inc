@@ -4,16 +4,16 @@ constexpr int64_t kBlockFloats = 512, kBlockRows = 64;
 
 // Writes the summed gradient of the row at `first`, and returns the next row's first entry.
 template <int N>
-SPARSE_NNX_INLINE const Entry* SumRow(const Entry* first, const Entry* end, int64_t pitch, float* out) {
-  const int64_t ahead = Distance(pitch, 64);
+SPARSE_NNX_INLINE const Entry* SumRow(const Entry* first, const Entry* end, int64_t padded_width, float* out) {
+  const int64_t ahead = Distance(padded_width, 64);
   const uint32_t row = first->row;
   const Entry* e = first;
-  for (int64_t column = 0; column < pitch; column += N) {
+  for (int64_t column = 0; column < padded_width; column += N) {
     Columns<N> sum;
     e = first;
     do {
       if (ahead < end - e) Prefetch(e[ahead].source + column, N);
-      sum.Add(e->gain, e->source + column);
+      sum.Add(e->weight, e->source + column);
     } while (++e < end && e->row == row);
     sum.Write(out + column);
   }
@@ -22,13 +22,13 @@ SPARSE_NNX_INLINE const Entry* SumRow(const Entry* first, const Entry* end, int6
 
 template <int N, bool Whole>
 struct UpdateKernel {
-  static SPARSE_NNX_INLINE void CopyRow(const float* from, float* to, int64_t pitch) {
-    for (int64_t column = 0; column < pitch; column += N) Columns<N>::Copy(from + column, to + column);
+  static SPARSE_NNX_INLINE void CopyRow(const float* from, float* to, int64_t padded_width) {
+    for (int64_t column = 0; column < padded_width; column += N) Columns<N>::Copy(from + column, to + column);
   }
 
   static void Run(const UpdateJob& job, const Entry* entries, int64_t size) {
-    const int64_t pitch = Whole ? N : job.pitch, stride = job.stride, width = job.width;
-    const int64_t block = std::clamp<int64_t>(kBlockFloats / pitch, 1, kBlockRows);
+    const int64_t padded_width = Whole ? N : job.padded_width, stride = job.stride, width = job.width;
+    const int64_t block = std::clamp<int64_t>(kBlockFloats / padded_width, 1, kBlockRows);
     const int64_t count = job.arrays.size();
     const Array* const arrays = job.arrays.data();
     const Machine machine(job, block);
@@ -48,11 +48,11 @@ struct UpdateKernel {
         if (arrays[a].per_row) {
           Prefetch(arrays[a].data + row, 1);
         } else {
-          Prefetch(arrays[a].data + row * stride, pitch);
+          Prefetch(arrays[a].data + row * stride, padded_width);
         }
       }
     };
-    const int64_t ahead = std::min(total, Distance(pitch * count, 96));
+    const int64_t ahead = std::min(total, Distance(padded_width * count, 96));
     for (int64_t i = 0; i < ahead; ++i) prefetch(i);
 
     const Entry *next = entries, *const end = entries + size;
@@ -60,7 +60,7 @@ struct UpdateKernel {
       const int64_t n = std::min(block, total - first);
       for (int64_t r = 0; r < n; ++r) {
         prefetch(first + r + ahead);
-        next = SumRow<N>(next, end, pitch, machine.Register(0) + r * pitch);
+        next = SumRow<N>(next, end, padded_width, machine.Register(0) + r * padded_width);
       }
       for (int64_t a = 0; a < count; ++a) {
         float* to = machine.Register(1 + a);
@@ -69,7 +69,7 @@ struct UpdateKernel {
         if (arrays[a].per_row) {
           for (int64_t r = 0; r < n; ++r) std::memcpy(to + r, data + row[r], 4);
         } else {
-          for (int64_t r = 0; r < n; ++r) CopyRow(data + row[r] * stride, to + r * pitch, pitch);
+          for (int64_t r = 0; r < n; ++r) CopyRow(data + row[r] * stride, to + r * padded_width, padded_width);
         }
       }
       machine.Run(n);
@@ -79,10 +79,10 @@ struct UpdateKernel {
         const uint32_t* row = rows + first;
         if (arrays[a].per_row) {
           for (int64_t r = 0; r < n; ++r) std::memcpy(data + row[r], from + r, 4);
-        } else if (width == pitch) {
-          for (int64_t r = 0; r < n; ++r) CopyRow(from + r * pitch, data + row[r] * stride, pitch);
+        } else if (width == padded_width) {
+          for (int64_t r = 0; r < n; ++r) CopyRow(from + r * padded_width, data + row[r] * stride, padded_width);
         } else {
-          for (int64_t r = 0; r < n; ++r) std::memcpy(data + row[r] * stride, from + r * pitch, 4 * width);
+          for (int64_t r = 0; r < n; ++r) std::memcpy(data + row[r] * stride, from + r * padded_width, 4 * width);
         }
       }
     }
@@ -91,18 +91,18 @@ struct UpdateKernel {
 
 template <int N, bool Whole>
 struct MergeKernel {
-  static void Run(const Entry* entries, int64_t size, int64_t pitch, int32_t* rows, float* sums) {
-    for (const Entry *next = entries, *end = entries + size; next < end; sums += pitch) {
+  static void Run(const Entry* entries, int64_t size, int64_t padded_width, int32_t* rows, float* sums) {
+    for (const Entry *next = entries, *end = entries + size; next < end; sums += padded_width) {
       *rows++ = static_cast<int32_t>(next->row);
-      next = SumRow<N>(next, end, Whole ? N : pitch, sums);
+      next = SumRow<N>(next, end, Whole ? N : padded_width, sums);
     }
   }
 };
 
 void Update(const UpdateJob& job, const Entry* entries, int64_t size) {
-  ForPitch<UpdateKernel>(job.pitch, job, entries, size);
+  ForWidth<UpdateKernel>(job.padded_width, job, entries, size);
 }
 
-void Merge(const Entry* entries, int64_t size, int64_t pitch, int32_t* rows, float* sums) {
-  ForPitch<MergeKernel>(pitch, entries, size, pitch, rows, sums);
+void Merge(const Entry* entries, int64_t size, int64_t padded_width, int32_t* rows, float* sums) {
+  ForWidth<MergeKernel>(padded_width, entries, size, padded_width, rows, sums);
 }

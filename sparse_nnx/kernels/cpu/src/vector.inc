@@ -24,9 +24,9 @@ struct Columns {
   typedef typename Floats<kWidth>::Type Part;
   Part parts[kCount] = {};
 
-  SPARSE_NNX_INLINE void Add(float gain, const float* p) {
+  SPARSE_NNX_INLINE void Add(float weight, const float* p) {
 #pragma GCC unroll 16
-    for (int i = 0; i < kCount; ++i) parts[i] += gain * reinterpret_cast<const Part*>(p)[i];
+    for (int i = 0; i < kCount; ++i) parts[i] += weight * reinterpret_cast<const Part*>(p)[i];
   }
   SPARSE_NNX_INLINE void Write(float* p) const {
 #pragma GCC unroll 16
@@ -40,28 +40,28 @@ struct Columns {
   }
 };
 
-// Runs Kernel<N, Whole> with the largest N that divides the pitch and fits the registers. `Whole`
-// says that N is the pitch, which removes the loops over columns.
+// Runs Kernel<N, Whole> with the largest N that divides the padded_width and fits the registers. `Whole`
+// says that N is the padded_width, which removes the loops over columns.
 template <template <int, bool> class Kernel, int N = 8 * kLanes, typename... Args>
-auto ForPitch(int64_t pitch, const Args&... args) {
-  if (pitch == N) return Kernel<N, true>::Run(args...);
+auto ForWidth(int64_t padded_width, const Args&... args) {
+  if (padded_width == N) return Kernel<N, true>::Run(args...);
   if constexpr (N >= kCacheLine) {
-    if (pitch % N == 0) return Kernel<N, false>::Run(args...);
+    if (padded_width % N == 0) return Kernel<N, false>::Run(args...);
   }
   if constexpr (N > 1) {
-    return ForPitch<Kernel, N / 2>(pitch, args...);
+    return ForWidth<Kernel, N / 2>(padded_width, args...);
   } else {
     return Kernel<1, true>::Run(args...);
   }
 }
 
-SPARSE_NNX_INLINE void Prefetch(const float* row, int64_t pitch) {
-  for (int64_t i = 0; i < pitch; i += kCacheLine) __builtin_prefetch(row + i);
+SPARSE_NNX_INLINE void Prefetch(const float* row, int64_t padded_width) {
+  for (int64_t i = 0; i < padded_width; i += kCacheLine) __builtin_prefetch(row + i);
 }
 
 // How many rows ahead to prefetch, so that about `lines` cache lines are on their way.
-SPARSE_NNX_INLINE int64_t Distance(int64_t pitch, int64_t lines) {
-  return std::max<int64_t>(2, lines * kCacheLine / std::max<int64_t>(pitch, kCacheLine));
+SPARSE_NNX_INLINE int64_t Distance(int64_t padded_width, int64_t lines) {
+  return std::max<int64_t>(2, lines * kCacheLine / std::max<int64_t>(padded_width, kCacheLine));
 }
 
 #include "gather.inc"
