@@ -65,10 +65,12 @@ py_library(
     deps = [
         "@pypi//absl_py",
         "@pypi//chex",
+        "@pypi//cloudpickle",
         "@pypi//einops",
         "@pypi//etils",
         "@pypi//flax",
         "@pypi//jax",
+        "@pypi//jaxtyping",
         "@pypi//numpy",
         "@pypi//optax",
         "@pypi//orbax_checkpoint",

@@ -16,7 +16,7 @@ from sparse_nnx.optim.adagrad import (
     RowwiseAdagradOptimizerSpec,
 )
 from sparse_nnx.optim.adam import AdamOptimizerSpec, LazyAdamMode, SparseAdamConfig
-from sparse_nnx.optim.base import OptimizerSpec, SlotSpec
+from sparse_nnx.optim.base import OptimizerSpec
 from sparse_nnx.optim.custom import CustomOptimizerSpec
 from sparse_nnx.optim.ftrl import FTRLOptimizerSpec
 from sparse_nnx.optim.laprop import LaPropOptimizerSpec
@@ -29,11 +29,12 @@ from sparse_nnx.specs.stacking import (
     stack_tables,
 )
 from sparse_nnx.specs.table import (
-    QuantizationConfig,
     StackedTableSpec,
     TableSettingInStack,
     TableSpec,
 )
+from sparse_nnx.storage.quantization import QuantizationConfig
+from sparse_nnx.storage.slots import SlotSpec
 from sparse_nnx.tables.grad import SparseGrad
 from sparse_nnx.tables.state import OptimizerState
 from sparse_nnx.tables.tables import EmbeddingTables

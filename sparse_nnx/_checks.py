@@ -1,7 +1,9 @@
 """Argument checks shared by every spec."""
 
+import inspect
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -38,7 +40,7 @@ def number(
     return x
 
 
-def integer(owner: str, name: str, value: Any, *, at_least: int = 1) -> int:
+def integer(owner: str, name: str, value: object, *, at_least: int = 1) -> int:
     """Returns `value` as an int, or raises if it is no integer or too small."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{owner}: {name} must be an integer, got {value!r}.")
@@ -47,7 +49,18 @@ def integer(owner: str, name: str, value: Any, *, at_least: int = 1) -> int:
     return int(value)
 
 
-def label(owner: str, value: Any) -> None:
+def label(owner: str, value: object) -> None:
     """Raises unless `value` can serve as a name."""
     if not isinstance(value, str) or not value:
         raise ValueError(f"{owner}: name must be a non-empty string, got {value!r}.")
+
+
+def accepts(function: Callable[..., object], count: int) -> bool:
+    """Whether `function` can be called with `count` positional arguments."""
+    try:
+        inspect.signature(function).bind(*[0] * count)
+    except TypeError:
+        return False
+    except ValueError:  # A builtin without a signature.
+        return count == 1
+    return True

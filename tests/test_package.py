@@ -17,7 +17,8 @@ from tests.helpers import ROOT
 PACKAGE = ROOT / "sparse_nnx"
 SOURCES = sorted(PACKAGE.rglob("*.py"))
 LAYERS = """
-    _checks _compat optim specs kernels core autodiff nn linen checkpoint __init__ examples
+    _types _checks _compat _arrays _meshes storage inputs kernels exchange ops optim specs tables
+    autodiff nn linen checkpoint __init__ examples
 """.split()
 PUBLIC = """
     AdagradMomentumOptimizerSpec AdagradOptimizerSpec AdamOptimizerSpec Bags CustomOptimizerSpec

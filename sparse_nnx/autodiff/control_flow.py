@@ -10,11 +10,11 @@ from jax.extend import core
 from jax.interpreters import ad
 
 from sparse_nnx import _compat
+from sparse_nnx._meshes import varying
 from sparse_nnx.autodiff.values import Carried, Sum, build
 from sparse_nnx.inputs.bags import PADDING
-from sparse_nnx.inputs.batch import SparseTerm, merge_dense
-from sparse_nnx.ops.lookup import split_alike
-from sparse_nnx.storage.meshes import varying
+from sparse_nnx.inputs.terms import SparseTerm, Terms
+from sparse_nnx.ops.lookup import count_once
 
 Evaluate = Callable[[Any, Sequence[Any]], list[Any]]
 
@@ -103,7 +103,10 @@ def scan(evaluate: Evaluate, eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
 
     def step(state: Any, xs: list[Any]) -> Any:
         carry, ys, sparse, dense = traced(state[0], xs)
-        return (carry, {i: merge_dense(*state[1][i], *dense[i]) for i in sums}), (ys, sparse)
+        return (carry, {i: Terms((), state[1][i]).plus(Terms((), dense[i])).dense for i in sums}), (
+            ys,
+            sparse,
+        )
 
     (carry, dense), (ys, sparse) = jax.lax.scan(
         step,
@@ -172,7 +175,7 @@ def shard_map(evaluate: Evaluate, eqn: core.JaxprEqn, args: list[Any]) -> list[A
         for j, x in enumerate(arrays):
             only_parts = isinstance(x, Sum) and not (x.rest or x.dense) and x.aval.ndim == 2
             if only_parts:
-                own = split_alike(x.stack, x.aval, x.sparse, axes) if x.sparse else []
+                own = count_once(x.stack, x.aval, Terms(x.sparse), axes).sparse if x.sparse else []
                 if all(varying(term) >= axes for term in own):
                     arrays[j], stacks[j] = (), x.stack
                     sparse[j] = jax.tree.map(lambda y: y[None], tuple(own))

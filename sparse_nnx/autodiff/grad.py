@@ -11,9 +11,11 @@ from flax import nnx
 
 from sparse_nnx.autodiff.interpreter import Interpreter
 from sparse_nnx.autodiff.values import as_sum, build
-from sparse_nnx.inputs.batch import DenseTerm, SparseTerm
+from sparse_nnx.inputs.terms import DenseTerm, SparseTerm, Terms
 from sparse_nnx.ops import ordering
-from sparse_nnx.tables.grad import SparseGrad, dense_terms
+from sparse_nnx.tables.access import stored_arrays
+from sparse_nnx.tables.grad import SparseGrad, dense_terms, make_grad
+from sparse_nnx.tables.layout import layout_of
 from sparse_nnx.tables.tables import EmbeddingTables
 from sparse_nnx.tables.trees import is_tables
 
@@ -33,7 +35,7 @@ def _sparse_grad(tables: EmbeddingTables, token: jax.Array) -> SparseGrad:
     """The gradient from tables whose leaves are what the interpreter gave."""
     sparse: list[SparseTerm] = []
     dense: list[DenseTerm] = []
-    for stack, lines in zip(tables._layout.stacks, tables._stored, strict=True):
+    for stack, _, _, lines in stored_arrays(tables):
         terms = as_sum(lines, getattr(lines, "aval", None))
         if terms.stack not in (None, stack):
             terms = as_sum(build(terms), terms.aval)
@@ -44,7 +46,9 @@ def _sparse_grad(tables: EmbeddingTables, token: jax.Array) -> SparseGrad:
                 *(b for x in terms.rest for b in dense_terms(stack, build(x))),
             ]
     batch = terms.aval.shape[:-2]
-    return SparseGrad._of(tables._layout, sparse, dense, jnp.broadcast_to(token, batch))
+    return make_grad(
+        layout_of(tables), Terms(tuple(sparse), tuple(dense)), jnp.broadcast_to(token, batch)
+    )
 
 
 def _from_start(argnum: Any, count: int) -> Any:
@@ -141,9 +145,9 @@ def value_and_grad(
         tables = [x for x in jax.tree.leaves(traced_grads, is_leaf=is_tables) if is_tables(x)]
         interpreter = Interpreter(
             {
-                s.packing.shape(n * s.shard_rows)
+                s.storage.shape(n * s.shard_rows)
                 for x in tables
-                for s in x._layout.stacks
+                for s in layout_of(x).stacks
                 for n in (1, s.shards)
             }
         )
@@ -155,7 +159,7 @@ def value_and_grad(
         with nnx.merge_context(_TAG, False) as merger:
             _, returned = merger.merge(new_graphdef, new_state)
         value = join_value(returned, plain)
-        token = ordering.token([value[0] if has_aux else value, *interpreter.reads])
+        token = ordering.token_after([value[0] if has_aux else value, *interpreter.reads])
 
         def finish(x: Any) -> Any:
             return _sparse_grad(x, token) if isinstance(x, EmbeddingTables) else build(x)

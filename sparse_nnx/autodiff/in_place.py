@@ -11,6 +11,7 @@ from sparse_nnx.ops.lookup import lookup, scatter
 from sparse_nnx.ops.rows import write_rows
 from sparse_nnx.ops.update import update
 from sparse_nnx.storage.stack import Stack
+from sparse_nnx.tables.access import WEIGHTS, stored_arrays
 from sparse_nnx.tables.state import OptimizerState
 from sparse_nnx.tables.tables import EmbeddingTables
 
@@ -24,13 +25,8 @@ def _arguments(args_info: Any) -> Iterator[tuple[Stack, str, Any]]:
     """Each stored array among a step's arguments: its stack, what it is, and how it is passed."""
     kinds = EmbeddingTables | OptimizerState
     for x in jax.tree.leaves(args_info, is_leaf=lambda x: isinstance(x, kinds)):
-        for i, stack in enumerate(x._layout.stacks if isinstance(x, kinds) else ()):
-            if isinstance(x, EmbeddingTables):
-                yield stack, _name(stack), x._stored[i]
-            else:
-                yield from (
-                    (stack, f"the slots of {_name(stack)}", y) for y in x._slots[i].values()
-                )
+        for stack, name, _, value in stored_arrays(x) if isinstance(x, kinds) else ():
+            yield stack, _name(stack) if name == WEIGHTS else f"the slots of {_name(stack)}", value
 
 
 def _dense_gradients(eqns: list[Any], shapes: set[Any]) -> Iterator[str]:
@@ -43,7 +39,7 @@ def _dense_gradients(eqns: list[Any], shapes: set[Any]) -> Iterator[str]:
                 "nnx.grad or jax.grad, and keep lookups out of custom_vjp functions."
             )
         elif (eqn.primitive is write_rows.primitive and eqn.params["add"]) or (
-            eqn.primitive is update.primitive and eqn.params["tree"].unflatten(eqn.invars)[2]
+            eqn.primitive is update.primitive and eqn.params["tree"].unflatten(eqn.invars)[1].dense
         ):
             yield (
                 f"The gradient of {_name(stack)} has a dense part, as attend without ids, "
@@ -56,7 +52,7 @@ def _dense_gradients(eqns: list[Any], shapes: set[Any]) -> Iterator[str]:
 
 
 def _is_copied(stack: Stack, text: str) -> bool:
-    forms = stack.packing.shape(stack.shard_rows), (stack.shard_rows, stack.packing.stride)
+    forms = stack.storage.shape(stack.shard_rows), (stack.shard_rows, stack.storage.stride)
     return any(re.search(rf"= f32\[{rows},{width}\]\S* copy\(", text) for rows, width in forms)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend import core, source_info_util
 
 from sparse_nnx.autodiff.values import Broadcast, Sum, as_sum, build
-from sparse_nnx.inputs.batch import DenseTerm
+from sparse_nnx.inputs.terms import DenseTerm
 from sparse_nnx.ops.lookup import lookup, scatter
 from sparse_nnx.ops.rows import write_rows
 

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from sparse_nnx.inputs.batch import DenseTerm, SparseTerm, align, merge_dense
+from sparse_nnx._arrays import align
+from sparse_nnx.inputs.terms import DenseTerm, SparseTerm, Terms
+from sparse_nnx.ops.lookup import add_terms
 from sparse_nnx.storage.stack import Stack
-from sparse_nnx.tables.grad import densify
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -65,7 +66,7 @@ class Sum:
     def __add__(self, other: "Sum") -> "Sum":
         if self.stack and other.stack and self.stack != other.stack:
             other = Sum(other.aval, rest=(build(other),))
-        dense = merge_dense(*self.dense, *other.dense)
+        dense = Terms((), self.dense).plus(Terms((), other.dense)).dense
         stack = self.stack or other.stack
         return Sum(self.aval, stack, self.sparse + other.sparse, dense, self.rest + other.rest)
 
@@ -94,4 +95,4 @@ def build(x: Any) -> Any:
         return x
     first, *others = [*map(build, x.rest)] or [ad.zeros_like_aval(x.aval)]
     lines = sum(others, first)
-    return lines if x.stack is None else densify(x.stack, lines, x.sparse, x.dense)
+    return lines if x.stack is None else add_terms(x.stack, lines, Terms(x.sparse, x.dense))

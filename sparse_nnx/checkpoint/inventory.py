@@ -6,22 +6,24 @@ from typing import Any
 import jax
 from flax import nnx
 
+from sparse_nnx._types import PyTree
 from sparse_nnx.nn.variables import UnnamedTableParam, UnnamedTableState
 from sparse_nnx.storage.stack import Stack, Table
+from sparse_nnx.tables.access import StoredArray, arrays_of_stack
 from sparse_nnx.tables.grad import SparseGrad
+from sparse_nnx.tables.layout import batch_shape_of, layout_of
 from sparse_nnx.tables.state import OptimizerState
 from sparse_nnx.tables.tables import EmbeddingTables
 
-WEIGHTS = "weights"
 _SPARSE = EmbeddingTables | OptimizerState | SparseGrad
 Path = tuple[str, ...]
 
 
-def _is_node(x: Any) -> bool:
+def _is_node(x: object) -> bool:
     return isinstance(x, nnx.Pytree)
 
 
-def _names(keys: Any) -> Path:
+def _names(keys: jax.tree_util.KeyPath) -> Path:
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
 
 
@@ -42,9 +44,7 @@ class Item:
     @property
     def is_sparse(self) -> bool:
         """Whether it is saved by table. Tables with batch axes are saved as they are stored."""
-        if isinstance(self.value, EmbeddingTables):
-            return not self.value._batch_axes
-        return isinstance(self.value, OptimizerState) and self.value.step.ndim == 0
+        return self.has_layout and not batch_shape_of(self.value)
 
     @property
     def kind(self) -> str:
@@ -52,16 +52,12 @@ class Item:
 
     def tables(self) -> list[tuple[str, int, Stack, Table]]:
         """Each table's name in a checkpoint, with its stack's index, its stack and its place."""
-        stacks = self.value._layout.stacks if self.is_sparse else ()
+        stacks = layout_of(self.value).stacks if self.is_sparse else ()
         return [(self.alias or t.name, i, s, t) for i, s in enumerate(stacks) for t in s.tables]
 
-    def arrays(self, index: int) -> dict[str, Any]:
+    def arrays(self, index: int) -> list[StoredArray]:
         """What it stores for a stack: the weights, or the slots."""
-        return (
-            {WEIGHTS: self.value._stored[index]}
-            if self.kind == "table"
-            else self.value._slots[index]
-        )
+        return arrays_of_stack(self.value, index)
 
     @property
     def has_layout(self) -> bool:
@@ -76,8 +72,8 @@ class Item:
 class Inventory:
     """The items of a pytree that may hold NNX objects, and a way to put it together again."""
 
-    def __init__(self, tree: Any) -> None:
-        self._outer: Any
+    def __init__(self, tree: PyTree) -> None:
+        self._outer: jax.tree_util.PyTreeDef
         outer, self._outer = jax.tree.flatten_with_path(tree, is_leaf=self._is_outer_leaf)
         self._is_node = [_is_node(x) for _, x in outer]
         # Splitting them together keeps what they share shared.
@@ -102,10 +98,10 @@ class Inventory:
                 raise TypeError(f"A checkpoint can't hold the gradient at {'/'.join(item.path)!r}.")
 
     @staticmethod
-    def _is_outer_leaf(x: Any) -> bool:
+    def _is_outer_leaf(x: object) -> bool:
         return _is_node(x) or isinstance(x, _SPARSE | nnx.Variable)
 
-    def rebuild(self, values: list[Any]) -> Any:
+    def rebuild(self, values: list[Any]) -> PyTree:
         """A new tree like the one given, with a value for each item."""
         remaining, holders = iter(values), []
         for holder, structure in self._holders:
@@ -117,7 +113,7 @@ class Inventory:
         return self._outer.unflatten([next(nodes if node else others) for node in self._is_node])
 
 
-def _alias(holder: Any, path: Path) -> str | None:
+def _alias(holder: object, path: Path) -> str | None:
     if isinstance(holder, UnnamedTableState):  # The optimizer keys it by its table's path.
         path = tuple(path[-1].split("/"))
     elif not isinstance(holder, UnnamedTableParam):

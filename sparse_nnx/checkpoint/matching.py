@@ -5,6 +5,7 @@ from typing import Any
 
 from sparse_nnx.checkpoint.inventory import Item, Path
 from sparse_nnx.storage.stack import Stack, Table
+from sparse_nnx.tables.access import StoredArray
 
 Record = dict[str, Any]
 
@@ -46,9 +47,10 @@ class _Tables:
         return named[0]
 
 
-def _check_table(record: Record, stack: Stack, table: Table, arrays: dict[str, Any]) -> None:
+def _check_table(record: Record, stack: Stack, table: Table, stored: list[StoredArray]) -> None:
     """Raises unless the record has just these arrays, in their logical shapes."""
     name, saved = record["name"], record["arrays"]
+    arrays = {array.name: array.storage for array in stored}
     optimizer = stack.optimizer.short_name() if stack.optimizer else None
     if set(saved) != set(arrays) or record.get("optimizer", optimizer) != optimizer:
         raise ValueError(
@@ -56,13 +58,13 @@ def _check_table(record: Record, stack: Stack, table: Table, arrays: dict[str, A
             f"{list(saved)}, but now has {optimizer} and {list(arrays)}. Restore the weights "
             "alone, and make a new optimizer state."
         )
-    for slot, array in arrays.items():
-        shape = [table.rows] if array.ndim == 1 else [table.rows, table.width]
-        if (saved[slot]["shape"], saved[slot]["dtype"]) != (shape, array.dtype.name):
+    for slot, storage in arrays.items():
+        shape = list(storage.decoded_shape(table.rows, table.width))
+        if (saved[slot]["shape"], saved[slot]["dtype"]) != (shape, storage.dtype.name):
             raise ValueError(
                 f"Table {name!r}: the checkpoint has {slot} of shape {tuple(saved[slot]['shape'])} "
                 f"in {saved[slot]['dtype']}, but the spec asks for {tuple(shape)} in "
-                f"{array.dtype.name}. Restore into the sizes that were saved."
+                f"{storage.dtype.name}. Restore into the sizes that were saved."
             )
 
 

@@ -1,15 +1,18 @@
 """Decides on which devices each restored dense leaf goes."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 from jax.sharding import Mesh, NamedSharding
 
+from sparse_nnx._types import AnyMesh
 from sparse_nnx.checkpoint.inventory import Item, Path
+from sparse_nnx.tables.layout import layout_of
 
 
-def _concrete(path: Path, sharding: Any, meshes: Sequence[Any]) -> NamedSharding | None:
+def _concrete(
+    path: Path, sharding: object, meshes: Sequence[AnyMesh | None]
+) -> NamedSharding | None:
     """`eval_shape` keeps a mesh's shape and not its devices, which one of `meshes` must give."""
     if not isinstance(sharding, NamedSharding) or sharding.mesh.empty:
         return None
@@ -26,9 +29,9 @@ def _concrete(path: Path, sharding: Any, meshes: Sequence[Any]) -> NamedSharding
 
 def dense_shardings(items: Sequence[Item]) -> Iterator[NamedSharding | None]:
     """A sharding for each dense leaf that spans devices. Others follow the computation."""
-    meshes = [jax.sharding.get_mesh(), *(x.value._layout.mesh for x in items if x.has_layout)]
+    meshes = [jax.sharding.get_mesh(), *(layout_of(x.value).mesh for x in items if x.has_layout)]
     for item in items:
-        own = item.value._layout.mesh if item.has_layout else None
+        own = layout_of(item.value).mesh if item.has_layout else None
         specs = jax.tree.leaves(item.value.partition_specs()) if own is not None else []
         for i, (path, like) in enumerate(item.dense_leaves()):
             sharding = _concrete(path, getattr(like, "sharding", None), meshes)

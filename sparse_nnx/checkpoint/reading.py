@@ -9,21 +9,25 @@ import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
+from sparse_nnx._types import PyTree, Stored
 from sparse_nnx.checkpoint import matching, storage
-from sparse_nnx.checkpoint.inventory import WEIGHTS, Inventory, Item
+from sparse_nnx.checkpoint.inventory import Inventory, Item
 from sparse_nnx.checkpoint.matching import Record
 from sparse_nnx.checkpoint.placement import dense_shardings
-from sparse_nnx.ops import logical
-from sparse_nnx.optim.base import SlotSpec
+from sparse_nnx.ops import row_order
+from sparse_nnx.ops.rows import write_rows
+from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.stack import Stack, Table
 from sparse_nnx.tables import initialize
-from sparse_nnx.tables.state import OptimizerState, counter
-from sparse_nnx.tables.tables import EmbeddingTables
+from sparse_nnx.tables.access import Holder, with_arrays
+from sparse_nnx.tables.layout import layout_of
+from sparse_nnx.tables.state import counter
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
-def _place(stack: Stack, table: Table, array: jax.Array, blocks: jax.Array) -> jax.Array:
-    return logical.write_array(stack, table, array, logical.from_blocks(stack, table, blocks))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=3)
+def _place(stack: Stack, table: Table, form: Storage, stored: Stored, ranges: jax.Array) -> Stored:
+    rows = row_order.from_ranges(stack, table, ranges)
+    return write_rows(stack, stored, rows, table=table, storage=form, add=False)[0]
 
 
 def _read(data: epath.Path, what: str, piece: int, wanted: dict[str, Any]) -> dict[str, Any]:
@@ -39,38 +43,37 @@ def _read(data: epath.Path, what: str, piece: int, wanted: dict[str, Any]) -> di
     return arrays
 
 
-def _read_blocks(data: epath.Path, record: Record, slot: str, stack: Stack, table: Table) -> Any:
+def _read_ranges(
+    data: epath.Path, record: Record, slot: str, stack: Stack, table: Table
+) -> jax.Array:
     saved, what = record["arrays"][slot], f"the {slot} of table {record['name']!r}"
-    shape = (logical.block_rows(stack, table), *saved["shape"][1:])
+    shape = (row_order.ranges_length(stack, table), *saved["shape"][1:])
     like = jax.ShapeDtypeStruct(shape, saved["dtype"], sharding=stack.sharding)
     wanted = {saved["key"]: None if stack.sharding is None else like}
-    blocks = _read(data, what, saved["piece"], wanted)[saved["key"]]
+    ranges = _read(data, what, saved["piece"], wanted)[saved["key"]]
     if stack.sharding is None:
-        blocks = jnp.asarray(blocks[: table.rows])
-    if int(storage.checksum(blocks)) != saved["checksum"]:
+        ranges = jnp.asarray(ranges[: table.rows])
+    if int(storage.checksum(ranges)) != saved["checksum"]:
         raise ValueError(f"Can't restore {what}: its data in {data} is corrupt (wrong checksum).")
-    return blocks
+    return ranges
 
 
-def _restore_tables(data: epath.Path, item: Item, records: list[Record]) -> Any:
-    layout = item.value._layout
+def _restore_tables(data: epath.Path, item: Item, records: list[Record]) -> Holder:
+    layout = layout_of(item.value)
     arrays = [
-        {
-            slot: initialize.constant_array(stack, SlotSpec(0, like.ndim == 1, like.dtype))
-            for slot, like in item.arrays(i).items()
-        }
+        {x.name: initialize.constant_array(stack, x.storage, 0) for x in item.arrays(i)}
         for i, stack in enumerate(layout.stacks)
     ]
     for (_, i, stack, table), record in zip(item.tables(), records, strict=True):
-        for slot, array in arrays[i].items():
-            arrays[i][slot] = _place(
-                stack, table, array, _read_blocks(data, record, slot, stack, table)
-            )
+        for x in item.arrays(i):
+            ranges = _read_ranges(data, record, x.name, stack, table)
+            arrays[i][x.name] = _place(stack, table, x.storage, arrays[i][x.name], ranges)
+            del ranges
     if item.kind == "table":
-        return EmbeddingTables(layout, tuple(each[WEIGHTS] for each in arrays))
+        return with_arrays(item.value, arrays)
     invalid = sum({tuple(record["path"]): record["invalid_ids"] for record in records}.values())
     counters = counter(layout, records[0]["step"]), counter(layout, min(invalid, 2**31 - 1))
-    return OptimizerState(layout, item.value._processor, arrays, *counters)
+    return with_arrays(item.value, arrays, counters)
 
 
 def _is_key(like: Any) -> bool:
@@ -103,7 +106,7 @@ def _restore_dense(data: epath.Path, items: list[Item], records: list[Record]) -
             yield value
 
 
-def restore(path: Any, like: Any) -> Any:
+def restore(path: epath.PathLike, like: PyTree) -> PyTree:
     """A new tree with the structure of `like` and the values saved in directory `path`.
 
     `like` is left as it is. It may be abstract, as `jax.eval_shape` and `nnx.eval_shape` give, and

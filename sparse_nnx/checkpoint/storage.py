@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import re
+import types
 from typing import Any
 
 import jax
@@ -20,14 +21,14 @@ GENERATION = re.compile(r"data-(\d+)")
 
 
 @functools.cache
-def orbax() -> Any:
+def orbax() -> types.ModuleType:
     """Orbax takes a while to import, so only its users wait for it."""
     import orbax.checkpoint
 
     return orbax.checkpoint
 
 
-def directory(path: Any) -> epath.Path:
+def directory(path: epath.PathLike) -> epath.Path:
     """A user's path, made absolute as Orbax needs."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"The first argument is the directory, got a {type(path).__name__}.")

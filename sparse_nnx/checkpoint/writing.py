@@ -9,17 +9,21 @@ import jax
 import numpy as np
 from etils import epath
 
+from sparse_nnx._types import PyTree, Stored
 from sparse_nnx.checkpoint import storage
 from sparse_nnx.checkpoint.inventory import Inventory, Item, Path
-from sparse_nnx.ops import logical
+from sparse_nnx.checkpoint.matching import Record
+from sparse_nnx.ops import row_order
+from sparse_nnx.ops.rows import read_rows
+from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.stack import Stack, Table
 
 _PIECE_BYTES = 256 * 2**20
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _blocks(stack: Stack, table: Table, array: jax.Array) -> jax.Array:
-    return logical.to_blocks(stack, table, logical.read_array(stack, table, array))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _in_ranges(stack: Stack, table: Table, form: Storage, stored: Stored) -> jax.Array:
+    return row_order.to_ranges(stack, table, read_rows(stack, stored, table=table, storage=form)[0])
 
 
 class _Pieces:
@@ -27,9 +31,9 @@ class _Pieces:
 
     def __init__(self, folder: epath.Path) -> None:
         self._folder, self._number, self._bytes = folder, 0, 0
-        self._arrays: dict[str, Any] = {}
+        self._arrays: dict[str, jax.Array | np.ndarray] = {}
 
-    def add(self, array: Any) -> dict[str, Any]:
+    def add(self, array: jax.Array | np.ndarray) -> Record:
         """Returns where the array will be."""
         place = {"piece": self._number, "key": f"array_{len(self._arrays)}"}
         self._arrays[str(place["key"])] = array
@@ -44,21 +48,21 @@ class _Pieces:
             self._number, self._bytes, self._arrays = self._number + 1, 0, {}
 
 
-def _table_records(item: Item, pieces: _Pieces) -> list[dict[str, Any]]:
+def _table_records(item: Item, pieces: _Pieces) -> list[Record]:
     records = []
     for name, index, stack, table in item.tables():
         arrays = {}
-        for slot, array in item.arrays(index).items():
-            blocks = _blocks(stack, table, array)
-            shape = [table.rows, *blocks.shape[1:]]
+        for _, slot, form, stored in item.arrays(index):
+            ranges = _in_ranges(stack, table, form, stored)
+            shape = [table.rows, *ranges.shape[1:]]
             facts = {
                 "shape": shape,
-                "dtype": blocks.dtype.name,
-                "checksum": int(storage.checksum(blocks)),
+                "dtype": ranges.dtype.name,
+                "checksum": int(storage.checksum(ranges)),
             }
-            arrays[slot] = facts | pieces.add(blocks)
-            del blocks
-        record: dict[str, Any] = {
+            arrays[slot] = facts | pieces.add(ranges)
+            del ranges
+        record: Record = {
             "kind": item.kind,
             "name": name,
             "path": item.path,
@@ -71,7 +75,7 @@ def _table_records(item: Item, pieces: _Pieces) -> list[dict[str, Any]]:
     return records
 
 
-def _dense_record(path: Path, leaf: Any, pieces: _Pieces) -> dict[str, Any]:
+def _dense_record(path: Path, leaf: Any, pieces: _Pieces) -> Record:
     if isinstance(leaf, bool | int | float | str) and not isinstance(leaf, np.generic):
         return {"path": path, "value": leaf}
     record = {"path": path, "shape": leaf.shape, "dtype": str(leaf.dtype)}
@@ -96,7 +100,7 @@ def _next_generation(folder: epath.Path) -> tuple[str, list[epath.Path]]:
     return f"data-{last + 1}", old
 
 
-def _commit(folder: epath.Path, manifest: dict[str, Any]) -> None:
+def _commit(folder: epath.Path, manifest: Record) -> None:
     draft = folder / storage.DRAFT
     with draft.open("w") as file:
         json.dump(manifest, file, indent=1)
@@ -106,7 +110,7 @@ def _commit(folder: epath.Path, manifest: dict[str, Any]) -> None:
     draft.replace(folder / storage.MANIFEST)
 
 
-def save(path: Any, tree: Any) -> None:
+def save(path: epath.PathLike, tree: PyTree) -> None:
     """Saves any pytree of tables, optimizer states, NNX objects and arrays in directory `path`.
 
     A checkpoint that is already there is replaced atomically: until this returns, or if it dies,

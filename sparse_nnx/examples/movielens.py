@@ -17,6 +17,7 @@ from absl import app, flags, logging
 from flax import nnx
 
 import sparse_nnx as snx
+from sparse_nnx._types import BackendName, Combiner
 from sparse_nnx.kernels.registry import BACKENDS, resolve
 
 try:
@@ -35,8 +36,8 @@ BIAS_PENALTY = 0.02
 class Recommender(nnx.Module):
     """Predicts `mean + biases + user · (movie + its genres)`, in deviations of the ratings."""
 
-    def __init__(self, ratings: data.Ratings, backend: str, rngs: nnx.Rngs) -> None:
-        def table(rows: int, combiner: str = "none") -> snx.Embed:
+    def __init__(self, ratings: data.Ratings, backend: BackendName, rngs: nnx.Rngs) -> None:
+        def table(rows: int, combiner: Combiner = "none") -> snx.Embed:
             # The last column is the bias.
             return snx.Embed(
                 rows,
@@ -154,7 +155,7 @@ def _resume(folder: str, progress: dict[str, Any]) -> dict[str, Any]:
 
 def train(
     ratings: data.Ratings,
-    backend: str = "auto",
+    backend: BackendName = "auto",
     epochs: int = 30,
     seed: int = 0,
     checkpoint_dir: str | None = None,

@@ -1,18 +1,22 @@
-"""Where a stack's operation is being compiled: kernels, mesh axes and collectives."""
+"""What an operation on a stack knows once it is lowered: its kernels, mesh and collectives."""
 
 import dataclasses
-import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.extend import core
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, PartitionSpec
+from jaxtyping import Shaped
 
+from sparse_nnx._types import Count, PyTree
 from sparse_nnx.kernels.backend import Backend
-from sparse_nnx.storage.stack import Stack
+from sparse_nnx.storage.stack import Stack, count_shards
+
+Result = TypeVar("Result")
 
 # Inside a user's shard_map, a collective's result is typed as varying, which every loop and kernel
 # after it would then have to declare. The stack's primitives state their own types, so their
@@ -24,10 +28,11 @@ mlir.register_lowering(_untyped_p, lambda _, x: [x])
 
 @dataclasses.dataclass(frozen=True)
 class Context:
-    """The setting of one lowering.
+    """The stack that an operation is being lowered for, and the devices that will run it.
 
     Attributes:
-      replicas: the axes over which the batch is split and the table is not.
+      kernels: the backend for the platform being compiled for.
+      replicas: the mesh axes over which the batch is split and the table is not.
     """
 
     stack: Stack
@@ -47,13 +52,16 @@ class Context:
 
     @property
     def devices(self) -> int:
-        return math.prod(self.mesh.shape[axis] for axis in self.axes)
+        """How many devices share the batch."""
+        return count_shards(self.mesh, self.axes)
 
     @property
     def batch_spec(self) -> PartitionSpec:
         return PartitionSpec(self.axes)
 
-    def per_device(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Any:
+    def per_device(
+        self, function: Callable[..., Result], in_specs: PyTree, out_specs: PyTree
+    ) -> Callable[..., Result]:
         """`function`, run on each device's share of the operands."""
         if self.mesh.size <= 1 or self.mesh.are_all_axes_manual:
             return function
@@ -61,17 +69,19 @@ class Context:
             in_specs = out_specs = PartitionSpec()
         return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
-    def index(self, axes: tuple[str, ...]) -> jax.Array:
+    def index(self, axes: tuple[str, ...]) -> Count:
         """This device's position along `axes`."""
-        if math.prod(self.mesh.shape[axis] for axis in axes) == 1:
+        if count_shards(self.mesh, axes) == 1:
             return jnp.int32(0)
         return _untyped_p.bind(jax.lax.axis_index(axes))
 
-    def over(self, collective: Callable[..., Any], x: Any, axes: Any, **options: Any) -> Any:
-        """A collective over `axes`, which must do nothing where there is only one device."""
+    def over(
+        self, collective: Callable[..., Result], x: Result, axes: Sequence[str], **options: object
+    ) -> Result:
+        """`collective(x, axes)`, which must do nothing where there is only one device."""
         axes = tuple(axis for axis in axes if self.mesh.shape[axis] > 1)
         return jax.tree.map(_untyped_p.bind, collective(x, axes, **options)) if axes else x
 
-    def swap(self, x: jax.Array) -> jax.Array:
+    def swap(self, x: Shaped[Array, "shards ..."]) -> Shaped[Array, "shards ..."]:
         """Sends `x[i]` to shard `i`, and returns what each shard sent here."""
         return self.over(jax.lax.all_to_all, x, self.stack.axes, split_axis=0, concat_axis=0)

@@ -9,22 +9,15 @@ import jax.numpy as jnp
 
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.kernels.entries import Entries, run_numbers, run_starts
-from sparse_nnx.storage.stack import Stack, Table
+from sparse_nnx.storage.stack import Stack
 
-END = 2**31  # Above every code.
+END = 2**31  # Above every hash.
 
 
 def local_entries(stack: Stack, batch: Batch) -> Entries:
     """A flat batch, with each id as its row within the shard that holds it."""
     rows = jnp.where(batch.valid(), batch.table.offset + batch.ids // stack.shards, -1)
     return Entries(rows, batch.weights, batch.bags, batch.pooled_shape[0])
-
-
-def logical_rows(stack: Stack, table: Table, shard: jax.Array, local: jax.Array) -> jax.Array:
-    """The ids of a table's rows `local`, counted from its offset, on `shard`; -1 for padding."""
-    first = (shard - table.rotation) % stack.shards
-    held = (table.rows - 1 - first) // stack.shards + 1
-    return jnp.where((local >= 0) & (local < held), local * stack.shards + first, -1)
 
 
 def round_size(stack: Stack, ids: int) -> int:
@@ -42,7 +35,7 @@ def round_size(stack: Stack, ids: int) -> int:
 class RowHash:
     """A bijection of local rows that spreads neighbours apart: times an odd number, modulo 2^bits.
 
-    An update's round covers a range of codes. In ranges of plain rows, devices whose ids cluster
+    An update's round covers a range of hashes. In ranges of plain rows, devices whose ids cluster
     in different places would take turns instead of sending together.
     """
 
@@ -62,51 +55,53 @@ class RowHash:
     def encode(self, rows: jax.Array) -> jax.Array:
         return self._times(rows, self._factor)
 
-    def decode(self, codes: jax.Array) -> jax.Array:
-        return self._times(codes, pow(self._factor, -1, 2**self.bits)).astype(jnp.int32)
+    def decode(self, hashes: jax.Array) -> jax.Array:
+        return self._times(hashes, pow(self._factor, -1, 2**self.bits)).astype(jnp.int32)
 
 
 @dataclasses.dataclass(frozen=True)
 class Routes:
-    """The distinct rows of a device's ids, in order of shard and then of code.
+    """The distinct rows of a device's ids, in order of shard and then of hash.
 
     Attributes:
       order: the permutation that sorts the ids.
-      places: for each sorted id, the place of its row in `codes`; -1 for padding.
-      codes: the code of each distinct row.
-      starts: `[shards + 1]`, where each shard's rows begin in `codes`.
+      places: for each sorted id, the place of its row in `hashes`; -1 for padding.
+      hashes: the hash of each distinct row.
+      starts: `[shards + 1]`, where each shard's rows begin in `hashes`.
     """
 
     order: jax.Array
     places: jax.Array
-    codes: jax.Array
+    hashes: jax.Array
     starts: jax.Array
 
-    def codes_at(self, places: jax.Array) -> jax.Array:
-        """The codes at `places[shard, i]`, and `END` past the shard's last row."""
-        codes = self.codes.at[places].get(mode="clip")
-        return jnp.where(places < self.starts[1:, None], codes, jnp.uint32(END))
+    def hashes_at(self, places: jax.Array) -> jax.Array:
+        """The hashes at `places[shard, i]`, and `END` past the shard's last row."""
+        hashes = self.hashes.at[places].get(mode="clip")
+        return jnp.where(places < self.starts[1:, None], hashes, jnp.uint32(END))
 
 
 def find_routes(stack: Stack, batches: Sequence[Batch]) -> Routes:
     """Deduplicates the ids of flat batches. A lookup and its update share this sort."""
-    shards, code = stack.shards, RowHash.of(stack)
+    shards, row_hash = stack.shards, RowHash.of(stack)
     rows = jnp.concatenate([local_entries(stack, batch).rows.ravel() for batch in batches])
     owners = [(batch.ids.ravel() % shards + batch.table.rotation) % shards for batch in batches]
     owner = jnp.where(rows < 0, shards, jnp.concatenate(owners)).astype(jnp.uint32)
-    keys = [owner, code.encode(jnp.maximum(rows, 0))]
+    keys = [owner, row_hash.encode(jnp.maximum(rows, 0))]
     # A sort by one key compiles in a third of the time on TPU.
-    one_key = (shards + 1) << code.bits <= 2**32
+    one_key = (shards + 1) << row_hash.bits <= 2**32
     if one_key:
-        keys = [(keys[0] << code.bits) | keys[1]]
+        keys = [(keys[0] << row_hash.bits) | keys[1]]
     position = jnp.arange(len(rows), dtype=jnp.int32)
     *keys, order = jax.lax.sort([*keys, position], num_keys=len(keys), is_stable=False)
     number = run_numbers(run_starts(*keys))
-    owner, codes = (keys[0] >> code.bits, keys[0] & (2**code.bits - 1)) if one_key else keys
+    owner, hashes = (
+        (keys[0] >> row_hash.bits, keys[0] & (2**row_hash.bits - 1)) if one_key else keys
+    )
     firsts = jnp.searchsorted(owner, jnp.arange(shards + 1, dtype=jnp.uint32))
     return Routes(
         order=order,
         places=jnp.where(owner < shards, number, -1),
-        codes=jnp.zeros_like(codes).at[number].set(codes, indices_are_sorted=True),
+        hashes=jnp.zeros_like(hashes).at[number].set(hashes, indices_are_sorted=True),
         starts=jnp.append(number, number[-1] + 1)[firsts],
     )

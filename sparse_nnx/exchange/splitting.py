@@ -4,23 +4,25 @@ A ragged buffer is split by id, so a bag's ids may lie on other devices than its
 passes one device's worth of results along at a time, and no device holds them all.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
+from sparse_nnx._arrays import pad_to, round_up
+from sparse_nnx._types import Count, Rows
 from sparse_nnx.exchange.context import Context
 from sparse_nnx.inputs.bags import PADDING
-from sparse_nnx.inputs.batch import Batch, SparseTerm
-from sparse_nnx.kernels.entries import pad_to
-from sparse_nnx.specs.stacking import round_up
+from sparse_nnx.inputs.batch import Batch
+from sparse_nnx.inputs.terms import DenseTerm, SparseTerm, Terms
+
+Staying = TypeVar("Staying")
 
 
-def _pad(context: Context, x: Any, fill: Any = 0) -> Any:
-    if x is None or not context.splits_batch:
-        return x
-    return pad_to(x, (round_up(len(x), context.devices),), fill)
+def _pad(context: Context, x: Array, fill: int = 0) -> Array:
+    return pad_to(x, (round_up(len(x), context.devices),), fill) if context.splits_batch else x
 
 
 def even_batch(context: Context, batch: Batch) -> Batch:
@@ -28,20 +30,25 @@ def even_batch(context: Context, batch: Batch) -> Batch:
     flat = batch.flat()
     return flat.replace(
         ids=_pad(context, flat.ids, PADDING),
-        weights=_pad(context, flat.weights),
-        bags=_pad(context, flat.bags, flat.count - 1),
+        weights=None if flat.weights is None else _pad(context, flat.weights),
+        bags=None if flat.bags is None else _pad(context, flat.bags, flat.count - 1),
     )
 
 
-def even_terms(context: Context, sparse: Sequence[SparseTerm]) -> list[SparseTerm]:
-    """The same for gradients. Empty ones are left out."""
-    return [
-        SparseTerm(
-            even_batch(context, p.batch), _pad(context, p.values.reshape(-1, p.batch.table.width))
-        )
-        for p in sparse
-        if not p.batch.is_empty
-    ]
+def even_terms(context: Context, terms: Terms) -> Terms:
+    """The same for a gradient. Terms without ids are left out."""
+    sparse = (
+        SparseTerm(even_batch(context, x.batch), _pad(context, x.values.reshape(-1, x.table.width)))
+        for x in terms.sparse
+        if not x.batch.is_empty
+    )
+    return Terms(tuple(sparse), terms.dense)
+
+
+def terms_spec(context: Context, terms: Terms) -> Terms:
+    """How `even_terms` are split: sparse ones as the batch is, and dense ones as the table is."""
+    specs: tuple = (context.batch_spec, context.stack.spec, jax.P())
+    return Terms(specs[0], tuple(DenseTerm(specs[1], specs[2], x.table) for x in terms.dense))
 
 
 def _needs_ring(context: Context, batch: Batch) -> bool:
@@ -49,19 +56,27 @@ def _needs_ring(context: Context, batch: Batch) -> bool:
 
 
 def _ring(
-    context: Context, batch: Batch, step: Callable[..., Any], moving: Any, staying: Any
-) -> Any:
-    """Calls `step(moving, staying, bag within the share, whether in it)` for each share."""
-    n, share = context.devices, -(-batch.count // context.devices)
-    onward = [(i, (i + 1) % n) for i in range(n)]
-    bags: Any = batch.bags
+    context: Context,
+    batch: Batch,
+    visit: Callable[[Rows, Staying, Array, Array], tuple[Rows, Staying]],
+    moving: Rows,
+    staying: Staying,
+) -> tuple[Rows, Staying]:
+    """Passes `moving`, a row for each bag of one device's share, once around all devices.
 
-    def body(i: jax.Array, state: Any) -> Any:
+    At each stop it calls `visit(moving, staying, bag, due)`. For each of this device's ids, `due`
+    says whether its bag is in the visiting share, and `bag` where in it.
+    """
+    assert batch.bags is not None
+    n, share, bags = context.devices, -(-batch.count // context.devices), batch.bags
+    onward = [(i, (i + 1) % n) for i in range(n)]
+
+    def stop(i: Count, state: tuple[Rows, Staying]) -> tuple[Rows, Staying]:
         moving = context.over(jax.lax.ppermute, state[0], context.axes, perm=onward)
         owner = (context.index(context.axes) - i - 1) % n
-        return step(moving, state[1], bags % share, (bags // share == owner)[:, None])
+        return visit(moving, state[1], bags % share, (bags // share == owner)[:, None])
 
-    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(n), body, (moving, staying))
+    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(n), stop, (moving, staying))
 
 
 def local_batch(context: Context, batch: Batch) -> Batch:
@@ -69,27 +84,29 @@ def local_batch(context: Context, batch: Batch) -> Batch:
     return batch.unpooled() if _needs_ring(context, batch) else batch
 
 
-def local_result(context: Context, batch: Batch, found: jax.Array) -> jax.Array:
+def local_result(context: Context, batch: Batch, found: Rows) -> Rows:
     """A device's share of the result, from what it found for `local_batch`."""
     if not _needs_ring(context, batch):
         return found
 
-    def add(total: jax.Array, _: None, bag: jax.Array, due: jax.Array) -> Any:
+    def add(total: Rows, _: None, bag: Array, due: Array) -> tuple[Rows, None]:
         return total.at[bag].add(jnp.where(due, found, 0.0)), None
 
-    zeros = jnp.zeros((-(-batch.count // context.devices), found.shape[1]), jnp.float32)
+    zeros = jnp.zeros((-(-batch.count // context.devices), found.shape[1]), found.dtype)
     return _ring(context, batch, add, zeros, None)[0]
 
 
-def local_term(context: Context, term: SparseTerm) -> SparseTerm:
-    """A device's share of a gradient, with the values that its ids need."""
-    if not _needs_ring(context, term.batch):
-        return term
-
-    def pick(values: jax.Array, picked: jax.Array, bag: jax.Array, due: jax.Array) -> Any:
+def _local_term(context: Context, term: SparseTerm) -> SparseTerm:
+    def pick(values: Rows, picked: Rows, bag: Array, due: Array) -> tuple[Rows, Rows]:
         return values, jnp.where(due, values[bag], picked)
 
-    zeros = jnp.zeros((len(term.batch.ids), term.values.shape[1]), jnp.float32)
-    return SparseTerm(
-        term.batch.unpooled(), _ring(context, term.batch, pick, term.values, zeros)[1]
-    )
+    if not _needs_ring(context, term.batch):
+        return term
+    zeros = jnp.zeros((len(term.batch.ids), term.values.shape[1]), term.values.dtype)
+    _, picked = _ring(context, term.batch, pick, term.values, zeros)
+    return SparseTerm(term.batch.unpooled(), picked)
+
+
+def local_terms(context: Context, terms: Terms) -> Terms:
+    """A device's share of a gradient, with the values that its ids need."""
+    return Terms(tuple(_local_term(context, term) for term in terms.sparse), terms.dense)

@@ -2,10 +2,12 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import numpy as np
+
+from sparse_nnx._types import ArrayInput
 
 PADDING = -1
 
@@ -15,8 +17,8 @@ PADDING = -1
 class Bags:
     """Bags of ids along the last axis, padded with -1, with an optional weight for each id."""
 
-    ids: Any
-    weights: Any = None
+    ids: ArrayInput
+    weights: ArrayInput = None
 
     @classmethod
     def from_lists(
@@ -65,6 +67,10 @@ class RaggedBags:
     What lies outside every bag is ignored, so one buffer size can serve all batches.
     """
 
-    values: Any
-    offsets: Any
-    weights: Any = None
+    values: ArrayInput
+    offsets: ArrayInput
+    weights: ArrayInput = None
+
+
+Ids: TypeAlias = Bags | RaggedBags | ArrayInput
+"""A feature's ids, in any form."""

@@ -1,15 +1,20 @@
-"""The terms of a lookup or of a gradient, by logical row."""
+"""A feature's ids once they are checked, and sums over its bags."""
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.sharding import AbstractMesh
+from jaxtyping import Bool, Float32, Int32
 
+from sparse_nnx import _meshes
+from sparse_nnx._arrays import align
+from sparse_nnx._types import AxisSpec, Count
 from sparse_nnx.inputs.bags import PADDING
-from sparse_nnx.storage import meshes
 from sparse_nnx.storage.stack import Table
 
 
@@ -18,44 +23,56 @@ from sparse_nnx.storage.stack import Table
 class Batch:
     """Bags of one table's ids, after any number of leading axes.
 
+    A lookup gives the sum of `weight * row` over each bag, so a combiner is part of the weights.
+
     Attributes:
-      ids: int32. The last axis is one bag or, if ragged, a buffer of `count` bags. Invalid ids are
-        still in it, so that an update can count them.
-      weights: float32 factors of the same shape, or `None` for ones.
+      ids: the last axis is one bag or, if ragged, a buffer of `count` bags. Invalid ids are still
+        in it, so that an update can count them.
+      weights: a factor for each id, or `None` for ones.
       bags: if ragged, the bag of each id, non-decreasing along the last axis.
     """
 
-    ids: jax.Array
-    weights: jax.Array | None
-    bags: jax.Array | None
+    ids: Int32[Array, "*leading n"]
+    weights: Float32[Array, "*leading n"] | None
+    bags: Int32[Array, "*leading n"] | None
     table: Table = dataclasses.field(metadata={"static": True})
     count: int = dataclasses.field(default=0, metadata={"static": True})
 
     @property
     def pooled_shape(self) -> tuple[int, ...]:
+        """The shape of a lookup's result."""
         ragged = () if self.bags is None else (self.count,)
         return *self.ids.shape[:-1], *ragged, self.table.width
+
+    def pooled_spec(self, mesh: AbstractMesh) -> AxisSpec:
+        """How that result is split over Explicit axes: as the ids are."""
+        *leading, last = _meshes.spec_of(self.ids)
+        if self.bags is not None:
+            leading.append(last if _meshes.divides(last, self.count, mesh) else None)
+        return *leading, None
 
     @property
     def is_empty(self) -> bool:
         return 0 in self.ids.shape or 0 in self.pooled_shape
 
-    def replace(self, **changes: Any) -> "Batch":
-        return dataclasses.replace(self, **changes)
+    def replace(self, **changes: Array | int | None) -> "Batch":
+        return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
 
-    def valid(self) -> jax.Array:
+    def valid(self) -> Bool[Array, "*leading n"]:
+        """Whether each id is a row of the table."""
         return (self.ids >= 0) & (self.ids < self.table.rows)
 
-    def count_invalid(self) -> jax.Array:
+    def count_invalid(self) -> Count:
+        """How many ids are neither a row nor padding."""
         sides = [x.astype(jnp.int32) for x in (self.ids < PADDING, self.ids >= self.table.rows)]
-        if meshes.mesh_of(self.ids).size > 1:  # Only a plain sum becomes an all-reduce.
+        if _meshes.mesh_of(self.ids).size > 1:  # Only a plain sum becomes an all-reduce.
             return (sides[0] + sides[1]).sum(dtype=jnp.int32)
         # On CPU, XLA makes one loop of a reduction of two arrays, and four passes of `sum`.
         zeros, axes = [np.int32(0)] * 2, range(self.ids.ndim)
         low, high = jax.lax.reduce(sides, zeros, lambda a, b: [a[0] + b[0], a[1] + b[1]], axes)
         return low + high
 
-    def masked(self, keep: jax.Array) -> "Batch":
+    def masked(self, keep: Bool[Array, "..."]) -> "Batch":
         """Padding, except where `keep`, which spans the first axes, is true."""
         return self.replace(ids=jnp.where(align(keep, self.ids), self.ids, PADDING))
 
@@ -73,40 +90,26 @@ class Batch:
         weights = None if self.weights is None else self.weights[..., None]
         return Batch(self.ids[..., None], weights, None, self.table)
 
+    def sum_bags(self, x: Float32[Array, "*leading n d"]) -> Float32[Array, "*pooled d"]:
+        """Sums a vector for each id over each bag."""
+        if self.bags is None:
+            return x.sum(axis=-2)
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class SparseTerm:
-    """A sparse gradient: each id's row gets `weight * values[bag]`."""
+        def by_segment(x: Array, bags: Array) -> Array:
+            return jax.ops.segment_sum(x, bags, self.count, indices_are_sorted=True)
 
-    batch: Batch
-    values: jax.Array
+        return self._for_each_buffer(by_segment, self.pooled_spec(_meshes.mesh_of(self)), x)
 
+    def spread_bags(self, x: Float32[Array, "*pooled d"]) -> Float32[Array, "*leading #n d"]:
+        """Gives each id the vector that `x` has for its bag."""
+        if self.bags is None:
+            return x[..., None, :]
+        return self._for_each_buffer(lambda x, bags: x[bags], (*_meshes.spec_of(self.ids), None), x)
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class DenseTerm:
-    """A dense gradient of one table, with rows in the order of `read_rows`.
-
-    Attributes:
-      touched: false if it comes from a branch that was not taken. Its values are then zero.
-    """
-
-    values: jax.Array
-    touched: jax.Array
-    table: Table = dataclasses.field(metadata={"static": True})
-
-
-def align(leading: jax.Array, like: jax.Array) -> jax.Array:
-    """`leading` with axes added at the end, to broadcast against the first axes of `like`."""
-    return leading.reshape(leading.shape + (1,) * (like.ndim - leading.ndim))
-
-
-def merge_dense(*dense: DenseTerm) -> tuple[DenseTerm, ...]:
-    """One term for each table."""
-    total: dict[str, DenseTerm] = {}
-    for term in dense:
-        if (old := total.get(term.table.name)) is not None:
-            term = DenseTerm(old.values + term.values, old.touched | term.touched, term.table)
-        total[term.table.name] = term
-    return tuple(total.values())
+    def _for_each_buffer(
+        self, function: Callable[[Array, Array], Array], spec: AxisSpec, x: Array
+    ) -> Array:
+        """`function(x, bags)`, mapped over the leading axes of a ragged batch."""
+        for _ in self.ids.shape[:-1]:
+            function = jax.vmap(function)
+        return _meshes.automatic(function, spec, x, self.bags)

@@ -1,14 +1,13 @@
 """Maps strings and wide integers to ids."""
 
-from typing import Any
-
 import jax
 import numpy as np
 import xxhash
 
 from sparse_nnx import _checks
+from sparse_nnx._types import ArrayInput
 from sparse_nnx.inputs.bags import PADDING
-from sparse_nnx.specs.table import MAX_ROWS
+from sparse_nnx.storage.stack import MAX_ROWS
 
 _PRIMES = np.array(
     [
@@ -36,7 +35,7 @@ def _hash_words(words: np.ndarray) -> np.ndarray:
     return h ^ (h >> np.uint64(32))
 
 
-def _hash_object(value: Any) -> int:
+def _hash_object(value: object) -> int:
     if isinstance(value, str | bytes):
         return xxhash.xxh64_intdigest(value.encode() if isinstance(value, str) else value)
     if isinstance(value, int | np.integer) and not isinstance(value, bool):
@@ -54,7 +53,7 @@ def _hash_object(value: Any) -> int:
     )
 
 
-def hash_ids(raw: Any, buckets: int) -> np.ndarray:
+def hash_ids(raw: ArrayInput, buckets: int) -> np.ndarray:
     """Maps strings, bytes or 64-bit integers to int32 ids in `[0, buckets)`, on the host.
 
     An id is XXH64, with seed 0, of the UTF-8 text or of the integer's 8 little-endian bytes,

@@ -1,21 +1,23 @@
 """Checks a feature's ids and turns them into a `Batch`."""
 
-from typing import Any
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparse_nnx.inputs.bags import PADDING, Bags, RaggedBags
+from sparse_nnx import _meshes
+from sparse_nnx._types import COMPUTE_DTYPE, ArrayInput, Combiner, Count
+from sparse_nnx.inputs.bags import PADDING, Bags, Ids, RaggedBags
 from sparse_nnx.inputs.batch import Batch
-from sparse_nnx.ops.lookup import spread_bags, sum_bags
-from sparse_nnx.storage import meshes
+from sparse_nnx.inputs.terms import SparseTerm
 from sparse_nnx.storage.stack import Table
 
 _INVALID = -2
+_AnyArray = jax.Array | np.ndarray
 
 
-def _array(owner: str, what: str, x: Any) -> Any:
+def _array(owner: str, what: str, x: ArrayInput) -> _AnyArray:
     if isinstance(x, jax.Array):
         return x
     try:
@@ -29,7 +31,7 @@ def _array(owner: str, what: str, x: Any) -> Any:
     return array.astype(np.int32) if array.size == 0 and not hasattr(x, "dtype") else array
 
 
-def _integers(owner: str, what: str, x: Any) -> Any:
+def _integers(owner: str, what: str, x: ArrayInput) -> _AnyArray:
     x = _array(owner, what, x)
     if not jnp.issubdtype(x.dtype, jnp.integer):
         fix = "Cast them with .astype('int32'), or map strings with snx.hash_ids."
@@ -39,14 +41,14 @@ def _integers(owner: str, what: str, x: Any) -> Any:
     return x
 
 
-def _known(x: Any) -> np.ndarray | None:
+def _known(x: _AnyArray) -> np.ndarray | None:
     """The values, unless they are traced or partly on other hosts."""
     if isinstance(x, jax.core.Tracer) or not getattr(x, "is_fully_addressable", True):
         return None
     return np.asarray(x)
 
 
-def _narrow(owner: str, table: Table, ids: Any, used: Any) -> jax.Array:
+def _narrow(owner: str, table: Table, ids: _AnyArray, used: np.ndarray | bool) -> jax.Array:
     """The ids as int32. Known ones that are `used` must be valid; others stay invalid."""
     if (known := _known(ids)) is not None:
         invalid = (known < PADDING) | (known >= table.rows)
@@ -58,13 +60,13 @@ def _narrow(owner: str, table: Table, ids: Any, used: Any) -> jax.Array:
         if isinstance(ids, np.ndarray):
             return jnp.asarray(np.where(invalid, np.int32(_INVALID), known.astype(np.int32)))
     if np.can_cast(ids.dtype, np.int32):
-        return ids.astype(jnp.int32)
+        return jnp.asarray(ids, jnp.int32)
     narrowed = ids.astype(jnp.int32)
     lowest = PADDING if jnp.issubdtype(ids.dtype, jnp.signedinteger) else 0
     return jnp.where((ids < table.rows) & (ids >= lowest), narrowed, _INVALID)
 
 
-def _weights(owner: str, weights: Any, ids: Any) -> jax.Array | None:
+def _weights(owner: str, weights: ArrayInput, ids: _AnyArray) -> jax.Array | None:
     if weights is None:
         return None
     weights = _array(owner, "weights", weights)
@@ -73,7 +75,7 @@ def _weights(owner: str, weights: Any, ids: Any) -> jax.Array | None:
             f"{owner}: weights have shape {weights.shape} and ids {ids.shape}. Give one weight "
             "for each id."
         )
-    return jnp.asarray(weights, jnp.float32)
+    return jnp.asarray(weights, COMPUTE_DTYPE)
 
 
 def _bag_numbers(offsets: jax.Array, size: int) -> jax.Array:
@@ -94,13 +96,13 @@ def _ragged(owner: str, table: Table, bags: RaggedBags, strict: bool) -> Batch:
         if (known[1:] < known[:-1]).any() or known[0] < 0 or known[-1] > size:
             raise ValueError(
                 f"{owner}: offsets must not decrease, and must lie between 0 and the {size} "
-                f"values; got {known}. They token where bags start, and are not lengths."
+                f"values; got {known}. They mark where bags start, and are not lengths."
             )
         used = (np.arange(size) >= known[0]) & (np.arange(size) < known[-1])
     weights, ids = _weights(owner, bags.weights, ids), _narrow(owner, table, ids, used & strict)
     offsets = jnp.asarray(offsets, jnp.int32)
-    number = meshes.automatic(
-        lambda offsets, _: _bag_numbers(offsets, size), meshes.spec_of(ids), offsets, ids
+    number = _meshes.automatic(
+        lambda offsets, _: _bag_numbers(offsets, size), _meshes.spec_of(ids), offsets, ids
     )
     ids = jnp.where((number >= 0) & (number < count), ids, PADDING)
     if known is None:
@@ -108,11 +110,11 @@ def _ragged(owner: str, table: Table, bags: RaggedBags, strict: bool) -> Batch:
         def sound(x: jax.Array) -> jax.Array:
             return (x[1:] >= x[:-1]).all() & (x[0] >= 0) & (x[-1] <= size)
 
-        ids = jnp.where(meshes.automatic(sound, (), offsets), ids, _INVALID)
+        ids = jnp.where(_meshes.automatic(sound, (), offsets), ids, _INVALID)
     return Batch(ids, weights, jnp.clip(number, 0, max(count - 1, 0)), table, count)
 
 
-def _factors(batch: Batch, combiner: str) -> jax.Array | None:
+def _factors(batch: Batch, combiner: Combiner) -> jax.Array | None:
     """The factor of each id, from its weight. A bag whose divisor is zero gives zeros."""
     if batch.is_empty:
         return None
@@ -121,17 +123,19 @@ def _factors(batch: Batch, combiner: str) -> jax.Array | None:
         return None
     valid = batch.valid()
     weights = (
-        valid.astype(jnp.float32) if batch.weights is None else jnp.where(valid, batch.weights, 0)
+        valid.astype(COMPUTE_DTYPE) if batch.weights is None else jnp.where(valid, batch.weights, 0)
     )
     if combiner in ("sum", "none"):
         return weights
-    total = sum_bags(batch, (weights if combiner == "mean" else weights * weights)[..., None])
+    total = batch.sum_bags((weights if combiner == "mean" else weights * weights)[..., None])
     safe = jnp.where(total == 0, 1.0, total)
     scale = jnp.where(total == 0, 0.0, 1 / safe if combiner == "mean" else jax.lax.rsqrt(safe))
-    return weights * spread_bags(batch, scale)[..., 0]
+    return weights * batch.spread_bags(scale)[..., 0]
 
 
-def make_batch(feature: str, table: Table, combiner: str, given: Any, strict: bool = True) -> Batch:
+def make_batch(
+    feature: str, table: Table, combiner: Combiner, given: Ids, strict: bool = True
+) -> Batch:
     """The batch for a feature's ids, in any form. If `strict`, known invalid ids raise."""
     owner = f"Feature {feature!r}"
     if isinstance(given, RaggedBags):
@@ -147,3 +151,23 @@ def make_batch(feature: str, table: Table, combiner: str, given: Any, strict: bo
         if combiner == "none" or ids.ndim < 2:
             batch = batch.unpooled()
     return batch.replace(weights=_factors(batch, combiner))
+
+
+def term_of_rows(table: Table, ids: ArrayInput, values: ArrayInput) -> SparseTerm:
+    """The gradient that gives row `ids[i]` of a table `values[i]`."""
+    batch, values = make_batch(table.name, table, "none", ids), jnp.asarray(values, COMPUTE_DTYPE)
+    if values.shape != batch.pooled_shape:
+        raise ValueError(
+            f"Table {table.name!r}: these ids need rows of shape {batch.pooled_shape}, got "
+            f"{values.shape}."
+        )
+    return SparseTerm(batch, values)
+
+
+def total_invalid(batches: Iterable[Batch]) -> Count:
+    """How many ids, on all devices, are neither a row nor padding."""
+    total = jnp.int32(0)
+    for batch in batches:
+        count = batch.count_invalid()
+        total += jax.lax.psum(count, tuple(sorted(_meshes.varying(count))))
+    return total

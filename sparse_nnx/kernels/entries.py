@@ -2,14 +2,15 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float32, Int32
 
-from sparse_nnx.specs.stacking import round_up
-from sparse_nnx.specs.table import QuantizationConfig
-from sparse_nnx.storage.stack import Packing
+from sparse_nnx._arrays import pad_to
+from sparse_nnx._types import COMPUTE_DTYPE, Flag
+from sparse_nnx.storage.array import Storage
 
 
 @jax.tree_util.register_dataclass
@@ -23,26 +24,26 @@ class Entries:
       bags: for ragged bags, the bag of each entry: non-decreasing and in `[0, count)`.
     """
 
-    rows: jax.Array
-    weights: jax.Array | None
-    bags: jax.Array | None
+    rows: Int32[Array, "*entries"]
+    weights: Float32[Array, "*entries"] | None
+    bags: Int32[Array, " n"] | None
     count: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def single(cls, rows: jax.Array) -> "Entries":
+    def single(cls, rows: Array) -> "Entries":
         """A bag for each row."""
         return cls(rows.reshape(rows.size, 1), None, None, rows.size)
 
-    def with_rows(self, rows: jax.Array) -> "Entries":
+    def with_rows(self, rows: Array) -> "Entries":
         return dataclasses.replace(self, rows=rows.reshape(self.rows.shape))
 
-    def bag_of_entry(self) -> jax.Array:
+    def bag_of_entry(self) -> Array:
         if self.bags is not None:
             return self.bags
         return jax.lax.broadcasted_iota(jnp.int32, self.rows.shape, 0).ravel()
 
 
-def only_if(enabled: Any, groups: Sequence[Entries]) -> list[Entries]:
+def only_if(enabled: Flag, groups: Sequence[Entries]) -> list[Entries]:
     """The groups, or padding in their place."""
     return [g if enabled is True else g.with_rows(jnp.where(enabled, g.rows, -1)) for g in groups]
 
@@ -53,7 +54,8 @@ def join(groups: Sequence[Entries]) -> Entries:
     weights = None
     if any(group.weights is not None for group in groups):
         each = [
-            jnp.ones(g.rows.shape, jnp.float32) if g.weights is None else g.weights for g in groups
+            jnp.ones(g.rows.shape, COMPUTE_DTYPE) if g.weights is None else g.weights
+            for g in groups
         ]
         weights = jnp.concatenate([x.ravel() for x in each])
     bags = [group.bag_of_entry() + start for group, start in zip(groups, starts, strict=True)]
@@ -61,13 +63,13 @@ def join(groups: Sequence[Entries]) -> Entries:
     return Entries(rows, weights, jnp.concatenate(bags), starts[-1] + groups[-1].count)
 
 
-def split(pooled: jax.Array, groups: Sequence[Entries]) -> list[jax.Array]:
+def split(pooled: Array, groups: Sequence[Entries]) -> list[Array]:
     """The results for `join(groups)`, by group."""
     counts = [group.count for group in groups]
     return list(jax.lax.split(pooled[: sum(counts)], counts))
 
 
-def sort_by_row(entries: Entries) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+def sort_by_row(entries: Entries) -> tuple[Array, Array, Array | None]:
     """The rows, bags and weights of ragged entries, in order of row, with padding last."""
     key = jax.lax.bitcast_convert_type(entries.rows, jnp.uint32)
     payload = [entries.bag_of_entry()] + ([] if entries.weights is None else [entries.weights])
@@ -75,81 +77,45 @@ def sort_by_row(entries: Entries) -> tuple[jax.Array, jax.Array, jax.Array | Non
     return jax.lax.bitcast_convert_type(key, jnp.int32), bags, weights[0] if weights else None
 
 
-def run_starts(*keys: jax.Array) -> jax.Array:
+def run_starts(*keys: Array) -> Array:
     """Marks each position whose keys differ from those of the one before."""
     differs = jnp.stack([key[1:] != key[:-1] for key in keys]).any(axis=0)
     return jnp.concatenate([jnp.ones(1, bool), differs])
 
 
-def run_numbers(starts: jax.Array) -> jax.Array:
+def run_numbers(starts: Array) -> Array:
     """The number of the run to which each position belongs, from 0."""
     return jnp.cumsum(starts, dtype=jnp.int32) - 1
 
 
-def distinct_rows(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+def distinct_rows(rows: Array) -> tuple[Array, Array]:
     """The distinct values among sorted rows, then -1s, and each row's place among them."""
     number = run_numbers(run_starts(rows))
     return jnp.full_like(rows, -1).at[number].set(rows, indices_are_sorted=True), number
 
 
-def pad_to(x: jax.Array, shape: Sequence[int], fill: Any = 0) -> jax.Array:
-    """`x`, padded at the end of its leading axes up to `shape`."""
-    extra = [want - have for want, have in zip(shape, x.shape, strict=False)]
-    if not any(extra):
-        return x
-    extra += [0] * (x.ndim - len(extra))
-    return jax.lax.pad(x, jnp.asarray(fill, x.dtype), [(0, n, 0) for n in extra])
-
-
-def pack(rows: jax.Array, packing: Packing) -> jax.Array:
-    """`[n, width]` as lines."""
-    count = round_up(len(rows), packing.rows_per_line)
-    return pad_to(rows, (count, packing.stride)).reshape(packing.shape(count))
-
-
-def unpack(lines: jax.Array, packing: Packing) -> jax.Array:
-    """Lines as `[n, width]`."""
-    return lines.reshape(len(lines) * packing.rows_per_line, packing.stride)[:, : packing.width]
-
-
-def within_units(units: jax.Array, packing: Packing, rows: jax.Array) -> jax.Array:
+def within_units(units: Array, storage: Storage, rows: Array) -> Array:
     """Picks each of `rows` out of the wider unit that was fetched for it."""
-    k = units.shape[-1] // packing.stride
+    k = units.shape[-1] // storage.stride
     wanted = jax.nn.one_hot(rows % k, k, dtype=bool)[..., None]
-    by_row = units.reshape(*rows.shape, k, packing.stride)
-    return jnp.where(wanted, by_row, 0.0).sum(axis=-2)[..., : packing.width]
+    by_row = units.reshape(*rows.shape, k, storage.stride)
+    return jnp.where(wanted, by_row, 0.0).sum(axis=-2)[..., : storage.width]
 
 
 def in_units(
-    packing: Packing, unit: int, rows: jax.Array, new: jax.Array, read: Callable[..., jax.Array]
-) -> tuple[jax.Array, jax.Array]:
+    storage: Storage, unit: int, rows: Array, new: Array, read: Callable[..., Array]
+) -> tuple[Array, Array]:
     """Widens a write of distinct, sorted rows to whole units of `unit` columns.
 
     Returns the distinct units, and `read(units)` with `new` written in.
     """
-    stride, count, k = packing.stride, len(rows), unit // packing.stride
+    stride, count, k = storage.stride, len(rows), unit // storage.stride
     lane = jax.lax.broadcasted_iota(jnp.int32, (count, unit), 1)
     mine = (lane // stride == rows[:, None] % k) & (lane % stride < new.shape[1])
     placed = jnp.where(mine, jnp.tile(pad_to(new, (count, stride)), (1, k)), 0.0)
     units, number = distinct_rows(rows // k)
     merged, written = (
         jax.ops.segment_sum(x, number, count, indices_are_sorted=True)
-        for x in (placed, mine.astype(jnp.float32))
+        for x in (placed, mine.astype(COMPUTE_DTYPE))
     )
     return units, jnp.where(written > 0, merged, read(units))
-
-
-def quantization_step(config: QuantizationConfig) -> float:
-    """The distance between two levels."""
-    return (config.max_value - config.min_value) / (config.num_buckets - 1)
-
-
-def quantize(x: jax.Array, config: QuantizationConfig | None) -> jax.Array:
-    """Rounds to the nearest of the config's levels."""
-    if config is None:
-        return x
-    low, step = config.min_value, quantization_step(config)
-    level = (jnp.clip(x, low, config.max_value) - low) * (1 / step) + 0.5
-    # The level is positive, so a cast rounds it down, and SparseCore has no floor.
-    rounded = low + step * level.astype(jnp.int32).astype(jnp.float32)
-    return jnp.where(x == x, rounded, x)

@@ -4,22 +4,24 @@ import dataclasses
 import enum
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.extend import core
+from jax.typing import ArrayLike, DTypeLike
 
 from sparse_nnx import _compat
+from sparse_nnx._types import Aval, Hyperparameters
 from sparse_nnx.kernels.rule import Rule
 
 _ELEMENTWISE = """
     add sub mul div max min neg abs sign sqrt rsqrt exp log log1p expm1 tanh logistic pow floor
     ceil is_finite lt le gt ge eq ne
 """.split()
-_FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
+_FUNCTIONS: dict[str, Callable[..., Array]] = {
     **{name: getattr(lax, name) for name in _ELEMENTWISE},
     **{name: getattr(lax, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
     "select_n": lambda which, no, yes: jnp.where(which, yes, no),
@@ -49,7 +51,7 @@ class Instruction(NamedTuple):
     args: tuple[int, ...]
     kind: Kind
     dtype: str
-    value: Any = None
+    value: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,12 +76,14 @@ class Program:
     def reduces(self) -> bool:
         return any(i.op in REDUCTIONS for i in self.instructions)
 
-    def scalar_words(self, hyperparameters: Sequence[Any]) -> jax.Array:
+    def scalar_words(self, hyperparameters: Hyperparameters) -> Array:
         """The operands' bits as int32, true being all ones. Never empty."""
-        values: dict[int, jax.Array] = {}
+        values: dict[int, Array] = {}
         for index, i in enumerate(self.instructions):
             if i.op == "hyperparameter":
-                values[index] = jnp.asarray(hyperparameters[i.value], i.dtype).reshape(())
+                values[index] = jnp.asarray(hyperparameters[cast(int, i.value)], i.dtype).reshape(
+                    ()
+                )
             elif i.op == "constant":
                 values[index] = jnp.asarray(i.value, i.dtype)
             elif i.kind == Kind.SCALAR:
@@ -92,16 +96,16 @@ class Program:
 
     def trace(
         self,
-        inputs: Sequence[jax.Array],
-        words: Sequence[jax.Array],
-        reduce: Callable[..., jax.Array] | None = None,
-    ) -> list[jax.Array]:
+        inputs: Sequence[Array],
+        words: Sequence[Array],
+        reduce: Callable[..., Array] | None = None,
+    ) -> list[Array]:
         """Runs the vector instructions on arrays that all have one shape, inside a kernel.
 
         `words` are the operands' bits, and per-row values are repeated along their row.
         `reduce(op, x)` folds each row with `op` and repeats the result likewise.
         """
-        values: dict[int, jax.Array] = {}
+        values: dict[int, Array] = {}
         for index, word in zip(self.operands, words, strict=False):
             dtype = self.instructions[index].dtype
             values[index] = word != 0 if dtype == "bool" else lax.bitcast_convert_type(word, dtype)
@@ -110,7 +114,7 @@ class Program:
                 continue
             args = [values[arg] for arg in i.args]
             if i.op == "input":
-                values[index] = inputs[i.value]
+                values[index] = inputs[cast(int, i.value)]
             elif i.op in REDUCTIONS:
                 assert reduce is not None
                 values[index] = reduce(REDUCTIONS[i.op], *args)
@@ -119,7 +123,7 @@ class Program:
         return [values[index] for index in self.outputs]
 
 
-def combine(op: str, x: jax.Array, y: jax.Array) -> jax.Array:
+def combine(op: str, x: Array, y: Array) -> Array:
     """One step of a reduction."""
     return _FUNCTIONS[op](x, y)
 
@@ -129,7 +133,7 @@ def identity(op: str) -> float:
     return {"add": 0.0, "max": -np.inf, "min": np.inf}[op]
 
 
-def _apply(instruction: Instruction, args: Sequence[jax.Array]) -> jax.Array:
+def _apply(instruction: Instruction, args: Sequence[Array]) -> Array:
     if instruction.op == "convert":
         return args[0].astype(instruction.dtype)
     return _FUNCTIONS[instruction.op](*args)
@@ -153,7 +157,7 @@ class _Translator:
             self.instructions.append(instruction)
         return self.instructions.index(instruction)
 
-    def constant(self, value: Any, dtype: Any) -> int:
+    def constant(self, value: ArrayLike, dtype: DTypeLike) -> int:
         distinct = np.unique(np.asarray(value))
         if len(distinct) != 1:
             raise _Inexpressible
@@ -190,8 +194,8 @@ class _Translator:
     def equation(self, eqn: core.JaxprEqn, args: list[int]) -> list[int]:
         name = eqn.primitive.name
         if name in _CALLS:
-            return self.jaxpr(eqn.params.get("jaxpr", eqn.params.get("call_jaxpr")), args)
-        out: Any = eqn.outvars[0].aval
+            return self.jaxpr(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], args)
+        out: Aval = eqn.outvars[0].aval
         if len(eqn.outvars) != 1 or not args or out.size not in (1, self.width):
             raise _Inexpressible
         dtype, first = str(out.dtype), self.instructions[args[0]]
@@ -215,13 +219,13 @@ class _Translator:
             raise _Inexpressible
         return [self.apply(name, args, dtype)]
 
-    def jaxpr(self, closed: Any, args: Sequence[int]) -> list[int]:
+    def jaxpr(self, closed: core.Jaxpr | core.ClosedJaxpr, args: Sequence[int]) -> list[int]:
         jaxpr, constvars, consts = _compat.open_jaxpr(closed)
-        env: dict[Any, int] = dict(zip(jaxpr.invars, args, strict=True))
+        env: dict[core.Var, int] = dict(zip(jaxpr.invars, args, strict=True))
         for var, const in zip(constvars, consts, strict=True):
             env[var] = self.constant(const, var.aval.dtype)
 
-        def read(atom: Any) -> int:
+        def read(atom: core.Var | core.Literal) -> int:
             if isinstance(atom, core.Literal):
                 return self.constant(atom.val, atom.aval.dtype)  # type: ignore[attr-defined]
             return env[atom]
@@ -255,6 +259,6 @@ def _compile(rule: Rule, scalars: tuple[jax.ShapeDtypeStruct, ...]) -> Program |
     return Program(tuple(translator.instructions), outputs)
 
 
-def compile_rule(rule: Rule, hyperparameters: Sequence[jax.Array]) -> Program | None:
+def compile_rule(rule: Rule, hyperparameters: Hyperparameters) -> Program | None:
     """The rule as a program, or `None` if it uses more than elementwise work and row sums."""
     return _compile(rule, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in hyperparameters))

@@ -1,15 +1,64 @@
-"""Finds the backend for a name and a platform."""
+"""The backends by name. A new one is a folder, and an entry in `_REGISTRY` and `BackendName`."""
 
+import dataclasses
 import functools
+import importlib
 import warnings
+from collections.abc import Callable
 
 from sparse_nnx import _compat
+from sparse_nnx._types import BackendName
 from sparse_nnx.kernels import cpu
 from sparse_nnx.kernels.backend import Backend
 from sparse_nnx.kernels.xla import XlaBackend
 
-BACKENDS = ("auto", "xla", "cpu", "tpu", "sparsecore", "interpret")
-_PLATFORM_NEEDED = {"cpu": "cpu", "tpu": "tpu", "sparsecore": "tpu"}
+
+@dataclasses.dataclass(frozen=True)
+class _Registration:
+    """One backend.
+
+    Attributes:
+      create: makes its kernels for a platform, while a program is being lowered for it.
+      platform: the only platform that it serves, or `None` for any.
+      automatic: whether `"auto"` picks it on that platform.
+      problem: why it can't be used in this installation, if it can't.
+      instead: what to suggest to whoever asks for it on another platform.
+    """
+
+    create: Callable[[str], Backend]
+    platform: str | None = None
+    automatic: bool = False
+    problem: Callable[[], str | None] = lambda: None
+    instead: str = "'auto'"
+
+
+def _pallas(module: str, factory: str) -> Callable[[str], Backend]:
+    """Pallas takes a while to import, so only its users wait for it."""
+    return lambda _: getattr(importlib.import_module(f"sparse_nnx.kernels.{module}"), factory)()
+
+
+def _sparsecore_problem() -> str | None:
+    if _compat.supports_sparsecore():
+        return None
+    version = ".".join(map(str, _compat.SPARSECORE_MINIMUM_JAX))
+    return f"It needs jax {version} or newer. Upgrade JAX."
+
+
+_REGISTRY: dict[BackendName, _Registration] = {
+    "xla": _Registration(XlaBackend.for_platform),
+    "cpu": _Registration(lambda _: cpu.CpuBackend(), "cpu", automatic=True, problem=cpu.problem),
+    "tpu": _Registration(
+        _pallas("tpu", "for_current_chip"),
+        "tpu",
+        automatic=True,
+        instead="'auto', or 'interpret' to run the TPU kernels on the host",
+    ),
+    "sparsecore": _Registration(
+        _pallas("sparsecore", "for_current_chip"), "tpu", problem=_sparsecore_problem
+    ),
+    "interpret": _Registration(_pallas("tpu", "on_host")),
+}
+BACKENDS: tuple[BackendName, ...] = ("auto", *_REGISTRY)
 
 
 @functools.cache
@@ -17,47 +66,32 @@ def _warn_once(problem: str) -> None:
     warnings.warn(f"{problem} Using the slower 'xla' backend.", RuntimeWarning, stacklevel=2)
 
 
-def check_backend(name: str) -> None:
+def check_backend(name: BackendName) -> None:
     """Raises if the backend could not serve on any platform."""
     if name not in BACKENDS:
         raise ValueError(f"Unknown backend {name!r}. Use one of {BACKENDS}.")
-    if name == "cpu" and (problem := cpu.problem()):
-        raise RuntimeError(f"backend='cpu' is unavailable. {problem} Or pass backend='xla'.")
-    if name == "sparsecore" and not _compat.supports_sparsecore():
-        version = ".".join(map(str, _compat.SPARSECORE_MINIMUM_JAX))
-        raise RuntimeError(
-            f"backend='sparsecore' needs jax {version} or newer. Upgrade, or pass backend='tpu'."
-        )
+    if name != "auto" and (problem := _REGISTRY[name].problem()):
+        raise RuntimeError(f"backend={name!r} is unavailable. {problem} Or pass backend='xla'.")
 
 
-def resolve(name: str, platform: str) -> str:
+def resolve(name: BackendName, platform: str) -> BackendName:
     """The backend that `name` stands for when compiling for `platform`."""
     if name != "auto":
         return name
-    if platform == "cpu" and (problem := cpu.problem()):
-        _warn_once(problem)
-        return "xla"
-    return platform if platform in ("cpu", "tpu") else "xla"
+    for candidate, registration in _REGISTRY.items():
+        if registration.automatic and registration.platform == platform:
+            if not (problem := registration.problem()):
+                return candidate
+            _warn_once(problem)
+    return "xla"
 
 
-def get_backend(name: str, platform: str) -> Backend:
+def get_backend(name: BackendName, platform: str) -> Backend:
     """The kernels to compile for `platform`. A named backend never gives way to another."""
-    name = resolve(name, platform)
-    if _PLATFORM_NEEDED.get(name, platform) != platform:
-        hint = ", or 'interpret' to run the TPU kernels on the host" if name == "tpu" else ""
+    registration = _REGISTRY[resolve(name, platform)]
+    if registration.platform not in (None, platform):
         raise ValueError(
-            f"backend={name!r} needs a {_PLATFORM_NEEDED[name].upper()}, but this program is "
-            f"being compiled for {platform}. Pass backend='auto'{hint}."
+            f"backend={name!r} needs a {str(registration.platform).upper()}, but this program is "
+            f"being compiled for {platform}. Pass backend={registration.instead}."
         )
-    if name == "xla":
-        return XlaBackend(platform == "tpu", _compat.fuses_across_barriers(platform))
-    if name == "cpu":
-        return cpu.CpuBackend()
-    # Pallas takes a while to import, so only its users wait for it.
-    if name == "sparsecore":
-        from sparse_nnx.kernels.sparsecore import SparseCoreBackend
-
-        return SparseCoreBackend.for_current_chip()
-    from sparse_nnx.kernels.tpu import TpuBackend
-
-    return TpuBackend.on_host() if name == "interpret" else TpuBackend.for_current_chip()
+    return registration.create(platform)

@@ -2,20 +2,21 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
-from sparse_nnx.optim.base import Arrays, OptimizerSpec, SlotSpec, slot_spec, slots_of
-from sparse_nnx.specs.table import Bounds
+from sparse_nnx._types import Arrays, Bounds, Hyperparameters
+from sparse_nnx.storage.slots import RowOptimizer, SlotSpec, slot_specs, slots_of
 
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
     """The update of the first `width` columns of a row, weight bounds included."""
 
-    optimizer: OptimizerSpec
+    optimizer: RowOptimizer
     width: int
     bounds: Bounds | None = None
 
@@ -26,7 +27,7 @@ class Rule:
     @property
     def array_specs(self) -> tuple[SlotSpec, ...]:
         """The spec of each array that the rule updates: the table, then the slots."""
-        return SlotSpec(), *map(slot_spec, slots_of(self.optimizer).values())
+        return SlotSpec(), *slot_specs(self.optimizer).values()
 
     def row_types(self) -> list[jax.ShapeDtypeStruct]:
         """One row of each of those arrays."""
@@ -35,10 +36,10 @@ class Rule:
             for spec in self.array_specs
         ]
 
-    def __call__(self, g: jax.Array, rows: Sequence[jax.Array], scalars: Sequence[Any]) -> Arrays:
+    def __call__(self, g: Array, rows: Sequence[Array], scalars: Hyperparameters) -> Arrays:
         """Updates one row, given as arrays `(1, width)` and, for per-row slots, `(1, 1)`."""
         result = self.optimizer.update_row(g, *rows, *scalars)
-        new = list(result) if isinstance(result, tuple | list) else [result]
+        new = list(result) if isinstance(result, tuple | list) else [cast(Array, result)]
         owner = f"The rule of optimizer {self.optimizer.short_name()!r}"
         if len(new) != len(rows):
             raise ValueError(
@@ -57,22 +58,31 @@ class Rule:
             new[0] = jnp.clip(new[0], *self.bounds)
         return tuple(new)
 
-    def on_rows(self, g: jax.Array, rows: Sequence[jax.Array], scalars: Sequence[Any]) -> Arrays:
+    def on_rows(self, g: Array, rows: Sequence[Array], scalars: Hyperparameters) -> Arrays:
         """Updates many rows: arrays `[n, width]` and, for per-row slots, `[n]`."""
         stacked = [x.reshape(len(x), 1, -1) for x in rows]
         new = jax.vmap(lambda g, rows: self(g, rows, scalars))(g[:, None], stacked)
         return tuple(x.reshape(old.shape) for x, old in zip(new, rows, strict=True))
 
 
-class Add(OptimizerSpec):
-    """Scatter-add, as a rule."""
+@dataclasses.dataclass(frozen=True)
+class _Write:
+    """A scatter, as a rule without slots or hyperparameters."""
 
-    def update_row(self, g: jax.Array, w: jax.Array) -> Arrays:
-        return (w + g,)
+    add: bool
+
+    def update_row(self, *args: Array) -> Arrays:
+        g, w = args
+        return (w + g if self.add else g,)
+
+    def get_hyperparameters(self, step: Array) -> Arrays:
+        return ()
+
+    def short_name(self) -> str:
+        return "add" if self.add else "assign"
+
+    def slot_variables_initializers(self) -> tuple[()]:
+        return ()
 
 
-class Assign(OptimizerSpec):
-    """Scatter, as a rule."""
-
-    def update_row(self, g: jax.Array, w: jax.Array) -> Arrays:
-        return (g,)
+ADD, ASSIGN = _Write(add=True), _Write(add=False)

@@ -3,18 +3,20 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
-from sparse_nnx.kernels.backend import Backend, Groups, Values
-from sparse_nnx.kernels.entries import Entries, in_units, quantize, within_units
-from sparse_nnx.specs.table import QuantizationConfig
-from sparse_nnx.storage.stack import Packing
+from sparse_nnx import _compat
+from sparse_nnx._types import RowIndices, Rows, Stored
+from sparse_nnx.kernels.backend import Backend, Groups, Result, Values
+from sparse_nnx.kernels.entries import Entries, in_units, within_units
+from sparse_nnx.storage.array import Storage
+from sparse_nnx.storage.quantization import QuantizationConfig, quantize
 
 
-def pool(rows: jax.Array, entries: Entries) -> jax.Array:
+def pool(rows: Array, entries: Entries) -> Array:
     """Sums `rows`, one for each entry, over each bag."""
     if entries.weights is not None:
         rows = rows * entries.weights[..., None]
@@ -24,7 +26,7 @@ def pool(rows: jax.Array, entries: Entries) -> jax.Array:
     return jax.ops.segment_sum(rows, entries.bags, entries.count, indices_are_sorted=True)
 
 
-def _distinct(rows: jax.Array) -> jax.Array:
+def _distinct(rows: Array) -> Array:
     """Gives each trailing -1 its own index past any array, so all are sorted and unique."""
     spare = jnp.arange(len(rows), dtype=jnp.uint32) + jnp.uint32(2**31)
     return jnp.where(rows < 0, spare, rows.astype(jnp.uint32))
@@ -43,52 +45,54 @@ class XlaBackend(Backend):
     whole_lines: bool = False
     weak_barriers: bool = False
 
-    def finished(self, rows: jax.Array, read: Callable[[], Any]) -> Any:
+    @classmethod
+    def for_platform(cls, platform: str) -> "XlaBackend":
+        return cls(platform == "tpu", _compat.fuses_across_barriers(platform))
+
+    def finished(self, rows: Array, read: Callable[[], Result]) -> Result:
         if not self.weak_barriers:
             return super().finished(rows, read)
         nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(read))
         return jax.lax.cond((rows >= 0).any(), read, lambda: nothing)
 
-    def take(self, lines: jax.Array, packing: Packing, rows: jax.Array) -> jax.Array:
-        rows, k = jnp.maximum(rows, 0), packing.rows_per_line
+    def take(self, stored: Stored, storage: Storage, rows: RowIndices) -> Array:
+        rows, k = jnp.maximum(rows, 0), storage.rows_per_line
         if self.whole_lines and k > 1:
-            return within_units(lines.at[rows // k].get(mode="promise_in_bounds"), packing, rows)
-        view = lines.reshape(-1, packing.stride)
-        return view.at[rows].get(mode="promise_in_bounds")[..., : packing.width]
+            return within_units(stored.at[rows // k].get(mode="promise_in_bounds"), storage, rows)
+        view = storage.by_row(stored)
+        return view.at[rows].get(mode="promise_in_bounds")[..., : storage.width]
 
     def gather(
         self,
-        lines: jax.Array,
-        packing: Packing,
+        stored: Stored,
+        storage: Storage,
         groups: Groups,
         quantization: QuantizationConfig | None = None,
-    ) -> list[jax.Array]:
-        def read(group: Entries) -> jax.Array:
-            return pool(quantize(self.take(lines, packing, group.rows), quantization), group)
+    ) -> list[Rows]:
+        def read(group: Entries) -> Array:
+            return pool(quantize(self.take(stored, storage, group.rows), quantization), group)
 
         return [self.finished(group.rows, functools.partial(read, group)) for group in groups]
 
-    def sum_runs(
-        self, targets: jax.Array, bags: jax.Array, weights: jax.Array | None, values: jax.Array
-    ) -> jax.Array:
+    def sum_runs(self, targets: Array, bags: Array, weights: Array | None, values: Array) -> Array:
         rows = values.at[bags].get(mode="promise_in_bounds")
         count = len(targets)
         return pool(rows, Entries(targets, weights, targets % count, count))
 
     def scatter_add(
-        self, lines: jax.Array, packing: Packing, groups: Groups, values: Values
-    ) -> jax.Array:
+        self, stored: Stored, storage: Storage, groups: Groups, values: Values
+    ) -> Array:
         # Merging first leaves no two threads of a GPU adding to one address.
         rows, sums = self.merge(groups, values)
-        return self.put(lines, packing, rows, self.take(lines, packing, rows) + sums)
+        return self.put(stored, storage, rows, self.take(stored, storage, rows) + sums)
 
-    def put(self, lines: jax.Array, packing: Packing, rows: jax.Array, new: jax.Array) -> jax.Array:
-        if self.whole_lines and packing.rows_per_line > 1:
-            rows, new = in_units(packing, packing.line_width, rows, new, lambda at: lines[at])
-            view = lines
+    def put(self, stored: Stored, storage: Storage, rows: RowIndices, new: Rows) -> Stored:
+        if self.whole_lines and storage.rows_per_line > 1:
+            rows, new = in_units(storage, storage.line_width, rows, new, lambda at: stored[at])
+            view = stored
         else:
-            view = lines.reshape(-1, packing.stride)
+            view = storage.by_row(stored)
         view = view.at[_distinct(rows), : new.shape[1]].set(
             new, mode="drop", indices_are_sorted=True, unique_indices=True
         )
-        return view.reshape(lines.shape)
+        return view.reshape(stored.shape)

@@ -9,11 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from flax.nnx.nn import dtypes
+from jax.typing import DTypeLike
 
+from sparse_nnx._types import (
+    COMPUTE_DTYPE,
+    AnyMesh,
+    ArrayInput,
+    AxisNames,
+    BackendName,
+    Combiner,
+    OutSharding,
+    PyTree,
+)
+from sparse_nnx.inputs.bags import Ids
 from sparse_nnx.nn import single
 from sparse_nnx.nn.variables import TableParam, UnnamedTableParam
 from sparse_nnx.optim.base import OptimizerSpec
-from sparse_nnx.tables.tables import Combiner, EmbeddingTables
+from sparse_nnx.storage.slots import Initializer
+from sparse_nnx.tables.tables import Combiners, EmbeddingTables
 
 
 class Embed(nnx.Module):
@@ -42,14 +55,14 @@ class Embed(nnx.Module):
         features: int,
         *,
         optimizer: OptimizerSpec | None,
-        combiner: str = "none",
+        combiner: Combiner = "none",
         name: str | None = None,
-        mesh: Any = None,
-        axis_name: str | tuple[str, ...] | None = None,
-        backend: str = "auto",
-        dtype: Any = None,
-        param_dtype: Any = jnp.float32,
-        embedding_init: Any = None,
+        mesh: AnyMesh | None = None,
+        axis_name: AxisNames = None,
+        backend: BackendName = "auto",
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        embedding_init: Initializer | ArrayInput = None,
         promote_dtype: Callable[..., Any] = dtypes.promote_dtype,
         rngs: nnx.Rngs,
         embedding_metadata: Mapping[str, Any] = types.MappingProxyType({}),
@@ -71,12 +84,14 @@ class Embed(nnx.Module):
         self.embedding = param(tables, **embedding_metadata)
         self.num_embeddings = num_embeddings
         self.features = features
-        self.dtype = dtype or jnp.dtype(jnp.float32)
+        self.dtype = dtype or jnp.dtype(COMPUTE_DTYPE)
         self.param_dtype = param_dtype
         self.promote_dtype = promote_dtype
 
     @classmethod
-    def from_weights(cls, array: Any, *, optimizer: OptimizerSpec | None, **kwargs: Any) -> "Embed":
+    def from_weights(
+        cls, array: ArrayInput, *, optimizer: OptimizerSpec | None, **kwargs: Any
+    ) -> "Embed":
         """A module that starts from `array`, `[V, D]`. It takes the constructor's keywords."""
         if np.ndim(array) != 2:
             raise ValueError(f"from_weights needs an array [V, D], got shape {np.shape(array)}.")
@@ -86,18 +101,20 @@ class Embed(nnx.Module):
         return cls(rows, width, optimizer=optimizer, embedding_init=array, **kwargs)
 
     def __call__(
-        self, inputs: Any, out_sharding: Any = None, *, combiner: str | None = None
+        self, inputs: Ids, out_sharding: OutSharding = None, *, combiner: Combiner | None = None
     ) -> jax.Array:
         """Looks up an array of ids, `Bags` or `RaggedBags`. `combiner` overrides the module's."""
         rows = single.look_up(self.embedding.get_value(), inputs, combiner)
         (rows,) = self.promote_dtype((rows,), dtype=self.dtype, inexact=False)
         return rows if out_sharding is None else jax.sharding.reshard(rows, out_sharding)
 
-    def embed(self, ids: Any, combiner: str | None = None) -> jax.Array:
+    def embed(self, ids: Ids, combiner: Combiner | None = None) -> jax.Array:
         """The same as calling the module."""
         return self(ids, combiner=combiner)
 
-    def attend(self, query: Any, ids: Any = None, *, out_sharding: Any = None) -> jax.Array:
+    def attend(
+        self, query: ArrayInput, ids: Ids = None, *, out_sharding: OutSharding = None
+    ) -> jax.Array:
         """The dot products of queries `[..., D]` with rows, for tied weights.
 
         Without `ids` it scores every row, giving `[..., V]` and a dense gradient. With `ids`,
@@ -112,7 +129,7 @@ class Embed(nnx.Module):
         tables = self.embedding.get_value()
         return tables.get_table(single.table_name(tables))
 
-    def set_table(self, array: Any) -> None:
+    def set_table(self, array: ArrayInput) -> None:
         """Replaces the table with `array`, `[V, D]`."""
         tables = self.embedding.get_value()
         self.embedding.set_value(tables.set_table(single.table_name(tables), array))
@@ -123,12 +140,12 @@ class EmbedCollection(nnx.Module):
 
     def __init__(
         self,
-        features: Any,
+        features: PyTree,
         *,
         rngs: nnx.Rngs,
-        mesh: Any = None,
-        axis_name: str | tuple[str, ...] | None = None,
-        backend: str = "auto",
+        mesh: AnyMesh | None = None,
+        axis_name: AxisNames = None,
+        backend: BackendName = "auto",
     ) -> None:
         self.embedding = TableParam(
             EmbeddingTables.init(
@@ -142,7 +159,7 @@ class EmbedCollection(nnx.Module):
         return self.embedding.get_value()
 
     def __call__(
-        self, ids: Mapping[str, Any], *, combiner: Combiner = None
+        self, ids: Mapping[str, Ids], *, combiner: Combiners = None
     ) -> dict[str, jax.Array]:
         """Looks up `{feature: ids}`, for any subset of the features."""
         return self.tables(ids, combiner=combiner)
@@ -151,6 +168,6 @@ class EmbedCollection(nnx.Module):
         """Table `name` as an array `[V, D]`."""
         return self.tables.get_table(name)
 
-    def set_table(self, name: str, array: Any) -> None:
+    def set_table(self, name: str, array: ArrayInput) -> None:
         """Replaces table `name` with `array`, `[V, D]`."""
         self.embedding.set_value(self.tables.set_table(name, array))

@@ -7,11 +7,24 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import linen, struct
+from jax.typing import DTypeLike
 
+from sparse_nnx._types import (
+    COMPUTE_DTYPE,
+    AnyMesh,
+    ArrayInput,
+    AxisNames,
+    BackendName,
+    Combiner,
+    Flag,
+    PyTree,
+)
+from sparse_nnx.inputs.bags import Ids
 from sparse_nnx.nn import mixed, single
 from sparse_nnx.ops.processor import GradientProcessor
 from sparse_nnx.optim.base import OptimizerSpec
-from sparse_nnx.tables.state import as_flag
+from sparse_nnx.storage.slots import Initializer
+from sparse_nnx.tables.state import OptimizerState, as_flag
 from sparse_nnx.tables.tables import EmbeddingTables
 from sparse_nnx.tables.trees import is_tables
 
@@ -25,13 +38,13 @@ class Embed(linen.Module):
     num_embeddings: int
     features: int
     optimizer: OptimizerSpec | None
-    combiner: str = "none"
-    mesh: Any = None
-    axis_name: str | tuple[str, ...] | None = None
-    backend: str = "auto"
-    dtype: Any = None
-    param_dtype: Any = jnp.float32
-    embedding_init: Any = None
+    combiner: Combiner = "none"
+    mesh: AnyMesh | None = None
+    axis_name: AxisNames = None
+    backend: BackendName = "auto"
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
+    embedding_init: Initializer | ArrayInput = None
 
     def setup(self) -> None:
         def make() -> EmbeddingTables:
@@ -57,25 +70,25 @@ class Embed(linen.Module):
                 "that init makes. To start from an array [V, D], pass it as embedding_init."
             )
 
-    def __call__(self, inputs: Any, *, combiner: str | None = None) -> jax.Array:
+    def __call__(self, inputs: Ids, *, combiner: Combiner | None = None) -> jax.Array:
         """Looks up an array of ids, `Bags` or `RaggedBags`."""
         rows = single.look_up(self.embedding, inputs, combiner or self.combiner)
-        return rows.astype(self.dtype or jnp.float32)
+        return rows.astype(self.dtype or COMPUTE_DTYPE)
 
-    def attend(self, query: Any, ids: Any = None) -> jax.Array:
+    def attend(self, query: ArrayInput, ids: Ids = None) -> jax.Array:
         """As `snx.Embed.attend`."""
-        return single.attend(self.embedding, jnp.asarray(query, self.dtype or jnp.float32), ids)
+        return single.attend(self.embedding, jnp.asarray(query, self.dtype or COMPUTE_DTYPE), ids)
 
     def get_table(self) -> jax.Array:
         """The table as an array `[V, D]`."""
         return self.embedding.get_table(single.table_name(self.embedding))
 
 
-def _split(tree: Any) -> tuple[dict[str, Any], Any]:
+def _split(tree: PyTree) -> tuple[dict[str, Any], Any]:
     """A tree's tables by path, and the tree with `None` in their place."""
     tables = {}
 
-    def take(path: Any, x: Any) -> Any:
+    def take(path: jax.tree_util.KeyPath, x: Any) -> Any:
         if not is_tables(x):
             return x
         tables[jax.tree_util.keystr(path, simple=True, separator="/")] = x
@@ -93,17 +106,17 @@ class TrainState(struct.PyTreeNode):
 
     step: jax.Array
     apply_fn: Callable[..., Any] = struct.field(pytree_node=False)
-    params: Any
+    params: PyTree
     tx: optax.GradientTransformation = struct.field(pytree_node=False)
-    opt_state: Any
-    table_states: dict[str, Any]
+    opt_state: optax.OptState
+    table_states: dict[str, OptimizerState]
 
     @classmethod
     def create(
         cls,
         *,
         apply_fn: Callable[..., Any],
-        params: Any,
+        params: PyTree,
         tx: optax.GradientTransformation,
         processor: GradientProcessor | None = None,
         **kwargs: Any,
@@ -114,7 +127,7 @@ class TrainState(struct.PyTreeNode):
         opt_state = mixed.init_dense(tx, dense)
         return cls(jnp.zeros((), jnp.int32), apply_fn, params, tx, opt_state, states, **kwargs)
 
-    def apply_gradients(self, *, grads: Any, where: Any = True, **kwargs: Any) -> "TrainState":
+    def apply_gradients(self, *, grads: PyTree, where: Flag = True, **kwargs: Any) -> "TrainState":
         """The state after one step. If `where` is false, only the fields in `kwargs` change."""
         (tables, dense), (table_grads, dense_grads) = _split(self.params), _split(grads)
         updated = {

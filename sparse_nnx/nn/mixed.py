@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from sparse_nnx._types import Flag, PyTree
 from sparse_nnx.ops.processor import GradientProcessor
 from sparse_nnx.tables.grad import SparseGrad
+from sparse_nnx.tables.layout import batch_shape_of, layout_of
 from sparse_nnx.tables.state import OptimizerState, as_flag
 from sparse_nnx.tables.tables import EmbeddingTables
 from sparse_nnx.tables.trees import is_tables
@@ -22,18 +24,22 @@ _WRAPPERS = {
 
 def init_state(tables: EmbeddingTables, processor: GradientProcessor | None) -> OptimizerState:
     """`OptimizerState.init`, also for tables that `vmap` made, as in a stack of layers."""
-    if tables._batch_axes:
+    if batch_shape_of(tables):
         return jax.vmap(lambda tables: init_state(tables, processor))(tables)
     return OptimizerState.init(tables, processor)
 
 
 def update_tables(
-    path: str, state: OptimizerState, tables: EmbeddingTables, grad: Any, where: Any
+    path: str,
+    state: OptimizerState,
+    tables: EmbeddingTables,
+    grad: SparseGrad | EmbeddingTables | None,
+    where: Flag,
 ) -> tuple[EmbeddingTables, OptimizerState]:
     """`state.update`, likewise."""
-    if tables._batch_axes:
+    if batch_shape_of(tables):
         return jax.vmap(functools.partial(update_tables, path, where=where))(state, tables, grad)
-    if grad is None and not any(stack.optimizer for stack in tables._layout.stacks):
+    if grad is None and not any(stack.optimizer for stack in layout_of(tables).stacks):
         grad = SparseGrad.from_rows(tables, {})
     if not is_tables(grad):
         raise ValueError(
@@ -43,7 +49,7 @@ def update_tables(
     return state.update(tables, grad, where)
 
 
-def init_dense(tx: Any, params: Any) -> Any:
+def init_dense(tx: optax.GradientTransformation, params: PyTree) -> optax.OptState:
     """`tx.init`, with a warning for wrappers that seem to control the whole step."""
     if not hasattr(tx, "init"):
         raise TypeError(
@@ -62,8 +68,13 @@ def init_dense(tx: Any, params: Any) -> Any:
 
 
 def update_dense(
-    tx: Any, params: Any, grads: Any, state: Any, where: Any, **extra: Any
-) -> tuple[Any, Any]:
+    tx: optax.GradientTransformation,
+    params: PyTree,
+    grads: PyTree,
+    state: optax.OptState,
+    where: Flag,
+    **extra: Any,
+) -> tuple[PyTree, optax.OptState]:
     """The new weights and optax state or, if `where` is false, the old ones."""
     updates, new_state = tx.update(grads, state, params, **extra)
     new = optax.apply_updates(params, updates), new_state

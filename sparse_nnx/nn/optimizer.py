@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
+from sparse_nnx._types import Flag, PyTree
 from sparse_nnx.nn import mixed
 from sparse_nnx.nn.variables import TableState, UnnamedTableParam, UnnamedTableState
 from sparse_nnx.ops.processor import GradientProcessor
@@ -14,26 +15,26 @@ from sparse_nnx.tables.state import as_flag
 from sparse_nnx.tables.trees import is_tables
 
 
-def _is_variable(x: Any) -> bool:
+def _is_variable(x: object) -> bool:
     return isinstance(x, nnx.Variable)
 
 
-def _holds_tables(_: Any, x: Any) -> bool:
+def _holds_tables(_: object, x: nnx.Variable) -> bool:
     return _is_variable(x) and is_tables(x.get_value())
 
 
-def _split(node: Any, wrt: Any) -> tuple[dict[str, Any], Any]:
+def _split(node: PyTree, wrt: nnx.filterlib.Filter) -> tuple[dict[str, Any], Any]:
     """The variables that hold tables, by path, and the dense ones."""
     tables, dense = nnx.split_state(nnx.state(node, wrt), _holds_tables, ...)
     by_path = {"/".join(map(str, path)): x for path, x in nnx.to_flat_state(tables)}
     return by_path, dense
 
 
-def _as_variables(opt_state: Any, dense: Any) -> Any:
+def _as_variables(opt_state: optax.OptState, dense: nnx.State) -> optax.OptState:
     """An optax state as variables. What mirrors a weight gets its sharding and other metadata."""
     weights = dict(jax.tree.leaves_with_path(dense, is_leaf=_is_variable))
 
-    def wrap(path: Any, x: Any) -> nnx.OptState:
+    def wrap(path: jax.tree_util.KeyPath, x: Any) -> nnx.OptState:
         weight = next((weights[path[i:]] for i in range(len(path)) if path[i:] in weights), None)
         mirrors = _is_variable(weight) and getattr(weight, "shape", None) == jnp.shape(x)
         metadata = dict(weight.get_metadata()) if weight is not None and mirrors else {}
@@ -61,10 +62,10 @@ class Optimizer(nnx.Pytree):
 
     def __init__(
         self,
-        model: Any,
+        model: PyTree,
         tx: optax.GradientTransformation,
         *,
-        wrt: Any = nnx.Param,
+        wrt: nnx.filterlib.Filter = nnx.Param,
         processor: GradientProcessor | None = None,
     ) -> None:
         tables, dense = _split(model, wrt)
@@ -82,7 +83,7 @@ class Optimizer(nnx.Pytree):
         """How many ids so far were outside their table, and so acted as padding."""
         return sum((x.get_value().invalid_ids.sum() for x in self.tables.values()), jnp.int32(0))
 
-    def update(self, model: Any, grads: Any, where: Any = True, **kwargs: Any) -> None:
+    def update(self, model: PyTree, grads: PyTree, where: Flag = True, **kwargs: Any) -> None:
         """One step, in place. If `where` is false nothing changes. `kwargs` go to `tx.update`."""
         tables, dense = _split(model, self.wrt)
         table_grads, dense_grads = _split(grads, self.wrt)

@@ -4,18 +4,26 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
+from sparse_nnx import _meshes
+from sparse_nnx._types import AnyMesh, AxisNames, BackendName, Combiner, Key
+from sparse_nnx.inputs.bags import Ids
 from sparse_nnx.ops.attend import attend_all
 from sparse_nnx.specs.feature import FeatureSpec
 from sparse_nnx.specs.table import TableSpec
-from sparse_nnx.storage import meshes
-from sparse_nnx.tables.tables import EmbeddingTables
+from sparse_nnx.tables.tables import EmbeddingTables, find_table
 
 UNNAMED = "embedding"
 
 
 def make_table(
-    key: jax.Array, param_dtype: Any, mesh: Any, axis_name: Any, backend: str, **spec: Any
+    key: Key,
+    param_dtype: DTypeLike,
+    mesh: AnyMesh | None,
+    axis_name: AxisNames,
+    backend: BackendName,
+    **spec: Any,
 ) -> EmbeddingTables:
     """Tables that hold one table, read by one feature of the same name."""
     if jnp.dtype(param_dtype) != jnp.float32:
@@ -30,22 +38,22 @@ def table_name(tables: EmbeddingTables) -> str:
     return tables.features[0].name
 
 
-def look_up(tables: EmbeddingTables, ids: Any, combiner: str | None) -> jax.Array:
+def look_up(tables: EmbeddingTables, ids: Ids, combiner: Combiner | None) -> jax.Array:
     name = table_name(tables)
     return tables({name: ids}, combiner=combiner)[name]
 
 
-def attend(tables: EmbeddingTables, query: jax.Array, ids: Any) -> jax.Array:
+def attend(tables: EmbeddingTables, query: jax.Array, ids: Ids) -> jax.Array:
     """See `Embed.attend`. The scores have the query's type."""
-    stack, table, lines = tables._differentiable(table_name(tables))
+    stack, table, stored = find_table(tables, table_name(tables))
     if query.shape[-1:] != (table.width,):
         raise ValueError(f"attend needs queries of width {table.width}, got shape {query.shape}.")
     if ids is None:
-        return attend_all(stack, table, lines, query)
+        return attend_all(stack, table, stored, query)
     rows = look_up(tables, ids, "none").astype(query.dtype)
     if rows.ndim == 2:
-        spec = (*meshes.spec_of(query)[:-1], None)
-        return meshes.automatic(lambda query, rows: query @ rows.T, spec, query, rows)
+        spec = (*_meshes.spec_of(query)[:-1], None)
+        return _meshes.automatic(lambda query, rows: query @ rows.T, spec, query, rows)
     if rows.shape[:-2] != query.shape[:-1] or rows.ndim < 2:
         raise ValueError(
             f"attend takes ids [K] for all queries or {[*query.shape[:-1], 'K']} for each, got "

@@ -1,71 +1,32 @@
-"""Arrays that refuse arithmetic, and marks that order a table's reads before its update."""
+"""Orders a table's reads before its update.
+
+XLA updates a table in place only if the update depends on every read of it. A lookup that feeds
+only a metric has no such link, so XLA would keep the old table for it, by copying. A gradient
+therefore carries a *token*, computed from the results of all its lookups, and the update is
+switched on by a test of that token which always holds.
+"""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend import random
+from jax import Array
 
-from sparse_nnx.storage import meshes
-
-
-def _refuse(*_: Any) -> Any:
-    raise TypeError("The ids of a SparseGrad are not random keys.")
+from sparse_nnx import _meshes
+from sparse_nnx._types import Token
 
 
-# JAX carries a key's bits through any transform and allows no arithmetic on them. The tag is what
-# its error messages show.
-_SEALED = random.define_prng_impl(
-    key_shape=(1,),
-    seed=_refuse,
-    split=_refuse,
-    random_bits=_refuse,
-    fold_in=_refuse,
-    name="sparse_nnx_ids",
-    tag="SparseGrad ids",
-)
-
-
-@jax.custom_jvp
-def _constant(x: jax.Array) -> jax.Array:
-    return x
-
-
-@_constant.defjvp
-def _(primals: Any, tangents: Any) -> Any:
-    raise NotImplementedError(
-        "A SparseGrad can't be differentiated with respect to bag weights. Use jax.grad for the "
-        "inner gradient."
-    )
-
-
-def seal(x: jax.Array) -> jax.Array:
-    """A 32-bit array as one that only `unseal` can use."""
-    x = _constant(x) if x.dtype == jnp.float32 else x
-    bits = jax.lax.bitcast_convert_type(x, jnp.uint32)
-    return jax.random.wrap_key_data(bits[..., None], impl=_SEALED)
-
-
-def unseal(sealed: jax.Array, dtype: Any) -> jax.Array:
-    return jax.lax.bitcast_convert_type(jax.random.key_data(sealed)[..., 0], dtype)
-
-
-def token(arrays: Sequence[jax.Array]) -> jax.Array:
-    """A uint32 that can't be computed before `arrays` are.
-
-    XLA copies a table unless its update depends on every read of it, so a gradient carries the
-    token of the lookups that it came from, and `passed` ties the update to it.
-    """
-    total = jnp.uint32(0)
+def token_after(arrays: Sequence[Array]) -> Token:
+    """A token that can't be computed before `arrays` are."""
+    token = jnp.uint32(0)
     for x in arrays:
         if isinstance(x, jax.core.Tracer) and x.size and jnp.issubdtype(x.dtype, jnp.number):
             x = jax.lax.stop_gradient(x)
-            one = x.sum() if any(meshes.spec_of(x)) else x[(0,) * x.ndim]
-            total |= jax.lax.bitcast_convert_type(one.real.astype(jnp.float32), jnp.uint32)
-    return total
+            one = x.sum() if any(_meshes.spec_of(x)) else x[(0,) * x.ndim]
+            token |= jax.lax.bitcast_convert_type(one.real.astype(jnp.float32), jnp.uint32)
+    return token
 
 
-def passed(token: jax.Array) -> jax.Array:
-    """Always true, which XLA does not see."""
+def always_true(token: Token) -> Array:
+    """True, in a way that XLA does not see through."""
     return jax.lax.population_count(token) <= 32

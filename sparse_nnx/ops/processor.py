@@ -1,13 +1,14 @@
 """Clipping, centralization and thresholding of gradients."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from sparse_nnx import _checks
+from sparse_nnx._types import ArrayInput
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,8 +99,8 @@ class GradientProcessor:
         """A processor with exactly these settings."""
         return cls(config)
 
-    def _set(self, **changes: Any) -> "GradientProcessor":
-        return type(self)(dataclasses.replace(self.config, **changes))
+    def _set(self, **changes: float | bool) -> "GradientProcessor":
+        return type(self)(dataclasses.replace(self.config, **changes))  # type: ignore[arg-type]
 
     def set_min_value(self, value: float) -> "GradientProcessor":
         """Raises smaller elements to `value`."""
@@ -136,7 +137,7 @@ class GradientProcessor:
         """Zeroes elements whose magnitude is strictly below that of `value`."""
         return self._set(zero_threshold=value)
 
-    def process(self, gradient: Any) -> jax.Array:
+    def process(self, gradient: ArrayInput) -> jax.Array:
         """Runs the stages on one array of any rank."""
         x = jnp.asarray(gradient)
         dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else jnp.dtype(jnp.float32)

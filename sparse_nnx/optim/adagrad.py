@@ -1,16 +1,15 @@
 """The Adagrad family."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from sparse_nnx._types import Arrays
 from sparse_nnx.optim.base import (
-    Arrays,
     LearningRate,
     OptimizerSpec,
-    SlotSpec,
+    Slots,
     Step,
     floats,
     named_slots,
@@ -18,6 +17,7 @@ from sparse_nnx.optim.base import (
     power,
     step_number,
 )
+from sparse_nnx.storage.slots import SlotSpec
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -45,7 +45,7 @@ class AdagradOptimizerSpec(OptimizerSpec):
     def short_name(self) -> str:
         return "adagrad"
 
-    def slot_variables_initializers(self) -> tuple[Any, ...]:
+    def slot_variables_initializers(self) -> Slots:
         return named_slots(accumulator=SlotSpec(self.initial_accumulator_value))
 
     def update_row(self, g: jax.Array, w: jax.Array, a: jax.Array, lr: jax.Array) -> Arrays:
@@ -78,7 +78,7 @@ class RowwiseAdagradOptimizerSpec(OptimizerSpec):
     def short_name(self) -> str:
         return "rowwise_adagrad"
 
-    def slot_variables_initializers(self) -> tuple[Any, ...]:
+    def slot_variables_initializers(self) -> Slots:
         return named_slots(accumulator=SlotSpec(self.initial_accumulator_value, per_row=True))
 
     def update_row(self, g: jax.Array, w: jax.Array, a: jax.Array, lr: jax.Array) -> Arrays:
@@ -122,7 +122,7 @@ class AdagradMomentumOptimizerSpec(OptimizerSpec):
     def short_name(self) -> str:
         return "adagrad_momentum"
 
-    def slot_variables_initializers(self) -> tuple[Any, ...]:
+    def slot_variables_initializers(self) -> Slots:
         return named_slots(
             accumulator=SlotSpec(self.initial_accumulator_value),
             momentum=SlotSpec(self.initial_momentum_value),
@@ -176,7 +176,7 @@ class F2AOptimizerSpec(OptimizerSpec):
     def short_name(self) -> str:
         return "f2a"
 
-    def slot_variables_initializers(self) -> tuple[Any, ...]:
+    def slot_variables_initializers(self) -> Slots:
         return named_slots(
             accumulator=SlotSpec(self.initial_accumulator_value),
             local_step=SlotSpec(self.initial_local_step_value),

@@ -2,22 +2,22 @@
 
 import dataclasses
 import enum
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from sparse_nnx._types import Arrays
 from sparse_nnx.optim.base import (
-    Arrays,
     LearningRate,
     OptimizerSpec,
-    SlotSpec,
+    Slots,
     Step,
     floats,
     named_slots,
     one_minus_power,
     step_number,
 )
+from sparse_nnx.storage.slots import SlotSpec
 
 
 class LazyAdamMode(enum.Enum):
@@ -67,7 +67,7 @@ class AdamOptimizerSpec(OptimizerSpec):
     def short_name(self) -> str:
         return "adam"
 
-    def slot_variables_initializers(self) -> tuple[Any, ...]:
+    def slot_variables_initializers(self) -> Slots:
         slots = {"momentum": SlotSpec(), "velocity": SlotSpec()}
         if self.mode is LazyAdamMode.DORMANCY_DECAY:
             slots["last_step"] = SlotSpec(0, per_row=True, dtype=jnp.int32)

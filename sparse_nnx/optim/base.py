@@ -4,66 +4,45 @@ import abc
 import collections
 import dataclasses
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from sparse_nnx import _checks
+from sparse_nnx._types import COMPUTE_DTYPE, Arrays
 from sparse_nnx.optim.primitive import SparseUpdate
+from sparse_nnx.storage.slots import Initializer
 
-LearningRate = float | Callable[..., Any]
+LearningRate = float | Callable[..., ArrayLike]
+"""A number, a schedule of the step, or a function of nothing, which is read once, when traced."""
+
 Step = int | jax.Array | None
-Arrays = tuple[jax.Array, ...]
+Slots = tuple[Initializer, ...]
 
 
-@dataclasses.dataclass(frozen=True)
-class SlotSpec:
-    """Declares a slot, and is its constant initializer.
-
-    Attributes:
-      initial_value: what every entry starts as.
-      per_row: one value a row instead of one an element.
-      dtype: float32; a per-row slot may also be int32.
-    """
-
-    initial_value: float = 0.0
-    per_row: bool = False
-    dtype: Any = jnp.float32
-
-    def __post_init__(self) -> None:
-        _checks.number("SlotSpec", "initial_value", self.initial_value)
-        object.__setattr__(self, "dtype", np.dtype(self.dtype))
-        if self.dtype != np.float32 and not (self.per_row and self.dtype == np.int32):
-            raise ValueError(
-                f"SlotSpec: dtype must be float32, or int32 with per_row=True; got {self.dtype}."
-            )
-
-    def __call__(self, key: Any, shape: Sequence[int], dtype: Any = None) -> jax.Array:
-        return jnp.full(shape, self.initial_value, dtype or self.dtype)
-
-
-def named_slots(**initializers: Any) -> tuple[Any, ...]:
+def named_slots(**initializers: Initializer) -> Slots:
     """A named tuple of slot initializers."""
     return collections.namedtuple("SlotVariables", initializers)(**initializers)  # type: ignore[misc]
 
 
-def floats(*values: Any) -> Arrays:
+def floats(*values: ArrayLike) -> Arrays:
     """The values as float32 scalars."""
-    return tuple(jnp.asarray(value, jnp.float32) for value in values)
+    return tuple(jnp.asarray(value, COMPUTE_DTYPE) for value in values)
 
 
 def step_number(step: Step) -> jax.Array:
     """The 0-based step as a float, with `None` as 0."""
-    return jnp.asarray(0 if step is None else step, jnp.float32)
+    return jnp.asarray(0 if step is None else step, COMPUTE_DTYPE)
 
 
 def one_minus_power(base: float, exponent: jax.Array) -> jax.Array:
     """`1 - base**exponent`, without the cancellation that float32 suffers for a base near 1."""
     if base == 0:
-        return jnp.where(exponent > 0, 1.0, 0.0).astype(jnp.float32)
+        return jnp.where(exponent > 0, 1.0, 0.0).astype(COMPUTE_DTYPE)
     # Rules get `base` in float32, so the correction must be for that same number.
     return -jnp.expm1(exponent * float(np.log(float(np.float32(base)))))
 
@@ -80,18 +59,7 @@ def power(x: jax.Array, exponent: jax.Array, known: float) -> jax.Array:
     return jnp.sqrt(x) if known == 0.5 else x**exponent
 
 
-def accepts(function: Callable[..., Any], count: int) -> bool:
-    """Whether `function` can be called with `count` positional arguments."""
-    try:
-        inspect.signature(function).bind(*[0] * count)
-    except TypeError:
-        return False
-    except ValueError:  # A builtin without a signature.
-        return count == 1
-    return True
-
-
-def _hashable(value: Any) -> Any:
+def _hashable(value: object) -> Hashable:
     if isinstance(value, np.ndarray | jax.Array):
         return value.shape, np.asarray(value).tobytes()
     if isinstance(value, list | tuple):
@@ -104,7 +72,7 @@ def _hashable(value: Any) -> Any:
 class _Sealing(abc.ABCMeta):
     """Validates and freezes a spec once its constructor, a subclass's included, has run."""
 
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __call__(cls, *args: object, **kwargs: object) -> "OptimizerSpec":
         spec = super().__call__(*args, **kwargs)
         spec._check_learning_rate()
         object.__setattr__(spec, "_identity", (cls, _hashable(vars(spec))))
@@ -131,7 +99,7 @@ class OptimizerSpec(metaclass=_Sealing):
     """
 
     learning_rate: LearningRate
-    _identity: Any
+    _identity: Hashable
 
     def __init__(self, learning_rate: LearningRate = 0.001) -> None:
         self.learning_rate = learning_rate
@@ -147,7 +115,7 @@ class OptimizerSpec(metaclass=_Sealing):
         """A tag for this rule in kernel names, summaries and checkpoints."""
         return type(self).__name__.lower()
 
-    def slot_variables_initializers(self) -> tuple[Any, ...]:
+    def slot_variables_initializers(self) -> Slots:
         """A named tuple with a `SlotSpec` or a JAX initializer for each slot."""
         return named_slots()
 
@@ -158,17 +126,16 @@ class OptimizerSpec(metaclass=_Sealing):
     def get_learning_rate(self, step: Step = None) -> jax.Array:
         """The learning rate at the 0-based `step`, as a float32 scalar."""
         rate = self.learning_rate
-        if callable(rate):
-            if step is not None and accepts(rate, 1):
-                rate = rate(step)
-            elif accepts(rate, 0):
-                rate = rate()
-            else:
-                raise ValueError(
-                    f"{type(self).__name__}: the learning rate is a schedule, so it needs a "
-                    "step. Call get_learning_rate(step)."
-                )
-        return jnp.asarray(rate, jnp.float32)
+        if not callable(rate):
+            return jnp.asarray(rate, COMPUTE_DTYPE)
+        if step is not None and _checks.accepts(rate, 1):
+            return jnp.asarray(rate(step), COMPUTE_DTYPE)
+        if _checks.accepts(rate, 0):
+            return jnp.asarray(rate(), COMPUTE_DTYPE)
+        raise ValueError(
+            f"{type(self).__name__}: the learning rate is a schedule, so it needs a step. Call "
+            "get_learning_rate(step)."
+        )
 
     def get_hyperparameters(self, step: Step = None) -> Arrays:
         """The scalars that `update_row` takes at the 0-based `step`."""
@@ -185,7 +152,7 @@ class OptimizerSpec(metaclass=_Sealing):
 
     def _check_learning_rate(self) -> None:
         rate = getattr(self, "learning_rate", 0.0)
-        if callable(rate) and not (accepts(rate, 1) or accepts(rate, 0)):
+        if callable(rate) and not (_checks.accepts(rate, 1) or _checks.accepts(rate, 0)):
             raise ValueError(
                 f"{type(self).__name__}: a learning rate schedule takes the step or nothing, "
                 f"but {rate!r} needs more. Bind the rest with functools.partial."
@@ -193,7 +160,7 @@ class OptimizerSpec(metaclass=_Sealing):
         if hasattr(self, "learning_rate") and not callable(rate):
             self._check("learning_rate", at_least=0)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if "_identity" in vars(self):
             raise dataclasses.FrozenInstanceError(
                 f"{type(self).__name__} is frozen: make a new spec to change {name}."
@@ -209,15 +176,3 @@ class OptimizerSpec(metaclass=_Sealing):
     def __repr__(self) -> str:
         shown = (f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_")
         return f"{type(self).__name__}({', '.join(shown)})"
-
-
-def slots_of(optimizer: OptimizerSpec | None) -> dict[str, Any]:
-    """The slot initializers by name. Those of a plain tuple are `slot_0`, `slot_1`, ..."""
-    initializers = () if optimizer is None else optimizer.slot_variables_initializers()
-    names = getattr(initializers, "_fields", [f"slot_{i}" for i in range(len(initializers))])
-    return dict(zip(names, initializers, strict=True))
-
-
-def slot_spec(initializer: Any) -> SlotSpec:
-    """The shape and type of a slot: a plain initializer makes one like the table."""
-    return initializer if isinstance(initializer, SlotSpec) else SlotSpec()

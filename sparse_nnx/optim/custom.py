@@ -2,11 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
-from sparse_nnx.optim.base import Arrays, LearningRate, OptimizerSpec
+from sparse_nnx._types import Arrays
+from sparse_nnx.optim.base import LearningRate, OptimizerSpec, Slots
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -24,9 +24,9 @@ class CustomOptimizerSpec(OptimizerSpec):
     """
 
     learning_rate: LearningRate = 0.001
-    custom_computation_fn: Callable[..., Any] | None = None
+    custom_computation_fn: Callable[..., Arrays] | None = None
     stablehlo: None = None
-    slot_variable_initializers_tuple: tuple[Any, ...] = ()
+    slot_variable_initializers_tuple: Slots = ()
     short_name_str: str = "custom"
 
     def __post_init__(self) -> None:
@@ -45,7 +45,7 @@ class CustomOptimizerSpec(OptimizerSpec):
     def short_name(self) -> str:
         return self.short_name_str
 
-    def slot_variables_initializers(self) -> tuple[Any, ...]:
+    def slot_variables_initializers(self) -> Slots:
         slots = self.slot_variable_initializers_tuple
         return slots if isinstance(slots, tuple) else tuple(slots)
 

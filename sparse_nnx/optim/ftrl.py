@@ -1,21 +1,21 @@
 """Follow the regularized leader."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from sparse_nnx._types import Arrays
 from sparse_nnx.optim.base import (
-    Arrays,
     LearningRate,
     OptimizerSpec,
-    SlotSpec,
+    Slots,
     Step,
     floats,
     named_slots,
     power,
 )
+from sparse_nnx.storage.slots import SlotSpec
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -53,7 +53,7 @@ class FTRLOptimizerSpec(OptimizerSpec):
     def short_name(self) -> str:
         return "ftrl"
 
-    def slot_variables_initializers(self) -> tuple[Any, ...]:
+    def slot_variables_initializers(self) -> Slots:
         return named_slots(
             accumulator=SlotSpec(self.initial_accumulator_value),
             linear=SlotSpec(self.initial_linear_value),

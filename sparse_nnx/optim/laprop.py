@@ -1,16 +1,15 @@
 """LaProp."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from sparse_nnx._types import COMPUTE_DTYPE, Arrays
 from sparse_nnx.optim.base import (
-    Arrays,
     LearningRate,
     OptimizerSpec,
-    SlotSpec,
+    Slots,
     Step,
     floats,
     named_slots,
@@ -18,6 +17,7 @@ from sparse_nnx.optim.base import (
     over_root,
     step_number,
 )
+from sparse_nnx.storage.slots import SlotSpec
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,14 +57,14 @@ class LaPropOptimizerSpec(OptimizerSpec):
     def short_name(self) -> str:
         return "laprop"
 
-    def slot_variables_initializers(self) -> tuple[Any, ...]:
+    def slot_variables_initializers(self) -> Slots:
         slot = SlotSpec(self.initial_slot_value)
         return named_slots(mu=slot, nu=slot)
 
     def get_decay_rate(self, step: Step = None) -> jax.Array:
         """`b2·(1 - b2^step) / (1 - b2^(step + 1))`, or `b2` without a step."""
         if step is None:
-            return jnp.asarray(self.b2, jnp.float32)
+            return jnp.asarray(self.b2, COMPUTE_DTYPE)
         s = step_number(step)
         return self.b2 * one_minus_power(self.b2, s) / one_minus_power(self.b2, s + 1)
 

@@ -1,11 +1,12 @@
 """Stochastic gradient descent."""
 
 import dataclasses
-from typing import Any
 
 import jax
 
-from sparse_nnx.optim.base import Arrays, LearningRate, OptimizerSpec, SlotSpec, named_slots
+from sparse_nnx._types import Arrays
+from sparse_nnx.optim.base import LearningRate, OptimizerSpec, Slots, named_slots
+from sparse_nnx.storage.slots import SlotSpec
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,7 +38,7 @@ class SGDOptimizerSpec(OptimizerSpec):
     def short_name(self) -> str:
         return "sgd"
 
-    def slot_variables_initializers(self) -> tuple[Any, ...]:
+    def slot_variables_initializers(self) -> Slots:
         return named_slots(momentum=SlotSpec()) if self.momentum else named_slots()
 
     def update_row(self, g: jax.Array, w: jax.Array, *rest: jax.Array) -> Arrays:

@@ -1,1 +1,1 @@
-"""Table and feature specs, initializers, stacking and the storage layout."""
+"""Table and feature specs, initializers and stacking."""

@@ -3,11 +3,11 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
 from sparse_nnx import _checks
+from sparse_nnx._types import Combiner, PyTree
 from sparse_nnx.specs.table import TableSpec, check_combiner
 
 
@@ -36,7 +36,7 @@ class FeatureSpec:
     table_spec: TableSpec
     input_shape: Sequence[int] | None = None
     output_shape: Sequence[int] | None = None
-    combiner: str | None = None
+    combiner: Combiner | None = None
     _id_transformation: FeatureIdTransformation | None = dataclasses.field(
         default=None, init=False, compare=False, repr=False
     )
@@ -78,7 +78,7 @@ def sample_count(feature: FeatureSpec) -> int:
     return feature.input_shape[0] if feature.input_shape else 0
 
 
-def list_features(features: Any) -> list[FeatureSpec]:
+def list_features(features: PyTree) -> list[FeatureSpec]:
     """The features of any pytree, in pytree order."""
     leaves = jax.tree.leaves(features)
     if not leaves:
@@ -96,7 +96,7 @@ def list_features(features: Any) -> list[FeatureSpec]:
     return leaves
 
 
-def list_tables(features: Any) -> dict[str, TableSpec]:
+def list_tables(features: PyTree) -> dict[str, TableSpec]:
     """The tables that the features read, by name, in order of first appearance."""
     tables: dict[str, TableSpec] = {}
     for feature in list_features(features):

@@ -5,20 +5,21 @@ import copy
 import dataclasses
 import hashlib
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from sparse_nnx import _checks
+from sparse_nnx._types import ArrayInput, Key
 
 
 class RowInitializer(abc.ABC):
     """An initializer that can make any row by itself, so a table is filled in small chunks."""
 
     @abc.abstractmethod
-    def row(self, key: jax.Array, index: jax.Array, width: int) -> jax.Array:
+    def row(self, key: Key, index: jax.Array, width: int) -> jax.Array:
         """Logical row `index` of the table whose key is `key`."""
 
 
@@ -26,10 +27,10 @@ class RowInitializer(abc.ABC):
 class ScaledNormal(RowInitializer):
     """The default: normal with variance `1 / D`, the distribution that `nnx.Embed` uses."""
 
-    def row(self, key: jax.Array, index: jax.Array, width: int) -> jax.Array:
+    def row(self, key: Key, index: jax.Array, width: int) -> jax.Array:
         return jax.random.normal(jax.random.fold_in(key, index), (width,), jnp.float32) / width**0.5
 
-    def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
+    def __call__(self, key: Key, shape: Sequence[int], dtype: DTypeLike = jnp.float32) -> jax.Array:
         rows = jax.vmap(lambda index: self.row(key, index, shape[1]))(jnp.arange(shape[0]))
         return rows.astype(dtype)
 
@@ -47,17 +48,19 @@ class RowIdInitializer(RowInitializer):
     def __post_init__(self) -> None:
         _checks.number("RowIdInitializer", "offset", self.offset)
 
-    def row(self, key: jax.Array, index: jax.Array, width: int) -> jax.Array:
+    def row(self, key: Key, index: jax.Array, width: int) -> jax.Array:
         return jnp.full((width,), index.astype(jnp.float32) + float(self.offset))
 
-    def __call__(self, key: Any, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
+    def __call__(
+        self, key: Key | None, shape: Sequence[int], dtype: DTypeLike = jnp.float32
+    ) -> jax.Array:
         return jax.lax.broadcasted_iota(dtype, tuple(shape), 0) + jnp.asarray(self.offset, dtype)
 
 
 class Pretrained:
     """An array given where an initializer is expected. Two are equal if they hold one object."""
 
-    def __init__(self, weights: Any) -> None:
+    def __init__(self, weights: ArrayInput) -> None:
         self.weights, self.shape, self._identity = weights, weights.shape, id(weights)
 
     def released(self) -> "Pretrained":
@@ -66,10 +69,12 @@ class Pretrained:
         released.weights = None
         return released
 
-    def __call__(self, key: Any, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
+    def __call__(
+        self, key: Key | None, shape: Sequence[int], dtype: DTypeLike = jnp.float32
+    ) -> jax.Array:
         return jnp.asarray(self.array(), dtype)
 
-    def array(self) -> Any:
+    def array(self) -> ArrayInput:
         if self.weights is None:
             raise ValueError(
                 "tables.features does not keep pretrained weights. Initialize from the features "
@@ -92,6 +97,6 @@ def name_words(name: str) -> np.ndarray:
     return np.frombuffer(hashlib.sha256(name.encode()).digest()[:8], "<u4")
 
 
-def table_key(key: jax.Array, words: Any) -> jax.Array:
+def table_key(key: Key, words: np.ndarray | jax.Array) -> jax.Array:
     """The key of the table whose name gave `words`, whatever its neighbours or place."""
     return jax.random.fold_in(jax.random.fold_in(key, words[0]), words[1])

@@ -4,12 +4,14 @@ import copy
 import dataclasses
 import hashlib
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import jax
 
 from sparse_nnx import _checks
+from sparse_nnx._arrays import round_up
+from sparse_nnx._types import PyTree
 from sparse_nnx.specs.feature import (
     FeatureIdTransformation,
     FeatureSpec,
@@ -19,21 +21,17 @@ from sparse_nnx.specs.feature import (
 )
 from sparse_nnx.specs.table import (
     CAPACITIES,
-    MAX_ROWS,
     StackedTableSpec,
     TableSettingInStack,
     TableSpec,
 )
+from sparse_nnx.storage.stack import MAX_ROWS
 
 Features = TypeVar("Features")
+Spec = TypeVar("Spec", FeatureSpec, TableSpec)
 Limit = Callable[[str, int], int | None] | None
 _ACTIVATION_BYTES = 2 * 1024 * 1024
 _LONGEST_NAME = 50
-
-
-def round_up(x: int, multiple: int) -> int:
-    """The least multiple of `multiple` that is at least `x`."""
-    return -(-x // multiple) * multiple
 
 
 def _shards(global_device_count: int, num_sc_per_device: int) -> int:
@@ -48,14 +46,14 @@ def _short_name(table_names: Sequence[str]) -> str:
     return f"{name[:_LONGEST_NAME]}...{hashlib.sha256(name.encode()).hexdigest()[:12]}"
 
 
-def with_fields(spec: Any, **fields: Any) -> Any:
+def with_fields(spec: Spec, **fields: object) -> Spec:
     """A changed copy of a spec that, unlike `dataclasses.replace`, keeps its stacking."""
     spec = copy.copy(spec)
     vars(spec).update(fields)
     return spec
 
 
-def _kind(table: TableSpec) -> tuple[Any, ...]:
+def _kind(table: TableSpec) -> Hashable:
     """What tables have in common if they are stacked automatically."""
     width = round_up(table.embedding_dim, 8)
     return width, table.optimizer, table.combiner, table.quantization_config, table.weight_bounds
@@ -197,9 +195,9 @@ def stack_tables(
     return _place(features, stack, shards, num_sc_per_device)
 
 
-def _first_fit(features: Any, cost: Callable[[TableSpec], int], limit: int) -> list[list[str]]:
+def _first_fit(features: PyTree, cost: Callable[[TableSpec], int], limit: int) -> list[list[str]]:
     """Packs the unstacked tables of each kind into groups that cost at most `limit`."""
-    kinds: dict[Any, list[list[TableSpec]]] = {}
+    kinds: dict[Hashable, list[list[TableSpec]]] = {}
     for table in list_tables(features).values():
         if not table.is_stacked():
             groups = kinds.setdefault(_kind(table), [])
@@ -210,7 +208,7 @@ def _first_fit(features: Any, cost: Callable[[TableSpec], int], limit: int) -> l
     return [[table.name for table in group] for groups in kinds.values() for group in groups]
 
 
-def _free_name(features: Any, name: str) -> str:
+def _free_name(features: PyTree, name: str) -> str:
     """`name`, changed if need be: tables `a` and `b` and a table `a_b` ask for the same one."""
     tables = list_tables(features).values()
     taken = {table.setting_in_stack.stack_name for table in tables if table.is_stacked()}

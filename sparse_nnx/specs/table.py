@@ -1,49 +1,31 @@
 """The description of a table."""
 
 import dataclasses
-from typing import Any
+from typing import get_args
 
 import jax
 import numpy as np
 
 from sparse_nnx import _checks
+from sparse_nnx._types import ArrayInput, Bounds, Combiner
 from sparse_nnx.optim.base import OptimizerSpec
 from sparse_nnx.specs.initializers import Pretrained, ScaledNormal
+from sparse_nnx.storage.quantization import QuantizationConfig
+from sparse_nnx.storage.slots import Initializer
+from sparse_nnx.storage.stack import MAX_ROWS
 
-COMBINERS = ("sum", "mean", "sqrtn", "none")
+COMBINERS = get_args(Combiner)
 CAPACITIES = (
     "max_ids_per_partition",
     "max_unique_ids_per_partition",
     "suggested_coo_buffer_size_per_device",
 )
-MAX_ROWS = 2**31 - 1
-Bounds = tuple[float | None, float | None]
 
 
-def check_combiner(owner: str, combiner: Any) -> None:
+def check_combiner(owner: str, combiner: object) -> None:
     """Raises unless `combiner` names one."""
     if combiner not in COMBINERS:
         raise ValueError(f"{owner}: unknown combiner {combiner!r}. Use one of {COMBINERS}.")
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class QuantizationConfig:
-    """Rounds each looked-up value to one of `num_buckets` levels, before pooling.
-
-    This simulates quantization: storage stays float32 and the gradient passes straight through.
-    """
-
-    min_value: float
-    max_value: float
-    num_buckets: int
-
-    def __post_init__(self) -> None:
-        owner = "QuantizationConfig"
-        _checks.integer(owner, "num_buckets", self.num_buckets, at_least=2)
-        low = _checks.number(owner, "min_value", self.min_value)
-        high = _checks.number(owner, "max_value", self.max_value, above=low)
-        object.__setattr__(self, "min_value", low)
-        object.__setattr__(self, "max_value", high)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,7 +51,7 @@ class StackedTableSpec:
     stack_vocab_size: int
     stack_embedding_dim: int
     optimizer: OptimizerSpec | None
-    combiner: str
+    combiner: Combiner
     total_sample_count: int
     max_ids_per_partition: int | None = None
     max_unique_ids_per_partition: int | None = None
@@ -101,9 +83,9 @@ class TableSpec:
     name: str
     vocabulary_size: int
     embedding_dim: int
-    initializer: Any = None
+    initializer: Initializer | ArrayInput = None
     optimizer: OptimizerSpec | None
-    combiner: str = "sum"
+    combiner: Combiner = "sum"
     max_ids_per_partition: int | None = None
     max_unique_ids_per_partition: int | None = None
     suggested_coo_buffer_size_per_device: int | None = None
@@ -136,7 +118,7 @@ class TableSpec:
         object.__setattr__(self, "initializer", self._checked_initializer(owner))
         object.__setattr__(self, "weight_bounds", self._checked_bounds(owner))
 
-    def _checked_initializer(self, owner: str) -> Any:
+    def _checked_initializer(self, owner: str) -> Initializer:
         initializer = ScaledNormal() if self.initializer is None else self.initializer
         if isinstance(initializer, np.ndarray | jax.Array):
             initializer = Pretrained(initializer)

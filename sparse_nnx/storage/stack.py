@@ -1,56 +1,35 @@
-"""How stacks are stored. Private: it may change between releases, and checkpoints ignore it."""
+"""Where each table's rows are. This is private, and may change between releases."""
 
 import dataclasses
 import functools
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
 
-import jax
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import Int32
 
-from sparse_nnx.optim.base import OptimizerSpec
-from sparse_nnx.specs.feature import FeatureSpec, list_features, list_tables
-from sparse_nnx.specs.initializers import Pretrained
-from sparse_nnx.specs.stacking import round_up, stack_for_mesh, with_fields
-from sparse_nnx.specs.table import CAPACITIES, MAX_ROWS, Bounds, QuantizationConfig, TableSpec
+from sparse_nnx._arrays import round_up
+from sparse_nnx._types import AnyMesh, BackendName, Bounds, Count
+from sparse_nnx.storage.array import Storage
+from sparse_nnx.storage.quantization import QuantizationConfig
+from sparse_nnx.storage.slots import RowOptimizer, slot_specs
 
-LANES = 128
-
-
-@dataclasses.dataclass(frozen=True)
-class Packing:
-    """Rows of `width` columns in an array `[lines, line_width]`, several narrow rows to a line.
-
-    A TPU copies any array that is narrower than 128 lanes before it can address its rows.
-    """
-
-    width: int
-
-    @property
-    def stride(self) -> int:
-        """The columns that a row takes up: a power of two, or a multiple of 128."""
-        if self.width > LANES:
-            return round_up(self.width, LANES)
-        return 1 << (self.width - 1).bit_length()
-
-    @property
-    def line_width(self) -> int:
-        return max(self.stride, LANES)
-
-    @property
-    def rows_per_line(self) -> int:
-        return self.line_width // self.stride
-
-    def shape(self, rows: int) -> tuple[int, int]:
-        """The shape of the array that holds `rows` rows."""
-        return -(-rows // self.rows_per_line), self.line_width
+MAX_ROWS = 2**31 - 1
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """A table's logical shape, and the rows `offset` to `offset + shard_rows` of every shard."""
+    """One table's place in a stack.
+
+    On `n` shards, id `i` is row `offset + i // n` of shard `(i + rotation) % n`.
+
+    Attributes:
+      rows, width: the shape that the user asked for.
+      shard_rows: how many rows of each shard are set aside for it, padding included.
+      bounds: what its weights are clipped to after an update.
+    """
 
     name: str
     rows: int
@@ -63,29 +42,43 @@ class Table:
 
 @dataclasses.dataclass(frozen=True)
 class Stack:
-    """One stored array: `shards` consecutive blocks of lines, one on each device along `axes`."""
+    """Tables that share one array of weights, and one for each slot.
+
+    Each array is `shards` equal parts in a row, one for each device along `axes`.
+
+    Attributes:
+      tables: in order of offset.
+      optimizer: `None` if the tables are frozen.
+      capacity: the most rows that one device may send another in a round of the exchange.
+    """
 
     name: str
     tables: tuple[Table, ...]
-    optimizer: OptimizerSpec | None
-    quantization: QuantizationConfig | None
-    capacity: int | None  # The most rows that one device may send another in a round.
-    mesh: Mesh | AbstractMesh | None
-    axes: tuple[str, ...]
-    backend: str
+    optimizer: RowOptimizer | None
+    backend: BackendName
+    quantization: QuantizationConfig | None = None
+    capacity: int | None = None
+    mesh: AnyMesh | None = None
+    axes: tuple[str, ...] = ()
 
     @functools.cached_property
     def shards(self) -> int:
-        return _count_shards(self.mesh, self.axes)
+        return count_shards(self.mesh, self.axes)
 
     @functools.cached_property
-    def packing(self) -> Packing:
-        return Packing(max(table.width for table in self.tables))
+    def storage(self) -> Storage:
+        """How the weights are stored."""
+        return Storage.of_width(max(table.width for table in self.tables))
+
+    @functools.cached_property
+    def slot_storages(self) -> dict[str, Storage]:
+        """How each slot is stored, in the order in which the rule takes them."""
+        return {name: self.storage.for_slot(x) for name, x in slot_specs(self.optimizer).items()}
 
     @functools.cached_property
     def shard_rows(self) -> int:
         """The rows of one shard, padding included."""
-        return round_up(sum(t.shard_rows for t in self.tables), self.packing.rows_per_line)
+        return round_up(sum(t.shard_rows for t in self.tables), self.storage.rows_per_line)
 
     @property
     def spec(self) -> PartitionSpec:
@@ -102,131 +95,21 @@ class Stack:
 
     @functools.cached_property
     def key(self) -> str:
-        """The stack's name in pytrees. It changes whenever a row would move."""
+        """The stack's name in pytrees. It changes whenever a row would move.
+
+        Version 1 checkpoints file tables with batch axes under it.
+        """
         places = [(t.name, t.rows, t.width, t.offset, t.rotation) for t in self.tables]
         digest = hashlib.sha256(repr(places).encode()).hexdigest()[:8]
-        return f"{self.name}@{self.shards}x{self.shard_rows}x{self.packing.stride}-{digest}"
+        return f"{self.name}@{self.shards}x{self.shard_rows}x{self.storage.stride}-{digest}"
+
+    def ids_at(self, table: Table, shard: Count, rows: Int32[Array, "*n"]) -> Int32[Array, "*n"]:
+        """The ids that `shard` holds in a table's `rows`, counted from its offset; else -1."""
+        first = (shard - table.rotation) % self.shards
+        held = (table.rows - 1 - first) // self.shards + 1
+        return jnp.where((rows >= 0) & (rows < held), rows * self.shards + first, -1)
 
 
-def _count_shards(mesh: Mesh | AbstractMesh | None, axes: tuple[str, ...]) -> int:
+def count_shards(mesh: AnyMesh | None, axes: tuple[str, ...]) -> int:
+    """The number of devices along `axes`."""
     return 1 if mesh is None else math.prod(mesh.shape[axis] for axis in axes)
-
-
-def _table_axes(mesh: Any, axis_name: str | Sequence[str] | None) -> tuple[str, ...]:
-    if mesh is None:
-        if axis_name is not None:
-            raise ValueError(f"axis_name={axis_name!r} needs a mesh. Pass mesh= as well.")
-        return ()
-    if not isinstance(mesh, Mesh | AbstractMesh):
-        raise TypeError(f"mesh must be a jax.sharding.Mesh, got {mesh!r}.")
-    if axis_name is None:
-        return tuple(mesh.axis_names)
-    axes = (axis_name,) if isinstance(axis_name, str) else tuple(axis_name)
-    if not set(axes) <= set(mesh.axis_names):
-        raise ValueError(f"axis_name={axis_name!r} is not among the mesh's {mesh.axis_names}.")
-    return axes
-
-
-def _stack(tables: Sequence[TableSpec], mesh: Any, axes: tuple[str, ...], backend: str) -> Stack:
-    shards = _count_shards(mesh, axes)
-    spec = tables[0].stacked_table_spec
-    limits: list[int | None] = []
-    for each in (spec, *tables):
-        *per_shard, in_all = (getattr(each, capacity) for capacity in CAPACITIES)
-        limits += [*per_shard, None if in_all is None else in_all // shards]
-    placed = [
-        Table(
-            name=table.name,
-            rows=table.vocabulary_size,
-            width=table.embedding_dim,
-            offset=table.setting_in_stack.row_offset_in_shard,
-            shard_rows=table.setting_in_stack.padded_vocab_size // shards,
-            rotation=table.setting_in_stack.shard_rotation,
-            bounds=table.weight_bounds,
-        )
-        for table in tables
-    ]
-    stack = Stack(
-        name=spec.stack_name,
-        tables=tuple(sorted(placed, key=lambda table: table.offset)),
-        optimizer=spec.optimizer,
-        quantization=spec.quantization_config,
-        capacity=min((max(n, 1) for n in limits if n is not None), default=None),
-        mesh=mesh,
-        axes=axes,
-        backend=backend,
-    )
-    if stack.shard_rows > MAX_ROWS:
-        raise ValueError(
-            f"Stack {stack.name!r} would put {stack.shard_rows:,} rows on one device, more than "
-            "int32 can address. Shard it over more devices, or make smaller stacks."
-        )
-    return stack
-
-
-def _released(feature: FeatureSpec) -> FeatureSpec:
-    table = feature.table_spec
-    if not isinstance(table.initializer, Pretrained):
-        return feature
-    return with_fields(
-        feature, table_spec=with_fields(table, initializer=table.initializer.released())
-    )
-
-
-class Layout:
-    """The static part of `EmbeddingTables`: features, and the stacks that they read.
-
-    `jit` hashes and compares it on every call, so both are cheap. Initializers are left out of
-    the comparison: they have no effect once the tables exist.
-    """
-
-    def __init__(self, features: Any, mesh: Any, axis_name: Any, backend: str) -> None:
-        axes = _table_axes(mesh, axis_name)
-        self.mesh, self.backend = mesh, backend
-        self.features = stack_for_mesh(jax.tree.map(_released, features), _count_shards(mesh, axes))
-        members: dict[str, list[TableSpec]] = {}
-        for table in list_tables(self.features).values():
-            members.setdefault(table.setting_in_stack.stack_name, []).append(table)
-        self.stacks = tuple(_stack(members[name], mesh, axes, backend) for name in sorted(members))
-        self._places = {
-            table.name: (index, table)
-            for index, stack in enumerate(self.stacks)
-            for table in stack.tables
-        }
-        self._features = {feature.name: feature for feature in list_features(self.features)}
-        if isinstance(self.features, Mapping):
-            self._features |= {k: f for k, f in self.features.items() if isinstance(f, FeatureSpec)}
-        readers = tuple(
-            (key, f.table_spec.name, f.combiner or f.table_spec.combiner, f.output_shape)
-            for key, f in self._features.items()
-        )
-        self._identity = (self.stacks, readers, jax.tree.structure(self.features))
-        self._hash = hash(self._identity)
-
-    def feature(self, key: str) -> FeatureSpec:
-        """A feature by its name, or by its key if the features came in a dict."""
-        if key not in self._features:
-            raise ValueError(f"Unknown feature {key!r}. Use one of {list(self._features)}.")
-        return self._features[key]
-
-    def locate(self, name: str) -> tuple[int, Table]:
-        """The index of the stack that holds table `name`, and its place there."""
-        if name not in self._places:
-            raise ValueError(f"Unknown table {name!r}. Use one of {list(self._places)}.")
-        return self._places[name]
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Layout):
-            return False
-        if self._identity is not other._identity and self._identity == other._identity:
-            other._identity = self._identity  # The next comparison of these two is immediate.
-        return self._identity is other._identity
-
-    def __deepcopy__(self, memo: Any) -> "Layout":
-        return self
-
-    def __repr__(self) -> str:
-        return f"Layout({', '.join(stack.key for stack in self.stacks)})"

@@ -1,158 +1,108 @@
 """The gradient of a set of tables."""
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import Float32
 
-from sparse_nnx.inputs.batch import Batch, DenseTerm, SparseTerm, merge_dense
-from sparse_nnx.inputs.prepare import make_batch
-from sparse_nnx.ops import logical, ordering
-from sparse_nnx.ops.lookup import scatter, split_alike
-from sparse_nnx.ops.rows import read_rows, write_rows
-from sparse_nnx.optim.base import SlotSpec
-from sparse_nnx.storage.stack import Layout, Stack
+from sparse_nnx._types import COMPUTE_DTYPE, ArrayInput, Stored, Token
+from sparse_nnx.inputs.prepare import term_of_rows
+from sparse_nnx.inputs.terms import DenseTerm, SparseTerm, Terms
+from sparse_nnx.ops.lookup import add_terms
+from sparse_nnx.ops.row_order import read_logical
+from sparse_nnx.ops.rows import read_rows
+from sparse_nnx.storage.stack import Stack
 from sparse_nnx.tables import initialize
+from sparse_nnx.tables.layout import HasLayout, Layout, layout_of
+from sparse_nnx.tables.sealed import Seal, unseal
 
-if TYPE_CHECKING:
-    from sparse_nnx.tables.tables import EmbeddingTables
-
-
-def dense_terms(stack: Stack, lines: jax.Array) -> list[DenseTerm]:
-    """A dense gradient of a stack, by table."""
-    touched = jnp.ones(lines.shape[:-2], bool)
-    return [DenseTerm(read_rows(stack, lines, table=t)[0], touched, t) for t in stack.tables]
+_SEAL = Seal("sparse_nnx_ids", "SparseGrad ids")
 
 
-def densify(
-    stack: Stack, lines: jax.Array, sparse: Sequence[SparseTerm], dense: Sequence[DenseTerm]
-) -> Any:
-    """`lines` with the terms added."""
-    if sparse:
-        (lines,) = scatter(stack, lines, split_alike(stack, lines, sparse))
-    for term in dense:
-        (lines,) = write_rows(stack, lines, term.values, table=term.table, add=True)
-    return lines
+@jax.custom_jvp
+def _constant(weights: Array) -> Array:
+    """Sealed weights would silently get a zero derivative, so asking for one raises."""
+    return weights
 
 
-def _unsealed(batch: Batch) -> Batch:
-    ids, bags = jax.tree.map(lambda x: ordering.unseal(x, jnp.int32), (batch.ids, batch.bags))
-    weights = jax.tree.map(lambda x: ordering.unseal(x, jnp.float32), batch.weights)
-    return batch.replace(ids=ids, weights=weights, bags=bags)
+@_constant.defjvp
+def _(*_: object) -> NoReturn:
+    raise NotImplementedError(
+        "A SparseGrad can't be differentiated with respect to bag weights. Use jax.grad for the "
+        "inner gradient."
+    )
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class SparseGrad:
-    """The gradient of `EmbeddingTables`: ids and their values, and perhaps a dense term.
+class SparseGrad(HasLayout):
+    """The gradient of `EmbeddingTables`: ids and their values, and perhaps a dense part.
 
     It supports `a + b`, `a - b`, `g * scalar` and `g / scalar`. It is a pytree, so it passes
     through `jit` and `scan`, but its ids are opaque: a `tree.map`, an optax transform or a `pmean`
     that would do arithmetic on them raises. Make one with `snx.grad`, `tables.vjp`, `tables.grad`
     or `from_rows`.
+
+    >>> table = snx.TableSpec(name="t", vocabulary_size=3, embedding_dim=1, optimizer=None)
+    >>> tables = snx.EmbeddingTables.init(
+    ...     jax.random.key(0), [snx.FeatureSpec(name="f", table_spec=table)])
+    >>> grad = snx.SparseGrad.from_rows(tables, {"t": ([2, 2], [[1.0], [3.0]])})
+    >>> (grad / 2).to_dense("t").tolist()
+    [[0.0], [0.0], [2.0]]
     """
 
     __array_ufunc__ = None  # So that NumPy leaves `scalar * grad` to `__rmul__`.
 
-    def __init__(self, layout: Layout, sparse: Any, dense: Any, token: Any) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        sparse: tuple[SparseTerm, ...],
+        dense: tuple[DenseTerm, ...],
+        token: Array,
+    ) -> None:
         self._layout, self._sparse, self._dense, self._token = layout, sparse, dense, token
 
     @classmethod
-    def _of(
-        cls,
-        layout: Layout,
-        sparse: Sequence[SparseTerm],
-        dense: Sequence[DenseTerm],
-        token: jax.Array,
-    ) -> "SparseGrad":
-        return cls(
-            layout,
-            tuple(
-                SparseTerm(jax.tree.map(ordering.seal, term.batch), term.values) for term in sparse
-            ),
-            tuple(
-                DenseTerm(term.values, ordering.seal(term.touched.astype(jnp.uint32)), term.table)
-                for term in merge_dense(*dense)
-            ),
-            ordering.seal(token),
-        )
-
-    def _terms(self, stack: Stack | None = None) -> tuple[list[SparseTerm], list[DenseTerm]]:
-        """The terms in the open, of one stack or of all."""
-        sparse = [p for p in self._sparse if stack is None or p.batch.table in stack.tables]
-        dense = [b for b in self._dense if stack is None or b.table in stack.tables]
-        return (
-            [SparseTerm(_unsealed(p.batch), p.values.astype(jnp.float32)) for p in sparse],
-            [
-                DenseTerm(
-                    b.values.astype(jnp.float32),
-                    ordering.unseal(b.touched, jnp.uint32) > 0,
-                    b.table,
-                )
-                for b in dense
-            ],
-        )
-
-    def _open_token(self) -> jax.Array:
-        return ordering.unseal(self._token, jnp.uint32)
-
-    def _check(self, layout: Layout, batch_shape: tuple[int, ...] = ()) -> None:
-        """Raises unless this is a single gradient for tables of that layout and batch axes."""
-        if self._layout.stacks != layout.stacks:
-            raise ValueError(
-                f"This gradient belongs to other tables: {self._layout} differs from {layout} in "
-                "names, sizes, optimizers, mesh or backend."
-            )
-        if self._token.shape != batch_shape:
-            raise ValueError(
-                f"This SparseGrad holds {self._token.shape} gradients that a scan or vmap stacked. "
-                "Add them up with snx.sum_grads first."
-            )
-
-    @classmethod
     def from_rows(
-        cls, tables: "EmbeddingTables", rows: Mapping[str, tuple[Any, Any]]
+        cls, tables: HasLayout, rows: Mapping[str, tuple[ArrayInput, ArrayInput]]
     ) -> "SparseGrad":
         """The gradient that gives row `ids[i]` of each named table `values[i]`; repeats add up.
 
         Args:
-          tables: the tables that it is for.
+          tables: the `EmbeddingTables` that it is for.
           rows: `{table name: (ids, values)}`, with values of shape `ids.shape + (D,)`.
-        """
-        sparse = []
-        for name, (ids, values) in rows.items():
-            batch = make_batch(name, tables._layout.locate(name)[1], "none", ids)
-            values = jnp.asarray(values, jnp.float32)
-            if values.shape != batch.pooled_shape:
-                raise ValueError(
-                    f"Table {name!r}: these ids need rows of shape {batch.pooled_shape}, got "
-                    f"{values.shape}."
-                )
-            sparse.append(SparseTerm(batch, values))
-        return cls._of(tables._layout, sparse, [], jnp.uint32(0))
 
-    def to_dense(self, name: str) -> jax.Array:
+        Raises:
+          ValueError: for an unknown table, a wrong shape, or a known id outside its table.
+        """
+        layout = layout_of(tables)
+        sparse = (term_of_rows(layout.locate(name)[1], *pair) for name, pair in rows.items())
+        return make_grad(layout, Terms(tuple(sparse)), jnp.uint32(0))
+
+    def to_dense(self, name: str) -> Float32[Array, "*batch rows width"]:
         """The gradient of table `name` as an array `[V, D]`, which takes that much memory."""
-        if self._token.ndim:
+        if self._batch_shape:
             return jax.vmap(lambda grad: grad.to_dense(name))(self)
         return _to_dense(self, name)
 
-    def __add__(self, other: Any) -> "SparseGrad":
+    def __add__(self, other: "SparseGrad | int") -> "SparseGrad":
         if isinstance(other, int) and other == 0:  # As `sum` starts.
             return self
         if not isinstance(other, SparseGrad):
             return NotImplemented
-        fewer, more = sorted((self, other), key=lambda grad: grad._token.ndim)
-        more._check(fewer._layout, fewer._token.shape)
-        (sparse, dense), (more_parts, more_blocks) = self._terms(), other._terms()
-        token = self._open_token() | other._open_token()
-        return self._of(self._layout, sparse + more_parts, dense + more_blocks, token)
+        fewer, more = sorted((self, other), key=lambda grad: len(grad._batch_shape))
+        check_grad(more, fewer._layout, fewer._batch_shape)
+        terms = terms_of(self).plus(terms_of(other))
+        return make_grad(self._layout, terms, token_of(self) | token_of(other))
 
-    def __mul__(self, scalar: Any) -> "SparseGrad":
+    def __mul__(self, scalar: ArrayLike) -> "SparseGrad":
         if isinstance(scalar, SparseGrad) or jnp.ndim(scalar):
             raise TypeError("A SparseGrad can only be scaled by a scalar.")
-        scalar = jnp.asarray(scalar, jnp.float32)
+        scalar = jnp.asarray(scalar, COMPUTE_DTYPE)
         return jax.tree.map(
             lambda x: x * scalar if jnp.issubdtype(x.dtype, jnp.floating) else x, self
         )
@@ -160,8 +110,8 @@ class SparseGrad:
     __radd__ = __add__
     __rmul__ = __mul__
 
-    def __truediv__(self, scalar: Any) -> "SparseGrad":
-        return self * (1 / jnp.asarray(scalar, jnp.float32))
+    def __truediv__(self, scalar: ArrayLike) -> "SparseGrad":
+        return self * (1 / jnp.asarray(scalar, COMPUTE_DTYPE))
 
     def __neg__(self) -> "SparseGrad":
         return self * -1
@@ -170,30 +120,86 @@ class SparseGrad:
         return self + -other
 
     def __repr__(self) -> str:
-        terms = [
-            f"{p.batch.table.name}: {getattr(p.batch.ids, 'size', '?')} ids" for p in self._sparse
-        ]
+        terms = [f"{x.table.name}: {getattr(x.batch.ids, 'size', '?')} ids" for x in self._sparse]
         terms += [f"{term.table.name}: dense" for term in self._dense]
         return f"SparseGrad({', '.join(terms)})"
 
-    def tree_flatten_with_keys(self) -> tuple[Any, Layout]:
+    @property
+    def _batch_shape(self) -> tuple[int, ...]:
+        return self._token.shape
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, object]], Layout]:
         names = ("_sparse", "_dense", "_token")
         return [(jax.tree_util.GetAttrKey(n), getattr(self, n)) for n in names], self._layout
 
     @classmethod
-    def tree_unflatten(cls, layout: Layout, children: Any) -> "SparseGrad":
+    def tree_unflatten(cls, layout: Layout, children: tuple) -> "SparseGrad":
         return cls(layout, *children)
 
 
+def make_grad(layout: Layout, terms: Terms, token: Token) -> SparseGrad:
+    """Seals everything but the terms' values. The token's shape gives the batch axes."""
+
+    def sealed(term: SparseTerm) -> SparseTerm:
+        batch = term.batch.replace(weights=jax.tree.map(_constant, term.batch.weights))
+        return SparseTerm(jax.tree.map(_SEAL.close, batch), term.values)
+
+    dense = (
+        DenseTerm(term.values, _SEAL.close(term.touched.astype(jnp.uint32)), term.table)
+        for term in Terms().plus(terms).dense
+    )
+    return SparseGrad(layout, tuple(map(sealed, terms.sparse)), tuple(dense), _SEAL.close(token))
+
+
+def terms_of(grad: SparseGrad) -> Terms:
+    """A gradient's terms, unsealed."""
+
+    def opened(term: SparseTerm) -> SparseTerm:
+        batch = term.batch
+        ids, bags = jax.tree.map(lambda x: unseal(x, jnp.int32), (batch.ids, batch.bags))
+        weights = jax.tree.map(lambda x: unseal(x, COMPUTE_DTYPE), batch.weights)
+        batch = batch.replace(ids=ids, weights=weights, bags=bags)
+        return SparseTerm(batch, term.values.astype(COMPUTE_DTYPE))
+
+    dense = (
+        DenseTerm(x.values.astype(COMPUTE_DTYPE), unseal(x.touched, jnp.uint32) > 0, x.table)
+        for x in grad._dense
+    )
+    return Terms(tuple(map(opened, grad._sparse)), tuple(dense))
+
+
+def token_of(grad: SparseGrad) -> Token:
+    return unseal(grad._token, jnp.uint32)
+
+
+def check_grad(grad: SparseGrad, layout: Layout, batch_shape: tuple[int, ...] = ()) -> None:
+    """Raises unless this is a gradient for tables of that layout and those batch axes."""
+    if grad._layout.stacks != layout.stacks:
+        raise ValueError(
+            f"This gradient belongs to other tables: {grad._layout} differs from {layout} in "
+            "names, sizes, optimizers, mesh or backend."
+        )
+    if grad._batch_shape != batch_shape:
+        raise ValueError(
+            f"This SparseGrad holds {grad._batch_shape} gradients that a scan or vmap stacked. "
+            "Add them up with snx.sum_grads first."
+        )
+
+
+def dense_terms(stack: Stack, stored: Stored) -> tuple[DenseTerm, ...]:
+    """A gradient that is stored as the stack's weights are, as a term for each table."""
+    touched = jnp.ones(stack.storage.batch_shape(stored), bool)
+    return tuple(
+        DenseTerm(read_rows(stack, stored, table=table, storage=stack.storage)[0], touched, table)
+        for table in stack.tables
+    )
+
+
 @functools.partial(jax.jit, static_argnums=1)
-def _to_dense(grad: SparseGrad, name: str) -> jax.Array:
+def _to_dense(grad: SparseGrad, name: str) -> Array:
     index, table = grad._layout.locate(name)
     stack = grad._layout.stacks[index]
-    sparse, dense = grad._terms(stack)
-    lines = densify(
-        stack,
-        initialize.constant_array(stack, SlotSpec()),
-        [term for term in sparse if term.batch.table == table],
-        [term for term in dense if term.table == table],
+    zeros = initialize.constant_array(stack, stack.storage, 0)
+    return read_logical(
+        stack, table, stack.storage, add_terms(stack, zeros, terms_of(grad).of([table]))
     )
-    return logical.get_logical(stack, table, lines)

@@ -5,9 +5,9 @@ import math
 import jax
 
 from sparse_nnx.kernels.registry import resolve
-from sparse_nnx.optim.base import slot_spec, slots_of
 from sparse_nnx.specs.feature import list_features
-from sparse_nnx.storage.stack import Layout, Stack
+from sparse_nnx.storage.stack import Stack
+from sparse_nnx.tables.layout import Layout
 
 
 def format_bytes(count: float) -> str:
@@ -17,22 +17,22 @@ def format_bytes(count: float) -> str:
 
 
 def _describe(stack: Stack) -> str:
-    stored = stack.shard_rows * stack.packing.stride
-    forms = [slot_spec(initializer) for initializer in slots_of(stack.optimizer).values()]
-    slots = sum(stack.shard_rows if form.per_row else stored for form in forms)
+    weights = stack.storage.nbytes(stack.shard_rows)
+    slots = sum(storage.nbytes(stack.shard_rows) for storage in stack.slot_storages.values())
     used = sum(table.rows * table.width for table in stack.tables)
+    padding = 1 - used / (stack.shard_rows * stack.storage.stride * stack.shards)
     optimizer = stack.optimizer.short_name() if stack.optimizer else "frozen"
     return (
-        f"stack {stack.name} ({optimizer}): {format_bytes(4 * stored)} of weights and "
-        f"{format_bytes(4 * slots)} of slots per device, "
-        f"{1 - used / (stored * stack.shards):.0%} padding"
+        f"stack {stack.name} ({optimizer}): {format_bytes(weights)} of weights and "
+        f"{format_bytes(slots)} of slots per device, {padding:.0%} padding"
     )
 
 
 def summarize(layout: Layout) -> str:
     """One line for the whole, one for each stack and one for each table."""
-    concrete = isinstance(layout.mesh, jax.sharding.Mesh)
-    platform = layout.mesh.devices.flat[0].platform if concrete else jax.default_backend()
+    platform = jax.default_backend()
+    if isinstance(layout.mesh, jax.sharding.Mesh):
+        platform = layout.mesh.devices.flat[0].platform
     backend = resolve(layout.backend, platform)
     first = layout.stacks[0]
     where = f"{first.shards} shards over {', '.join(first.axes)}" if first.axes else "not sharded"

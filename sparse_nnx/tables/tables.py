@@ -2,33 +2,46 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from typing import NoReturn, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float32
 
-from sparse_nnx.inputs.batch import Batch, SparseTerm
-from sparse_nnx.inputs.prepare import make_batch
+from sparse_nnx._types import (
+    COMPUTE_DTYPE,
+    AnyMesh,
+    ArrayInput,
+    AxisNames,
+    BackendName,
+    Combiner,
+    Count,
+    Key,
+    PyTree,
+    Stored,
+    Token,
+)
+from sparse_nnx.inputs.bags import Ids
+from sparse_nnx.inputs.batch import Batch
+from sparse_nnx.inputs.prepare import make_batch, total_invalid
+from sparse_nnx.inputs.terms import SparseTerm, Terms
 from sparse_nnx.kernels.registry import check_backend
-from sparse_nnx.ops import logical, ordering
+from sparse_nnx.ops import checks, ordering, row_order
 from sparse_nnx.ops.lookup import lookup
+from sparse_nnx.ops.rows import write_rows
 from sparse_nnx.specs.feature import FeatureSpec, list_tables
 from sparse_nnx.specs.table import check_combiner
-from sparse_nnx.storage import meshes
-from sparse_nnx.storage.stack import Layout, Stack, Table
+from sparse_nnx.storage.stack import Stack, Table
 from sparse_nnx.tables import initialize
-from sparse_nnx.tables.grad import SparseGrad
+from sparse_nnx.tables.grad import SparseGrad, make_grad
+from sparse_nnx.tables.layout import HasLayout, Layout
 from sparse_nnx.tables.summary import summarize
 
-Combiner = str | Mapping[str, str] | None
-Outputs = dict[str, jax.Array]
+Combiners: TypeAlias = Combiner | Mapping[str, Combiner] | None
+"""One combiner for all features, or some by feature. `None` keeps those of the specs."""
 
-
-def total_invalid(batches: Any) -> jax.Array:
-    """The number of invalid ids in some batches, over all devices."""
-    counts = [batch.count_invalid() for batch in batches]
-    counts = [jax.lax.psum(n, tuple(sorted(meshes.varying(n)))) for n in counts]
-    return sum(counts, jnp.int32(0))
+Outputs: TypeAlias = dict[str, Float32[Array, "... width"]]
 
 
 def _output_shape(feature: FeatureSpec, batch: Batch) -> tuple[int, ...]:
@@ -47,7 +60,7 @@ def _output_shape(feature: FeatureSpec, batch: Batch) -> tuple[int, ...]:
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class EmbeddingTables:
+class EmbeddingTables(HasLayout):
     """The weights of some tables. Specs are static; the leaves' layout is private.
 
     >>> table = snx.TableSpec(name="item", vocabulary_size=10, embedding_dim=2, optimizer=None,
@@ -58,20 +71,20 @@ class EmbeddingTables:
     [[5.0, 5.0], [7.0, 7.0]]
     """
 
-    __slots__ = ("_layout", "_stored", "__weakref__")
+    __slots__ = ("_stored",)
 
-    def __init__(self, layout: Layout, lines: tuple[Any, ...]) -> None:
-        self._layout, self._stored = layout, lines
+    def __init__(self, layout: Layout, stored: tuple[Stored, ...]) -> None:
+        self._layout, self._stored = layout, stored
 
     @classmethod
     def init(
         cls,
-        key: jax.Array,
-        features: Any,
+        key: Key,
+        features: PyTree,
         *,
-        mesh: Any = None,
-        axis_name: str | tuple[str, ...] | None = None,
-        backend: str = "auto",
+        mesh: AnyMesh | None = None,
+        axis_name: AxisNames = None,
+        backend: BackendName = "auto",
     ) -> "EmbeddingTables":
         """Makes the tables that `features` read.
 
@@ -80,8 +93,12 @@ class EmbeddingTables:
           features: any pytree of `FeatureSpec`. Stacks in it are kept; other tables are stacked.
           mesh: shards the rows, one shard to a device.
           axis_name: the mesh axes to shard over, by default all. Tables repeat over the others.
-          backend: `"xla"`, `"cpu"`, `"tpu"`, `"sparsecore"`, `"interpret"`, or `"auto"` to choose
-            by the platform being compiled for.
+          backend: the kernels to use, or `"auto"` to choose by the platform being compiled for.
+
+        Raises:
+          ValueError: if two features or two different tables share a name, or for an unknown
+            axis or backend.
+          RuntimeError: if the backend is not available in this installation.
         """
         check_backend(backend)
         initializers = {name: spec.initializer for name, spec in list_tables(features).items()}
@@ -91,63 +108,91 @@ class EmbeddingTables:
         )
 
     @property
-    def features(self) -> Any:
+    def features(self) -> PyTree:
         """The features, in the container they came in, as laid out for the mesh."""
         return self._layout.features
 
-    def __call__(self, ids: Mapping[str, Any], *, combiner: Combiner = None) -> Outputs:
-        """Looks up `{feature: ids}`, for any subset of the features.
+    def __call__(self, ids: Mapping[str, Ids], *, combiner: Combiners = None) -> Outputs:
+        """Looks up any subset of the features.
 
-        `combiner` overrides the specs', for all features or as a dict by feature.
+        Args:
+          ids: for each feature, an integer array, `Bags` or `RaggedBags`. -1 is padding.
+          combiner: overrides the specs', for all features or as a dict by feature.
+
+        Returns:
+          For each feature, an array `[..., D]`. A combiner pools the last axis of ids that have
+          two or more.
+
+        Raises:
+          ValueError: for an unknown feature, or an id outside its table. Under `jit` such an id
+            is padding instead, and is counted.
+          TypeError: if ids are not integers.
         """
         return self._lookup(self._batches(ids, combiner))
 
     def vjp(
-        self, ids: Mapping[str, Any], *, combiner: Combiner = None
-    ) -> tuple[Outputs, Callable[[Mapping[str, Any]], SparseGrad]]:
-        """The lookup, and a function from the outputs' gradients to a `SparseGrad`."""
+        self, ids: Mapping[str, Ids], *, combiner: Combiners = None
+    ) -> tuple[Outputs, Callable[[Mapping[str, ArrayInput]], SparseGrad]]:
+        """The lookup, with the arguments of a call, and its pullback.
+
+        Returns:
+          The outputs, and a function from a dict of their gradients to a `SparseGrad`.
+        """
         batches = self._batches(ids, combiner)
         outputs = self._lookup(batches)
-        token = ordering.token(list(outputs.values()))
+        token = ordering.token_after(list(outputs.values()))
         return outputs, lambda d_out: self._grad(batches, d_out, token)
 
     def grad(
-        self, ids: Mapping[str, Any], d_out: Mapping[str, Any], *, combiner: Combiner = None
+        self,
+        ids: Mapping[str, Ids],
+        d_out: Mapping[str, ArrayInput],
+        *,
+        combiner: Combiners = None,
     ) -> SparseGrad:
-        """The gradient for outputs' gradients `d_out`, without a lookup."""
+        """The gradient of a lookup, without making it.
+
+        Args:
+          ids, combiner: as for a call.
+          d_out: for each feature in `ids`, the gradient of its output.
+
+        Raises:
+          ValueError: if `d_out` does not have the outputs' features and shapes.
+        """
         return self._grad(self._batches(ids, combiner), d_out, jnp.uint32(0))
 
-    def count_invalid(self, ids: Mapping[str, Any]) -> jax.Array:
+    def count_invalid(self, ids: Mapping[str, Ids]) -> Count:
         """How many of the ids are neither padding nor a row of their table."""
         return total_invalid(self._batches(ids, "sum", strict=False).values())
 
-    def get_table(self, name: str) -> jax.Array:
+    def get_table(self, name: str) -> Float32[Array, "*batch rows width"]:
         """Table `name` as an array `[V, D]`, whole on every device."""
-        return logical.get_logical(*self._differentiable(name))
+        stack, table, stored = find_table(self, name)
+        return row_order.read_logical(stack, table, stack.storage, stored)
 
-    def set_table(self, name: str, array: Any) -> "EmbeddingTables":
-        """New tables, in which table `name` holds `array`, of shape `[V, D]`."""
+    def set_table(self, name: str, array: ArrayInput) -> "EmbeddingTables":
+        """New tables, in which table `name` holds `array`.
+
+        Raises:
+          ValueError: for an unknown table, or unless `array` has shape `[V, D]`.
+        """
         index, table = self._layout.locate(name)
-        stack, lines = self._layout.stacks[index], list(self._stored)
-        rows = logical.rows_from_array(stack, table, array)
-        lines[index] = logical.write_array(stack, table, lines[index], rows)
-        return type(self)(self._layout, tuple(lines))
-
-    @property
-    def _batch_axes(self) -> int:
-        """How many leading axes `vmap` added. Leaves that are no arrays count as having none."""
-        return getattr(self._stored[0], "ndim", 2) - 2
+        stack, stored = self._layout.stacks[index], list(self._stored)
+        rows = row_order.rows_from_array(stack, table, array)
+        options = {"table": table, "storage": stack.storage}
+        (stored[index],) = write_rows(stack, stored[index], rows, add=False, **options)
+        return type(self)(self._layout, tuple(stored))
 
     def partition_specs(self) -> "EmbeddingTables":
         """This pytree with a `PartitionSpec` for each leaf, for `shard_map`."""
-        specs = (stack.batched_spec(self._batch_axes) for stack in self._layout.stacks)
-        return type(self)(self._layout, tuple(specs))
+        specs = [stack.batched_spec(len(self._batch_shape)) for stack in self._layout.stacks]
+        return type(self)(self._layout, tuple(specs))  # type: ignore[arg-type]
 
     def summary(self) -> str:
         """The stacks, with their tables, bytes per device, padding and backend."""
         return summarize(self._layout)
 
-    def __getitem__(self, _: Any) -> NoReturn:
+    def __getitem__(self, _: object) -> NoReturn:
         raise TypeError("Tables are stored packed. Read one as an array with get_table().")
 
     __iter__ = None  # Or Python would take `__getitem__` for a way to iterate.
@@ -155,13 +200,13 @@ class EmbeddingTables:
     def __repr__(self) -> str:
         return self.summary()
 
-    def _differentiable(self, name: str) -> tuple[Stack, Table, jax.Array]:
-        """Where a table is, with no gradient through its lines if it is frozen."""
-        index, table = self._layout.locate(name)
-        stack, lines = self._layout.stacks[index], self._stored[index]
-        return stack, table, lines if stack.optimizer else jax.lax.stop_gradient(lines)
+    @property
+    def _batch_shape(self) -> tuple[int, ...]:
+        return self._layout.stacks[0].storage.batch_shape(self._stored[0])
 
-    def _batches(self, ids: Any, combiner: Combiner, strict: bool = True) -> dict[str, Batch]:
+    def _batches(
+        self, ids: Mapping[str, Ids], combiner: Combiners, strict: bool = True
+    ) -> dict[str, Batch]:
         if not isinstance(ids, Mapping):
             raise TypeError(
                 f"Ids go in a dict by feature, as in tables({{'name': ids}}); got a "
@@ -178,23 +223,26 @@ class EmbeddingTables:
             check_combiner(f"Feature {key!r}", chosen)
             index, table = self._layout.locate(feature.table_spec.name)
             batches[key] = make_batch(key, table, chosen, given, strict)
-            meshes.check_manual(self._layout.stacks[index], batches[key].ids)
+            checks.check_ids(self._layout.stacks[index], batches[key].ids)
         return batches
 
     def _lookup(self, batches: Mapping[str, Batch]) -> Outputs:
-        outputs: dict[str, Any] = dict.fromkeys(batches)
-        for stack, lines in zip(self._layout.stacks, self._stored, strict=True):
-            if keys := [key for key, batch in batches.items() if batch.table in stack.tables]:
-                meshes.check_stored(stack, lines)
-                pooled = lookup(stack, lines, [batches[key] for key in keys], quantized=True)
-                for key, rows in zip(keys, pooled, strict=True):
-                    shape = _output_shape(self._layout.feature(key), batches[key])
-                    outputs[key] = (
-                        rows if rows.shape == shape else rows[..., : shape[-1]].reshape(shape)
-                    )
-        return outputs
+        keys_by_stack: dict[int, list[str]] = {}
+        for key, batch in batches.items():
+            keys_by_stack.setdefault(self._layout.locate(batch.table.name)[0], []).append(key)
+        outputs = {}
+        for index, keys in sorted(keys_by_stack.items()):
+            stack, stored = self._layout.stacks[index], self._stored[index]
+            checks.check_stored(stack, stack.storage, stored)
+            pooled = lookup(stack, stored, [batches[key] for key in keys], quantized=True)
+            for key, x in zip(keys, pooled, strict=True):
+                shape = _output_shape(self._layout.feature(key), batches[key])
+                outputs[key] = x if x.shape == shape else x[..., : shape[-1]].reshape(shape)
+        return {key: outputs[key] for key in batches}
 
-    def _grad(self, batches: Mapping[str, Batch], d_out: Any, token: jax.Array) -> SparseGrad:
+    def _grad(
+        self, batches: Mapping[str, Batch], d_out: Mapping[str, ArrayInput], token: Token
+    ) -> SparseGrad:
         if not isinstance(d_out, Mapping) or set(d_out) != set(batches):
             given = list(d_out) if isinstance(d_out, Mapping) else type(d_out).__name__
             raise ValueError(
@@ -203,7 +251,7 @@ class EmbeddingTables:
         sparse = []
         for key, batch in batches.items():
             shape = _output_shape(self._layout.feature(key), batch)
-            values = jnp.asarray(d_out[key], jnp.float32)
+            values = jnp.asarray(d_out[key], COMPUTE_DTYPE)
             if values.shape != shape:
                 raise ValueError(
                     f"Feature {key!r}: d_out has shape {values.shape}, but the output has {shape}."
@@ -212,15 +260,22 @@ class EmbeddingTables:
                 cut = [(0, 0)] * (len(shape) - 1) + [(0, batch.table.width - shape[-1])]
                 values = jnp.pad(values, cut).reshape(batch.pooled_shape)
             sparse.append(SparseTerm(batch, values))
-        return SparseGrad._of(self._layout, sparse, [], token)
+        return make_grad(self._layout, Terms(tuple(sparse)), token)
 
-    def tree_flatten(self) -> tuple[Any, Layout]:
+    def tree_flatten(self) -> tuple[tuple[Stored, ...], Layout]:
         return self._stored, self._layout
 
-    def tree_flatten_with_keys(self) -> tuple[Any, Layout]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, Stored]], Layout]:
         keys = (jax.tree_util.DictKey(stack.key) for stack in self._layout.stacks)
         return list(zip(keys, self._stored, strict=True)), self._layout
 
     @classmethod
-    def tree_unflatten(cls, layout: Layout, lines: Any) -> "EmbeddingTables":
-        return cls(layout, tuple(lines))
+    def tree_unflatten(cls, layout: Layout, stored: tuple[Stored, ...]) -> "EmbeddingTables":
+        return cls(layout, tuple(stored))
+
+
+def find_table(tables: EmbeddingTables, name: str) -> tuple[Stack, Table, Stored]:
+    """A table's stack, its place there, and the stack's weights, without a gradient if frozen."""
+    index, table = tables._layout.locate(name)
+    stack, stored = tables._layout.stacks[index], tables._stored[index]
+    return stack, table, stored if stack.optimizer else jax.lax.stop_gradient(stored)

@@ -1,76 +1,111 @@
 """Arithmetic on gradient trees that mix dense arrays and `SparseGrad`s."""
 
-from typing import Any, TypeVar
+from typing import TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
 
-from sparse_nnx import _checks
-from sparse_nnx.inputs.batch import DenseTerm
-from sparse_nnx.ops.update import sum_of_squares
-from sparse_nnx.storage import meshes
-from sparse_nnx.tables.grad import SparseGrad
+from sparse_nnx import _checks, _meshes
+from sparse_nnx._types import COMPUTE_DTYPE, PyTree, Scalar
+from sparse_nnx.ops.norms import sum_of_squares
+from sparse_nnx.tables.grad import SparseGrad, make_grad, terms_of, token_of
 from sparse_nnx.tables.state import as_sparse
 from sparse_nnx.tables.tables import EmbeddingTables
 
 Tree = TypeVar("Tree")
 
 
-def is_tables(x: Any) -> bool:
+def is_tables(x: object) -> TypeGuard[EmbeddingTables | SparseGrad]:
     """Whether `x` is a set of tables, or a gradient of one."""
     return isinstance(x, EmbeddingTables | SparseGrad)
 
 
-def _sum_first_axis(x: Any) -> Any:
-    is_sparse = isinstance(x, SparseGrad)
-    if not (x._token if is_sparse else x).ndim:
+def _is_sparse(x: object) -> bool:
+    return isinstance(x, SparseGrad)
+
+
+def _sum_first_axis(x: SparseGrad | Array) -> SparseGrad | Array:
+    if not (batch_shape := x._batch_shape if isinstance(x, SparseGrad) else x.shape):
         raise ValueError(
             "sum_grads takes gradients that a scan or vmap stacked along a first axis. To add "
             "single ones, use `a + b`."
         )
-    if not is_sparse:
+    if not isinstance(x, SparseGrad):
         return x.sum(axis=0)
-    sparse, dense = x._terms()
-    token = x._open_token()
-    # To a term, the axis is just one more axis of its batch. Others that remain stay first.
-    sparse = jax.tree.map(lambda y: jnp.moveaxis(y, 0, token.ndim - 1), sparse)
-    dense = [DenseTerm(b.values.sum(axis=0), b.touched.any(axis=0), b.table) for b in dense]
-    return SparseGrad._of(x._layout, sparse, dense, token.sum(axis=0, dtype=jnp.uint32))
+    terms = terms_of(x).sum_over((0,), len(batch_shape))
+    return make_grad(x._layout, terms, token_of(x).sum(axis=0, dtype=jnp.uint32))
 
 
 def sum_grads(stacked: Tree) -> Tree:
-    """Sums a tree of gradients over the first axis, as a `scan` over micro-batches stacks them."""
-    return jax.tree.map(_sum_first_axis, stacked, is_leaf=lambda x: isinstance(x, SparseGrad))
+    """Sums gradients over their first axis.
+
+    Args:
+      stacked: a tree of arrays and `SparseGrad`s, as a `scan` or `vmap` over micro-batches gives.
+
+    Returns:
+      The same tree without that axis.
+
+    Raises:
+      ValueError: if a gradient has no such axis.
+
+    >>> snx.sum_grads({"bias": jnp.ones((4, 2))})["bias"].tolist()
+    [4.0, 4.0]
+    """
+    return jax.tree.map(_sum_first_axis, stacked, is_leaf=_is_sparse)
 
 
-def _squares(x: Any) -> jax.Array:
-    if not is_tables(x):
-        if axes := sorted(meshes.varying(x)):
+def _squares(x: EmbeddingTables | SparseGrad | Array) -> Scalar:
+    if not isinstance(x, EmbeddingTables | SparseGrad):
+        if axes := sorted(_meshes.varying(x)):
             raise ValueError(
                 f"global_norm: a dense gradient differs between the devices along {axes}. Reduce "
                 "it with jax.lax.psum first, or take the norm outside shard_map."
             )
-        return jnp.sum(jnp.square(jnp.abs(x).astype(jnp.float32)))
-    if x._token.ndim if isinstance(x, SparseGrad) else x._batch_axes:
+        return jnp.sum(jnp.square(jnp.abs(x).astype(COMPUTE_DTYPE)))
+    if x._batch_shape:
         return jax.vmap(_squares)(x).sum()
-    grad = as_sparse(x)
-    terms = [(stack, *grad._terms(stack)) for stack in grad._layout.stacks if stack.optimizer]
-    return sum((sum_of_squares(s, p, b) for s, p, b in terms if p or b), jnp.float32(0))
+    terms = terms_of(as_sparse(x))
+    trained = [(stack, terms.of(stack.tables)) for stack in x._layout.stacks if stack.optimizer]
+    return sum((sum_of_squares(stack, own) for stack, own in trained if own), COMPUTE_DTYPE(0))
 
 
-def global_norm(grads: Any) -> jax.Array:
-    """The L2 norm of dense and sparse gradients together, with repeated rows added up first."""
-    return jnp.sqrt(sum(map(_squares, jax.tree.leaves(grads, is_leaf=is_tables)), jnp.float32(0)))
+def global_norm(grads: PyTree) -> Scalar:
+    """The L2 norm of dense and sparse gradients together, with repeated rows added up first.
+
+    Args:
+      grads: a tree of arrays and gradients of tables. Frozen tables don't count.
+
+    Raises:
+      ValueError: inside `shard_map`, if a dense array differs between devices.
+
+    >>> embed = snx.Embed(9, 1, optimizer=snx.SGDOptimizerSpec(), rngs=nnx.Rngs(0))
+    >>> snx.global_norm([snx.grad(lambda m: m([5, 5, 5]).sum())(embed), jnp.array(4.0)]).item()
+    5.0
+    """
+    leaves = jax.tree.leaves(grads, is_leaf=is_tables)
+    return jnp.sqrt(sum(map(_squares, leaves), COMPUTE_DTYPE(0)))
 
 
-def clip_by_global_norm(grads: Tree, max_norm: Any) -> Tree:
-    """The tree, scaled down if need be so that its `global_norm` is at most `max_norm`."""
+def clip_by_global_norm(grads: Tree, max_norm: ArrayLike) -> Tree:
+    """Scales gradients down, if need be, so that their `global_norm` is at most `max_norm`.
+
+    Returns:
+      A tree like `grads`.
+
+    Raises:
+      ValueError: unless `max_norm` is positive.
+
+    >>> snx.clip_by_global_norm(jnp.array([3.0, 4.0]), 2.5).tolist()
+    [1.5, 2.0]
+    """
     if not isinstance(max_norm, jax.core.Tracer):
         _checks.number("clip_by_global_norm", "max_norm", max_norm, above=0, finite=False)
     norm = global_norm(grads)
     scale = jnp.where(norm <= max_norm, 1.0, max_norm / norm)
 
-    def scaled(x: Any) -> Any:
+    def scaled(x: SparseGrad | Array) -> SparseGrad | Array:
         return x * (scale if isinstance(x, SparseGrad) else scale.astype(x.dtype))
 
-    return jax.tree.map(scaled, grads, is_leaf=lambda x: isinstance(x, SparseGrad))
+    return jax.tree.map(scaled, grads, is_leaf=_is_sparse)

@@ -100,7 +100,7 @@ def test_keys_too_wide_for_one_word():
     routes = find_routes(
         stack, [Batch(jnp.array(ids), None, None, table) for table in stack.tables]
     )
-    rows, starts = RowHash.of(stack).decode(routes.codes).tolist(), routes.starts.tolist()
+    rows, starts = RowHash.of(stack).decode(routes.hashes).tolist(), routes.starts.tolist()
     found = {(shard, row) for shard in range(8) for row in rows[starts[shard] : starts[shard + 1]]}
     assert found == {(6, 2**28 - 1), (7, 0), (7, 2**29 - 1), (0, 2**28)} and starts[-1] == 4
 

@@ -7,7 +7,7 @@ import numpy as np
 import sparse_nnx as snx
 from sparse_nnx.kernels.entries import Entries
 from sparse_nnx.kernels.rule import Rule
-from sparse_nnx.storage.stack import Packing
+from sparse_nnx.storage.array import Storage
 from tests import reference
 from tests.helpers import OPTIMIZERS, assert_close, normal, random_ids
 
@@ -18,9 +18,9 @@ def stored(values):
     """Rows as the kernels keep them, with 7s in the padding columns."""
     if values.ndim == 1:
         return jnp.asarray(values)
-    packing = Packing(values.shape[1])
-    padded = np.pad(values, ((0, 0), (0, packing.stride - packing.width)), constant_values=7)
-    return jnp.asarray(padded.reshape(packing.shape(len(values))), jnp.float32)
+    storage = Storage.of_width(values.shape[1])
+    padded = np.pad(values, ((0, 0), (0, storage.stride - storage.width)), constant_values=7)
+    return jnp.asarray(padded.reshape(storage.shape(len(values))), jnp.float32)
 
 
 def problem(bags, weighted=True, rows=ROWS, seed=0):
@@ -65,7 +65,7 @@ def check_gather(backend, width, bags=9, weighted=True, quantized=False):
     config = (
         snx.QuantizationConfig(min_value=-1, max_value=1.5, num_buckets=7) if quantized else None
     )
-    found = jax.jit(lambda t, g: backend.gather(t, Packing(width), g, config))(
+    found = jax.jit(lambda t, g: backend.gather(t, Storage.of_width(width), g, config))(
         stored(table), groups
     )
     table = reference.quantize(table, -1, 1.5, 7) if quantized else table
@@ -75,7 +75,7 @@ def check_gather(backend, width, bags=9, weighted=True, quantized=False):
 def check_scatter_add(backend, width, bags=9):
     table, (groups, padded) = normal(ROWS, width), problem(bags)
     values = [normal(bags, width, seed=i) for i in range(3)]
-    add = jax.jit(lambda t, g, v: backend.scatter_add(t, Packing(width), g, v))
+    add = jax.jit(lambda t, g, v: backend.scatter_add(t, Storage.of_width(width), g, v))
     expected = table + summed(table.shape, padded, values)[0]
     assert_close(add(stored(table), groups, values), stored(expected))
 
@@ -93,7 +93,7 @@ def check_update(backend, width, optimizer, bags=9, weighted=True, tolerance=1e-
 
     def update(arrays, groups, values):
         return backend.update(
-            arrays, Packing(width), groups, values, rule, spec.get_hyperparameters(6)
+            arrays, Storage.of_width(width), groups, values, rule, spec.get_hyperparameters(6)
         )
 
     before = [stored(x) for x in (table, *slots.values())]

@@ -19,7 +19,7 @@ from sparse_nnx.kernels.rule import Rule
 from sparse_nnx.kernels.sparsecore import SparseCoreBackend
 from sparse_nnx.kernels.sparsecore.launch import OnHost
 from sparse_nnx.kernels.xla import XlaBackend
-from sparse_nnx.storage.stack import Packing
+from sparse_nnx.storage.array import Storage
 from tests import reference
 from tests.helpers import BACKENDS, OPTIMIZERS, assert_close, normal
 from tests.kernels import suite
@@ -97,16 +97,18 @@ def test_built_in_rules_are_fused(optimizer, width):
     program = compile_rule(rule, spec.get_hyperparameters(0))
     assert program is not None
     for name in {"cpu", "interpret", "tpu"} & set(KERNELS):
-        assert KERNELS[name].fuses(program, rule, Packing(width))
+        assert KERNELS[name].fuses(program, rule, Storage.of_width(width))
 
 
 def test_a_nan_stays_in_its_row(backend):
     table, values = normal(256, 8), normal(3, 8)
     table[[0, 5]], values[[0, 2]] = np.nan, np.inf
     groups = [Entries(np.array([[-1], [4], [6]], np.int32), None, None, 3)]
-    (found,) = jax.jit(lambda t: backend.gather(t, Packing(8), groups))(suite.stored(table))
+    (found,) = jax.jit(lambda t: backend.gather(t, Storage.of_width(8), groups))(
+        suite.stored(table)
+    )
     assert_close(found, np.stack([0 * table[4], table[4], table[6]]))
-    added = jax.jit(lambda t: backend.scatter_add(t, Packing(8), groups, [values]))(
+    added = jax.jit(lambda t: backend.scatter_add(t, Storage.of_width(8), groups, [values]))(
         suite.stored(table)
     )
     table[[4, 6]] += values[1:]
@@ -117,15 +119,15 @@ def test_a_nan_stays_in_its_row(backend):
 def test_any_pattern_of_ids(name):
     """Runs that end at, before and after a block's edge; padding anywhere; nothing at all."""
     backend, (spec, expected_rule) = KERNELS[name], OPTIMIZERS["rowwise"]
-    table, packing, values = normal(256, 16), Packing(16), normal(16, 16)
+    table, storage, values = normal(256, 16), Storage.of_width(16), normal(16, 16)
 
     @jax.jit
     def run(ids):
         groups, arrays = [Entries(ids, None, None, 16)], [suite.stored(table), jnp.ones(256)]
         new = backend.update(
-            arrays, packing, groups, [values], Rule(spec, 16), spec.get_hyperparameters()
+            arrays, storage, groups, [values], Rule(spec, 16), spec.get_hyperparameters()
         )
-        return backend.gather(arrays[0], packing, groups)[0], *new
+        return backend.gather(arrays[0], storage, groups)[0], *new
 
     runs = strategies.tuples(
         strategies.integers(-1, 40), strategies.sampled_from([1, 2, 15, 16, 17])

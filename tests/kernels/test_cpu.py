@@ -12,7 +12,7 @@ import pytest
 import sparse_nnx as snx
 from sparse_nnx.kernels import cpu
 from sparse_nnx.kernels.entries import Entries
-from sparse_nnx.storage.stack import Packing
+from sparse_nnx.storage.array import Storage
 from tests import reference
 from tests.helpers import OPTIMIZERS, ROOT, assert_close, holding, init, normal, train
 from tests.kernels import suite
@@ -37,8 +37,8 @@ def backend():
 def test_every_index_is_checked(backend, rows, bags, message):
     lines, groups = jnp.ones((16, 128)), [Entries(jnp.array(rows), None, jnp.array(bags), 2)]
     for call in (
-        lambda: backend.gather(lines, Packing(8), groups),
-        lambda: backend.scatter_add(lines, Packing(8), groups, [jnp.ones((2, 8))]),
+        lambda: backend.gather(lines, Storage.of_width(8), groups),
+        lambda: backend.scatter_add(lines, Storage.of_width(8), groups, [jnp.ones((2, 8))]),
     ):
         with pytest.raises(Exception, match=message):
             jax.block_until_ready(jax.jit(call)())

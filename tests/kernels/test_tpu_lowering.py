@@ -65,5 +65,5 @@ def test_sharded_steps_lower(step):
 def test_v5e_has_no_sparsecore():
     step = Step("none", "sparsecore", "v5e", feature(), ids_of(8))
     error = ValueError if tpu_cases.is_supported(step) else RuntimeError
-    with pytest.raises(error, match="backend='sparsecore' needs"):
+    with pytest.raises(error, match="backend='sparsecore'.* needs"):
         step.lower()

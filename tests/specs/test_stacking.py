@@ -93,7 +93,7 @@ def test_rows_lie_where_upstream_puts_them(case):
     features = run_calls({"calls": calls}, features_of(case), shards, 1)
     tables = snx.EmbeddingTables.init(jax.random.key(0), features, mesh=mesh_of(shards))
     for stack, lines in zip(tables._layout.stacks, jax.tree.leaves(tables), strict=True):
-        stored = np.asarray(lines).reshape(shards, -1, stack.packing.stride)[..., 0]
+        stored = np.asarray(lines).reshape(shards, -1, stack.storage.stride)[..., 0]
         for spec in {f.table_spec for f in jax.tree.leaves(tables.features)}:
             if spec.setting_in_stack.stack_name == stack.name:
                 per_shard = spec.stacked_table_spec.stack_vocab_size // shards

@@ -74,7 +74,8 @@ def assemble(program: Program) -> Bytecode | None:
     if any(name not in opcodes() for name, _ in code.values()):
         return None
     where = {index: -1 - j for j, index in enumerate(program.operands)}
-    where |= {index: i.value for index, i in enumerate(program.instructions) if i.op == "input"}
+    inputs = (index for index, i in enumerate(program.instructions) if i.op == "input")
+    where |= {index: register for register, index in enumerate(inputs)}
     last_use = {arg: index for index, (_, args) in code.items() for arg in args}
     last_use |= dict.fromkeys(program.outputs, len(program.instructions))
     registers, words = 1 + len(program.outputs), []

@@ -1,29 +1,29 @@
 """Calls the C++ kernels. src/handlers.cc describes their operands."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from sparse_nnx._arrays import pad_to, round_up
+from sparse_nnx._types import COMPUTE_DTYPE, Arrays, Flag, Stored
 from sparse_nnx.kernels.backend import Backend, Groups, Values
 from sparse_nnx.kernels.cpu.assemble import assemble
-from sparse_nnx.kernels.entries import pad_to, quantization_step
 from sparse_nnx.kernels.program import Program
 from sparse_nnx.kernels.rule import Rule
-from sparse_nnx.optim.base import Arrays
-from sparse_nnx.specs.stacking import round_up
-from sparse_nnx.specs.table import QuantizationConfig
-from sparse_nnx.storage.stack import Packing
+from sparse_nnx.storage.array import Storage
+from sparse_nnx.storage.quantization import QuantizationConfig, quantization_step
 
 
 def _padded_width(width: int) -> int:
     """The columns that the kernels move for a row: whole vectors, or a power of two below one."""
-    return min(Packing(width).stride, round_up(width, 16))
+    return min(Storage.of_width(width).stride, round_up(width, 16))
 
 
-def _operands(groups: Groups, values: Values = ()) -> tuple[list[Any], np.ndarray]:
+def _operands(groups: Groups, values: Values = ()) -> tuple[list[Array], np.ndarray]:
     """The groups' arrays, and for each group which of the optional ones it has."""
     operands = [x for g in groups for x in (g.rows, g.weights, g.bags) if x is not None]
     operands += [pad_to(x, (len(x), _padded_width(x.shape[1]))) for x in values]
@@ -37,14 +37,14 @@ class CpuBackend(Backend):
 
     def gather(
         self,
-        lines: jax.Array,
-        packing: Packing,
+        stored: Stored,
+        storage: Storage,
         groups: Groups,
         quantization: QuantizationConfig | None = None,
-    ) -> list[jax.Array]:
+    ) -> list[Array]:
         operands, optionals = _operands(groups)
         types = [
-            jax.ShapeDtypeStruct((g.count, _padded_width(packing.width)), jnp.float32)
+            jax.ShapeDtypeStruct((g.count, _padded_width(storage.width)), COMPUTE_DTYPE)
             for g in groups
         ]
         levels = []
@@ -52,37 +52,37 @@ class CpuBackend(Backend):
             step = quantization_step(quantization)
             levels = [quantization.min_value, quantization.max_value, step, 1 / step]
         pooled = jax.ffi.ffi_call("sparse_nnx_gather", types)(
-            lines,
+            stored,
             *operands,
             optionals=optionals,
-            stride=np.int64(packing.stride),
+            stride=np.int64(storage.stride),
             levels=np.array(levels, np.float32),
         )
-        return [x[:, : packing.width] for x in pooled]
+        return [x[:, : storage.width] for x in pooled]
 
-    def merge(self, groups: Groups, values: Values) -> tuple[jax.Array, jax.Array]:
+    def merge(self, groups: Groups, values: Values) -> tuple[Array, Array]:
         operands, optionals = _operands(groups, values)
         count, width = sum(group.rows.size for group in groups), values[0].shape[1]
         types = [
             jax.ShapeDtypeStruct((count,), jnp.int32),
-            jax.ShapeDtypeStruct((count, _padded_width(width)), jnp.float32),
+            jax.ShapeDtypeStruct((count, _padded_width(width)), COMPUTE_DTYPE),
         ]
         rows, sums = jax.ffi.ffi_call("sparse_nnx_merge", types)(*operands, optionals=optionals)
         return rows, sums[:, :width]
 
-    def fuses(self, program: Program, rule: Rule, packing: Packing) -> bool:
+    def fuses(self, program: Program, rule: Rule, storage: Storage) -> bool:
         return assemble(program) is not None
 
     def run(
         self,
-        arrays: Values,
-        packing: Packing,
+        arrays: Sequence[Stored],
+        storage: Storage,
         groups: Groups,
         values: Values,
         rule: Rule,
         program: Program,
-        words: jax.Array,
-        enabled: Any,
+        words: Array,
+        enabled: Flag,
     ) -> Arrays:
         code = assemble(program)
         assert code is not None
@@ -98,8 +98,9 @@ class CpuBackend(Backend):
             *arrays,
             *operands,
             optionals=optionals,
-            stride=np.int64(packing.stride),
+            stride=np.int64(storage.stride),
             width=np.int64(rule.width),
+            per_row=np.array([spec.per_row for spec in rule.array_specs], np.int32),
             code=code.words,
             outputs=code.outputs,
             registers=np.int64(code.registers),

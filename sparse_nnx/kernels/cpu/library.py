@@ -9,7 +9,7 @@ import sys
 import jax
 
 _FILE = "kernels.ffi.so"
-_INTERFACE = 1  # Equals kInterface in src/handlers.cc.
+_INTERFACE = 2  # Equals kInterface in src/handlers.cc.
 
 
 def _find() -> pathlib.Path | None:

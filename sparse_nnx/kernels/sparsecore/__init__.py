@@ -2,4 +2,6 @@
 
 from sparse_nnx.kernels.sparsecore.backend import SparseCoreBackend
 
-__all__ = ["SparseCoreBackend"]
+for_current_chip = SparseCoreBackend.for_current_chip
+
+__all__ = ["SparseCoreBackend", "for_current_chip"]

@@ -2,13 +2,15 @@
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from sparse_nnx._arrays import pad_to, round_up
+from sparse_nnx._types import COMPUTE_DTYPE, Arrays, Flag, Stored
 from sparse_nnx.kernels.backend import Backend, Groups, Values
 from sparse_nnx.kernels.entries import (
     Entries,
@@ -16,7 +18,6 @@ from sparse_nnx.kernels.entries import (
     in_units,
     join,
     only_if,
-    pad_to,
     sort_by_row,
     split,
     within_units,
@@ -26,12 +27,11 @@ from sparse_nnx.kernels.rule import Rule
 from sparse_nnx.kernels.sparsecore.bodies import RECORD, Scratch, Work, gather_body, update_body
 from sparse_nnx.kernels.sparsecore.launch import Launcher, OnChip
 from sparse_nnx.kernels.xla import pool
-from sparse_nnx.optim.base import Arrays
-from sparse_nnx.specs.stacking import round_up
-from sparse_nnx.specs.table import QuantizationConfig
-from sparse_nnx.storage.stack import Packing
+from sparse_nnx.storage.array import Storage
+from sparse_nnx.storage.quantization import QuantizationConfig
 
-_UNIT = Packing(RECORD)  # Narrower rows move in units of this width, and XLA picks them out.
+# Narrower rows move in units of this width, and XLA picks them out.
+_UNIT = Storage.of_width(RECORD)
 _LOWERED = set(
     "spread add sub mul div max min neg abs sign sqrt rsqrt exp log tanh lt le gt ge eq ne and or "
     "select_n".split()
@@ -72,56 +72,56 @@ class SparseCoreBackend(Backend):
 
     def gather(
         self,
-        lines: jax.Array,
-        packing: Packing,
+        stored: Stored,
+        storage: Storage,
         groups: Groups,
         quantization: QuantizationConfig | None = None,
-    ) -> list[jax.Array]:
-        entries, stride = join(groups), packing.stride
+    ) -> list[Array]:
+        entries, stride = join(groups), storage.stride
         if stride < RECORD:
             units = Entries.single(entries.rows // (RECORD // stride))
-            (found,) = self.gather(lines, _UNIT, [units], quantization)
-            return split(pool(within_units(found, packing, entries.rows), entries), groups)
-        size, table = self._chunk(stride, 2), lines.reshape(-1, stride)
+            (found,) = self.gather(stored, _UNIT, [units], quantization)
+            return split(pool(within_units(found, storage, entries.rows), entries), groups)
+        size, table = self._chunk(stride, 2), storage.by_row(stored)
         work = Work.of(
             size, entries.count, entries.rows, entries.bag_of_entry(), entries.weights, table
         )
         (pooled,) = self.launcher(
             functools.partial(gather_body, quantization),
             work,
-            [jnp.zeros((round_up(entries.count, size), stride), jnp.float32)],
+            [jnp.zeros((round_up(entries.count, size), stride), COMPUTE_DTYPE)],
             Scratch.shapes(size, stride),
             name="sparse_nnx_sparsecore_gather",
             cost_estimate=_cost(len(entries.rows), stride, 0),
         )
-        return split(pooled[:, : packing.width], groups)
+        return split(pooled[:, : storage.width], groups)
 
-    def put(self, lines: jax.Array, packing: Packing, rows: jax.Array, new: jax.Array) -> jax.Array:
-        if packing.stride < RECORD:
+    def put(self, stored: Stored, storage: Storage, rows: Array, new: Array) -> Array:
+        if storage.stride < RECORD:
             rows, new = in_units(
-                packing, RECORD, rows, new, lambda units: self.take(lines, _UNIT, units)
+                storage, RECORD, rows, new, lambda units: self.take(stored, _UNIT, units)
             )
-            packing = _UNIT
-        return super().put(lines, packing, rows, new)
+            storage = _UNIT
+        return super().put(stored, storage, rows, new)
 
-    def fuses(self, program: Program, rule: Rule, packing: Packing) -> bool:
+    def fuses(self, program: Program, rule: Rule, storage: Storage) -> bool:
         per_row = any(spec.per_row for spec in rule.array_specs)
-        return packing.stride >= RECORD and not per_row and program.vector_ops <= _LOWERED
+        return storage.stride >= RECORD and not per_row and program.vector_ops <= _LOWERED
 
     def run(
         self,
-        arrays: Values,
-        packing: Packing,
+        arrays: Sequence[Stored],
+        storage: Storage,
         groups: Groups,
         values: Values,
         rule: Rule,
         program: Program,
-        words: jax.Array,
-        enabled: Any,
+        words: Array,
+        enabled: Flag,
     ) -> Arrays:
         rows, bags, weights = sort_by_row(join(only_if(enabled, groups)))
         distinct, number = distinct_rows(rows)
-        stride, count = packing.stride, len(rows)
+        stride, count = storage.stride, len(rows)
         size, grads = self._chunk(stride, 2 + len(arrays)), jnp.concatenate(values)
         grads = pad_to(grads, (len(grads), stride))
         work = Work.of(
@@ -135,7 +135,7 @@ class SparseCoreBackend(Backend):
         updated = self.launcher(
             functools.partial(update_body, program, rule.width),
             [pad_to(distinct, (round_up(count, size),), -1), jnp.repeat(words, RECORD), *work],
-            [array.reshape(-1, stride) for array in arrays],
+            [*map(storage.by_row, arrays)],
             Scratch.shapes(size, stride, len(arrays), len(words) * RECORD),
             name=f"sparse_nnx_sparsecore_update_{rule.name}",
             cost_estimate=_cost(count, stride, len(arrays)),

@@ -5,19 +5,21 @@ No target is in two chunks, so workers share nothing that they write.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from sparse_nnx.kernels.entries import pad_to, quantize
+from sparse_nnx._arrays import pad_to, round_up
 from sparse_nnx.kernels.program import Program
 from sparse_nnx.kernels.sparsecore.launch import Launcher, can_skip
-from sparse_nnx.specs.stacking import round_up
-from sparse_nnx.specs.table import QuantizationConfig
+from sparse_nnx.kernels.tpu.dma import Index, Ref
+from sparse_nnx.storage.quantization import QuantizationConfig, quantize
 
+_Vector = tuple[Array, pl.Slice]  # A row of a buffer, and one register's worth of its columns.
 RECORD = 16  # Words in the smallest DMA, and at least a vector.
 
 
@@ -28,21 +30,21 @@ class Work(NamedTuple):
       records: for each chunk, its first entry, the next chunk's, and how many chunks have any.
     """
 
-    records: Any
-    sources: Any
-    targets: Any
-    weights: Any
-    rows: Any
+    records: Ref
+    sources: Ref
+    targets: Ref
+    weights: Ref
+    rows: Ref
 
     @classmethod
     def of(
         cls,
         size: int,
         count: int,
-        sources: jax.Array,
-        targets: jax.Array,
-        weights: Any,
-        rows: jax.Array,
+        sources: Array,
+        targets: Array,
+        weights: Array | None,
+        rows: Array,
     ) -> "Work":
         """For `count` targets, in chunks of `size`. Padding has a source of -1."""
         chunks = -(-count // size)
@@ -65,19 +67,19 @@ class Work(NamedTuple):
 class Scratch(NamedTuple):
     """A worker's memory. Buffers that are read a word at a time have a vector to spare."""
 
-    record: Any
-    wanted: Any
-    sources: Any
-    targets: Any
-    weights: Any
-    fetched: Any
-    sums: Any
-    arrays: Sequence[Any]
-    words: Any
+    record: Ref
+    wanted: Ref
+    sources: Ref
+    targets: Ref
+    weights: Ref
+    fetched: Ref
+    sums: Ref
+    arrays: Sequence[Ref]
+    words: Ref
 
     @classmethod
     def shapes(cls, size: int, width: int, arrays: int = 0, words: int = RECORD) -> "Scratch":
-        def rows() -> Any:
+        def rows() -> pl.MemoryRef:
             return pltpu.VMEM((size, width), jnp.float32)
 
         ints = [pltpu.VMEM((n,), jnp.int32) for n in (RECORD, size, size + RECORD, size + RECORD)]
@@ -96,33 +98,33 @@ class Scratch(NamedTuple):
         )
 
 
-def _for_vectors(lanes: int, shape: Sequence[int], visit: Callable[[Any], None]) -> None:
+def _for_vectors(lanes: int, shape: Sequence[int], visit: Callable[[_Vector], None]) -> None:
     @pl.loop(0, shape[0])
-    def _(row: jax.Array) -> None:
+    def _(row: Array) -> None:
         pl.loop(0, shape[1], step=lanes)(lambda column: visit((row, pl.ds(column, lanes))))
 
 
 def _for_chunks(
-    worker: jax.Array,
+    worker: Array,
     launcher: Launcher,
     work: Work,
     scratch: Scratch,
     quantization: QuantizationConfig | None,
-    consume: Callable[[Any], None],
+    consume: Callable[[pl.Slice], None],
 ) -> None:
     """Calls `consume(slice of targets)` for each of this worker's chunks, with its sums ready."""
     lanes, (size, width) = launcher.lanes, scratch.sums.shape
 
-    def read_record(chunk: Any) -> jax.Array:
+    def read_record(chunk: Count) -> Array:
         pltpu.sync_copy(
             work.records.at[pl.ds(pl.multiple_of(chunk * RECORD, RECORD), RECORD)], scratch.record
         )
         return scratch.record[pl.ds(0, lanes)]
 
-    def clear(where: Any) -> None:
+    def clear(where: _Vector) -> None:
         scratch.sums[where] = jnp.zeros(lanes, jnp.float32)
 
-    def add_entry(i: jax.Array, first_target: jax.Array) -> None:
+    def add_entry(i: Array, first_target: Array) -> None:
         source, target, weight = (
             ref[pl.ds(i, lanes)][0] for ref in (scratch.sources, scratch.targets, scratch.weights)
         )
@@ -130,18 +132,18 @@ def _for_chunks(
         @pl.when(source >= 0)
         def _() -> None:
             @pl.loop(0, width, step=lanes, unroll=min(8, width // lanes))
-            def _(column: jax.Array) -> None:
+            def _(column: Array) -> None:
                 row = quantize(scratch.fetched[i, pl.ds(column, lanes)], quantization)
                 scratch.sums[target - first_target, pl.ds(column, lanes)] += weight * row
 
-    def add_block(start: jax.Array, low: jax.Array, high: jax.Array, first_target: Any) -> None:
+    def add_block(start: Array, low: Array, high: Array, first_target: Array) -> None:
         """Adds those of the `size` entries from `start` that lie in `[low, high)`."""
         buffers = (scratch.sources, scratch.targets, scratch.weights)
         for array, buffer in zip(work[1:4], buffers, strict=True):
             pltpu.sync_copy(array.at[pl.ds(start, size)], buffer.at[pl.ds(0, size)])
 
         @pl.loop(0, size, step=lanes)
-        def _(i: jax.Array) -> None:
+        def _(i: Array) -> None:
             position = start + i + jax.lax.iota(jnp.int32, lanes)
             mine = (position >= low) & (position < high)
             wanted = jnp.where(mine, scratch.sources[pl.ds(i, lanes)], -1)
@@ -152,7 +154,7 @@ def _for_chunks(
         pl.loop(*inside)(lambda i: add_entry(i, first_target))
 
     @pl.loop(worker, read_record(0)[2], step=launcher.workers)
-    def _(chunk: jax.Array) -> None:
+    def _(chunk: Array) -> None:
         record, first = read_record(chunk), pl.multiple_of(chunk * size, size)
         low, high = record[0], record[1]
         _for_vectors(lanes, (size, width), clear)
@@ -163,15 +165,15 @@ def _for_chunks(
 
 def gather_body(
     quantization: QuantizationConfig | None,
-    worker: jax.Array,
+    worker: Array,
     launcher: Launcher,
-    inputs: Sequence[Any],
-    updated: Sequence[Any],
+    inputs: Sequence[Ref],
+    updated: Sequence[Ref],
     scratch: Scratch,
 ) -> None:
     """The inputs are a `Work`. The one updated array starts as zeros."""
 
-    def write(bags: Any) -> None:
+    def write(bags: pl.Slice) -> None:
         pltpu.sync_copy(scratch.sums, updated[0].at[bags])
 
     _for_chunks(worker, launcher, Work(*inputs), scratch, quantization, write)
@@ -183,33 +185,33 @@ def _repeat_first_row(lanes: int, scratch: Scratch) -> None:
     first = scratch.wanted[pl.ds(0, lanes)][0]
 
     @pl.loop(0, size, step=lanes)
-    def _(i: jax.Array) -> None:
+    def _(i: Array) -> None:
         rows = scratch.sources[pl.ds(i, lanes)] = scratch.wanted[pl.ds(i, lanes)]
         scratch.wanted[pl.ds(i, lanes)] = jnp.where(rows < 0, first, rows)
 
     @pl.loop(0, size)
-    def _(i: jax.Array) -> None:
+    def _(i: Array) -> None:
         @pl.when(scratch.sources[pl.ds(i, lanes)][0] < 0)
         def _() -> None:
             @pl.loop(0, width, step=lanes)
-            def _(column: jax.Array) -> None:
+            def _(column: Array) -> None:
                 scratch.sums[i, pl.ds(column, lanes)] = scratch.sums[0, pl.ds(column, lanes)]
 
 
 def update_body(
     program: Program,
     width: int,
-    worker: jax.Array,
+    worker: Array,
     launcher: Launcher,
-    inputs: Sequence[Any],
-    updated: Sequence[Any],
+    inputs: Sequence[Ref],
+    updated: Sequence[Ref],
     scratch: Scratch,
 ) -> None:
     """The inputs are the distinct rows, the program's operands with each repeated, and a `Work`."""
     (distinct, words, *work), lanes = inputs, launcher.lanes
     pltpu.sync_copy(words, scratch.words)
 
-    def apply(where: Any) -> None:
+    def apply(where: _Vector) -> None:
         old = [buffer[where] for buffer in scratch.arrays]
         scalars = [scratch.words[pl.ds(j, lanes)] for j in range(0, words.shape[0], RECORD)]
         new = program.trace([scratch.sums[where], *old], scalars)
@@ -217,7 +219,7 @@ def update_body(
         for buffer, before, after in zip(scratch.arrays, old, new, strict=True):
             buffer[where] = jnp.where(real, after, before)
 
-    def update(targets: Any) -> None:
+    def update(targets: pl.Slice) -> None:
         pltpu.sync_copy(distinct.at[targets], scratch.wanted)
         if not can_skip(scratch.sums.shape[1]):
             _repeat_first_row(lanes, scratch)

@@ -10,14 +10,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas import tpu_sc as plsc
 
+from sparse_nnx._types import PyTree
 from sparse_nnx.kernels.tpu.backend import result_type
-from sparse_nnx.storage.stack import LANES
+from sparse_nnx.kernels.tpu.dma import Ref
+from sparse_nnx.storage.array import LANES
 
-Arrays = Sequence[jax.Array]
+Arrays = Sequence[Array]
 
 
 def can_skip(width: int) -> bool:
@@ -34,7 +37,7 @@ class Launcher(abc.ABC):
     memory: int
 
     @abc.abstractmethod
-    def move_rows(self, array: Any, rows: Any, buffer: Any, write: bool) -> None:
+    def move_rows(self, array: Ref, rows: Ref, buffer: Ref, write: bool) -> None:
         """Copies between `array[rows[i]]` and `buffer[i]`. See `can_skip` for rows of -1."""
 
     @abc.abstractmethod
@@ -43,9 +46,9 @@ class Launcher(abc.ABC):
         body: Callable[..., None],
         inputs: Arrays,
         updated: Arrays,
-        scratch: Any,
+        scratch: PyTree,
         **labels: Any,
-    ) -> list[jax.Array]:
+    ) -> list[Array]:
         """Runs `body(worker, self, inputs, updated, scratch)`, and returns the updated arrays."""
 
 
@@ -53,7 +56,7 @@ class Launcher(abc.ABC):
 class OnChip(Launcher):
     """The SparseCores of the chip being compiled for."""
 
-    def move_rows(self, array: Any, rows: Any, buffer: Any, write: bool) -> None:
+    def move_rows(self, array: Ref, rows: Ref, buffer: Ref, write: bool) -> None:
         indices = plsc.Indices(rows, ignored_value=-1) if can_skip(array.shape[1]) else rows
         ends = array.at[indices], buffer
         pltpu.sync_copy(ends[write], ends[not write])
@@ -63,16 +66,16 @@ class OnChip(Launcher):
         body: Callable[..., None],
         inputs: Arrays,
         updated: Arrays,
-        scratch: Any,
+        scratch: PyTree,
         **labels: Any,
-    ) -> list[jax.Array]:
+    ) -> list[Array]:
         mesh = plsc.VectorSubcoreMesh(core_axis_name="core", subcore_axis_name="subcore")
         # Narrow rows are addressed in untiled memory, which is what a stack's lines amount to.
         params = pltpu.CompilerParams(use_tc_tiling_on_sc=updated[0].shape[1] >= LANES)
 
-        def launch(refs: Any) -> None:
+        def launch(refs: PyTree) -> None:
             @pl.kernel(mesh=mesh, scratch_types=[scratch], compiler_params=params, **labels)
-            def kernel(scratch: Any) -> None:
+            def kernel(scratch: PyTree) -> None:
                 body(jax.lax.axis_index(("core", "subcore")), self, *refs, scratch)
 
             kernel()
@@ -85,11 +88,11 @@ class OnChip(Launcher):
 class OnHost(Launcher):
     """Checks a body's indexing and arithmetic, but not a SparseCore's memory ordering."""
 
-    interpret: Any = True
+    interpret: bool | pltpu.InterpretParams = True
 
-    def move_rows(self, array: Any, rows: Any, buffer: Any, write: bool) -> None:
+    def move_rows(self, array: Ref, rows: Ref, buffer: Ref, write: bool) -> None:
         @pl.loop(0, rows.shape[0])
-        def _(i: jax.Array) -> None:
+        def _(i: Array) -> None:
             row = rows[i]
             ends = array.at[pl.ds(row, 1)], buffer.at[pl.ds(i, 1)]
             pl.when((row >= 0) | (not can_skip(array.shape[1])))(
@@ -101,10 +104,10 @@ class OnHost(Launcher):
         body: Callable[..., None],
         inputs: Arrays,
         updated: Arrays,
-        scratch: Any,
+        scratch: PyTree,
         **labels: Any,
-    ) -> list[jax.Array]:
-        def kernel(*refs: Any) -> None:
+    ) -> list[Array]:
+        def kernel(*refs: Ref) -> None:
             body(
                 pl.program_id(0), self, refs[: len(inputs)], refs[-1 - len(updated) : -1], refs[-1]
             )

@@ -2,4 +2,6 @@
 
 from sparse_nnx.kernels.tpu.backend import TpuBackend
 
-__all__ = ["TpuBackend"]
+for_current_chip, on_host = TpuBackend.for_current_chip, TpuBackend.on_host
+
+__all__ = ["TpuBackend", "for_current_chip", "on_host"]

@@ -2,30 +2,33 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
+from jax.typing import DTypeLike
 
+from sparse_nnx._types import COMPUTE_DTYPE, Arrays, Flag, PyTree, Stored
 from sparse_nnx.kernels.backend import Backend, Groups, Values, put_scalars, take_scalars
-from sparse_nnx.kernels.entries import join, only_if, pack, sort_by_row, split, unpack
+from sparse_nnx.kernels.entries import join, only_if, sort_by_row, split
 from sparse_nnx.kernels.program import Program
 from sparse_nnx.kernels.rule import Rule
 from sparse_nnx.kernels.tpu.gather import gather_kernel
 from sparse_nnx.kernels.tpu.stream import Buffers, Plan, in_blocks
 from sparse_nnx.kernels.tpu.update import UpdateBuffers, scalar_places, update_kernel
-from sparse_nnx.optim.base import Arrays
-from sparse_nnx.specs.table import QuantizationConfig
-from sparse_nnx.storage.stack import LANES, Packing
+from sparse_nnx.storage.array import LANES, Storage
+from sparse_nnx.storage.quantization import QuantizationConfig
 
 _MIB = 2**20
 _BLOCKS_TO_OVERLAP = 8
 _UNLOWERED = {"expm1"}  # By Mosaic.
 
 
-def result_type(shape: Any, dtype: Any = jnp.float32) -> jax.ShapeDtypeStruct:
+def result_type(shape: Sequence[int], dtype: DTypeLike = jnp.float32) -> jax.ShapeDtypeStruct:
     """The type of a kernel's result, complete enough for use inside `shard_map`."""
     return jax.ShapeDtypeStruct(shape, dtype, manual_axis_type=jax.sharding.ManualAxisType())
 
@@ -43,7 +46,7 @@ class TpuBackend(Backend):
     vmem_bytes: int = 16 * _MIB
     smem_bytes: int = _MIB
     unroll: int = 16
-    interpret: Any = False
+    interpret: bool | pltpu.InterpretParams = False
     block: int | None = None
     least_block: int = LANES
 
@@ -63,11 +66,11 @@ class TpuBackend(Backend):
         """The largest block that fits half the memory, and still leaves blocks to overlap."""
         plan = Plan(block=0, unroll=self.unroll, **fields)
         lines = 2 * (2 + plan.row_values + plan.flags_rows + buffers)
-        by_vmem = self.vmem_bytes // 2 // (4 * lines * plan.packing.line_width)
+        by_vmem = self.vmem_bytes // 2 // (4 * lines * plan.storage.line_width)
         by_smem = self.smem_bytes // 2 // (4 * (3 * plan.fields + 2))
         if by_vmem < LANES // 2:
             raise ValueError(
-                f"Rows of {plan.packing.width} columns are too wide for this TPU's vector memory. "
+                f"Rows of {plan.storage.width} columns are too wide for this TPU's vector memory. "
                 "Split the table by columns, or pass backend='xla'."
             )
         block = max(self.least_block, min(by_vmem, by_smem, entries // _BLOCKS_TO_OVERLAP))
@@ -75,15 +78,15 @@ class TpuBackend(Backend):
 
     def _launch(
         self,
-        kernel: Any,
+        kernel: Callable[..., None],
         name: str,
         scalars: Values,
         inputs: Values,
         aliased: Values,
-        extra: Any,
-        scratch: Any,
+        extra: Sequence[jax.ShapeDtypeStruct],
+        scratch: PyTree,
         cost: pl.CostEstimate,
-    ) -> list[jax.Array]:
+    ) -> list[Array]:
         """Runs a kernel once. `aliased` are updated in place, and `extra` are further results."""
         in_hbm = pl.BlockSpec(memory_space=pl.ANY)
         results = [*(result_type(x.shape) for x in aliased), *extra]
@@ -108,57 +111,59 @@ class TpuBackend(Backend):
 
     def gather(
         self,
-        lines: jax.Array,
-        packing: Packing,
+        stored: Stored,
+        storage: Storage,
         groups: Groups,
         quantization: QuantizationConfig | None = None,
-    ) -> list[jax.Array]:
+    ) -> list[Array]:
         entries = join(groups)
         size, weights = len(entries.rows), [] if entries.weights is None else [entries.weights]
         plan = self._plan(
-            size, 0, packing=packing, weighted=bool(weights), gaps=True, quantization=quantization
+            size, 0, storage=storage, weighted=bool(weights), gaps=True, quantization=quantization
         )
         counts, blocks = in_blocks(plan, entries.rows, entries.bag_of_entry(), *weights)
-        zeros = jnp.zeros(packing.shape(entries.count), jnp.float32)
+        zeros = jnp.zeros(storage.shape(entries.count), COMPUTE_DTYPE)
         (pooled,) = self._launch(
             functools.partial(gather_kernel, plan),
             "sparse_nnx_gather",
             [counts],
-            [blocks, lines],
+            [blocks, stored],
             [zeros],
             [],
             [Buffers.shapes(plan), pltpu.SemaphoreType.DMA((2,))],
             pl.CostEstimate(
-                flops=2 * size * packing.line_width,
+                flops=2 * size * storage.line_width,
                 transcendentals=0,
-                bytes_accessed=4 * (size * packing.line_width + blocks.size + zeros.size),
+                bytes_accessed=4 * (size * storage.line_width + blocks.size + zeros.size),
             ),
         )
-        return split(unpack(pooled, packing), groups)
+        return split(storage.decode(pooled), groups)
 
-    def fuses(self, program: Program, rule: Rule, packing: Packing) -> bool:
+    def fuses(self, program: Program, rule: Rule, storage: Storage) -> bool:
         return not program.vector_ops & _UNLOWERED
 
     def run(
         self,
-        arrays: Values,
-        packing: Packing,
+        arrays: Sequence[Stored],
+        storage: Storage,
         groups: Groups,
         values: Values,
         rule: Rule,
         program: Program,
-        words: jax.Array,
-        enabled: Any,
+        words: Array,
+        enabled: Flag,
     ) -> Arrays:
         rows, bags, weights = sort_by_row(join(only_if(enabled, groups)))
-        lines, slots = ([x for x in arrays if x.ndim == rank] for rank in (2, 1))
+        per_row = [spec.per_row for spec in rule.array_specs]
+        lines = [x for x, is_per_row in zip(arrays, per_row, strict=True) if not is_per_row]
+        slots = [x for x, is_per_row in zip(arrays, per_row, strict=True) if is_per_row]
         plan = self._plan(
             len(rows),
             len(lines),
-            packing=packing,
+            storage=storage,
             weighted=weights is not None,
             row_values=len(slots),
-            flags_rows=packing.rows_per_line > 1,
+            flags_rows=storage.rows_per_line > 1,
         )
         fields = [
             rows,
@@ -166,14 +171,14 @@ class TpuBackend(Backend):
             *(take_scalars(x, rows) for x in slots),
         ]
         counts, blocks = in_blocks(plan, jnp.where(rows < 0, -1, bags), *fields)
-        elements = len(rows) * packing.line_width
+        elements = len(rows) * storage.line_width
         results = self._launch(
             functools.partial(update_kernel, plan, rule, program),
             f"sparse_nnx_update_{rule.name}",
             [counts, words],
-            [blocks, pack(jnp.concatenate(values), packing)],
+            [blocks, storage.encode(jnp.concatenate(values))],
             lines,
-            [result_type((len(counts) - 1, packing.rows_per_line, plan.block), jnp.int32)]
+            [result_type((len(counts) - 1, storage.rows_per_line, plan.block), jnp.int32)]
             * len(slots),
             [Buffers.shapes(plan), UpdateBuffers.shapes(plan, len(lines))],
             pl.CostEstimate(
@@ -184,10 +189,10 @@ class TpuBackend(Backend):
         )
         new_lines, new_slots = iter(results), iter(results[len(lines) :])
 
-        def updated(array: jax.Array) -> jax.Array:
-            if array.ndim == 2:
+        def updated(array: Stored, is_per_row: bool) -> Stored:
+            if not is_per_row:
                 return next(new_lines)
             bits = next(new_slots).at[scalar_places(plan, rows)].get(mode="clip")
             return put_scalars(array, rows, jax.lax.bitcast_convert_type(bits, array.dtype))
 
-        return tuple(map(updated, arrays))
+        return tuple(map(updated, arrays, per_row))

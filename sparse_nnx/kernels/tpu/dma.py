@@ -2,32 +2,42 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
+from jaxtyping import Int32
+
+from sparse_nnx._types import Count
+
+Ref: TypeAlias = Any
+"""A kernel's reference to memory or to a semaphore. Pallas has no one public class for them."""
+
+Index: TypeAlias = Int32[Array, ""] | int
+Carry = TypeVar("Carry")
 
 
 class Position(NamedTuple):
     """A loop's index, with its constant part apart: `base + first` is then added once for all."""
 
-    first: Any
+    first: Count
     offset: int = 0
 
-    def after(self, base: Any = 0) -> jax.Array:
+    def after(self, base: Index = 0) -> Array:
         return base + self.first + self.offset
 
 
 def unrolled(
-    count: Any, unroll: int, body: Callable[[Position, Any], Any], carry: Any = None
-) -> Any:
+    count: Count, unroll: int, body: Callable[[Position, Carry], Carry], carry: Carry
+) -> Carry:
     """`fori_loop(0, count, body, carry)` for a run-time count, `unroll` steps to an iteration."""
     whole = jnp.int32(0)
     if unroll > 1:
 
-        def several(i: jax.Array, carry: Any) -> Any:
+        def several(i: Array, carry: Carry) -> Carry:
             for offset in range(unroll):
                 carry = body(Position(i * unroll, offset), carry)
             return carry
@@ -37,16 +47,16 @@ def unrolled(
     return jax.lax.fori_loop(whole, count, lambda i, carry: body(Position(i), carry), carry)
 
 
-def line(ref: Any, index: Any) -> Any:
+def line(ref: Ref, index: Index) -> Ref:
     """One line of a reference."""
     return ref.at[pl.ds(index, 1)]
 
 
-def start(source: Any, target: Any, semaphore: Any) -> None:
+def start(source: Ref, target: Ref, semaphore: Ref) -> None:
     pltpu.make_async_copy(source, target, semaphore).start()
 
 
-def wait_lines(buffer: Any, semaphore: Any, count: Any, most: int) -> None:
+def wait_lines(buffer: Ref, semaphore: Ref, count: Count, most: int) -> None:
     """Waits for `count` copies of a line, to or from `buffer`. `most` is a power of two.
 
     A semaphore counts bytes, so a full buffer takes one wait, and any other one for each set bit.

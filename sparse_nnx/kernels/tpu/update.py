@@ -3,36 +3,40 @@
 For each block it reads the touched lines of the table and its slots, runs the rule on all their
 rows at once, keeps the old values of untouched rows, and writes the lines back.
 
-A per-row slot is too narrow for DMA. XLA reads its values into the entries' row_values, and scatters the
-new ones, which the kernel leaves in an array `[block, row of the line, place in the block]`.
+A per-row slot is too narrow for DMA. XLA reads its values into the entries, and scatters the new
+ones, which the kernel leaves in an array `[block, row of the line, place in the block]`.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from sparse_nnx._types import Count
 from sparse_nnx.kernels import program as programs
 from sparse_nnx.kernels.entries import run_numbers, run_starts
 from sparse_nnx.kernels.program import Program
 from sparse_nnx.kernels.rule import Rule
 from sparse_nnx.kernels.tpu import dma
+from sparse_nnx.kernels.tpu.dma import Ref
 from sparse_nnx.kernels.tpu.stream import Plan, Stream
-from sparse_nnx.storage.stack import LANES
+from sparse_nnx.storage.array import LANES
 
 _CHUNK_FLOATS = 64 * LANES  # What the rule works on at a time: eight vector registers an array.
+_FOLDS: dict[str, Callable[..., Array]] = {"add": jnp.sum, "max": jnp.max, "min": jnp.min}
 
 
 class UpdateBuffers(NamedTuple):
     """Scratch memory beside the stream's."""
 
-    lines: Sequence[Any]
-    read_semaphores: Any
-    write_semaphores: Any
-    scalars: Sequence[Any]
+    lines: Sequence[Ref]
+    read_semaphores: Ref
+    write_semaphores: Ref
+    scalars: Sequence[Ref]
 
     @classmethod
     def shapes(cls, plan: Plan, arrays: int) -> "UpdateBuffers":
@@ -40,14 +44,14 @@ class UpdateBuffers(NamedTuple):
             [plan.lines() for _ in range(arrays)],
             pltpu.SemaphoreType.DMA((arrays, 2)),
             pltpu.SemaphoreType.DMA((arrays, 2)),
-            [pltpu.VMEM((plan.packing.rows_per_line, plan.block), jnp.int32)]
+            [pltpu.VMEM((plan.storage.rows_per_line, plan.block), jnp.int32)]
             * bool(plan.row_values),
         )
 
 
-def scalar_places(plan: Plan, rows: jax.Array) -> tuple[jax.Array, ...]:
+def scalar_places(plan: Plan, rows: Array) -> tuple[Array, ...]:
     """Where the kernel leaves the new per-row value for each of the sorted rows."""
-    k, size = plan.packing.rows_per_line, len(rows)
+    k, size = plan.storage.rows_per_line, len(rows)
     starts = run_starts(rows // k)
     number, position = run_numbers(starts), jnp.arange(size, dtype=jnp.int32)
     later = jnp.append(jnp.where(starts, position, size)[1:], size)
@@ -64,42 +68,42 @@ class _Update(Stream):
         self,
         rule: Rule,
         program: Program,
-        words: Any,
-        outputs: Sequence[Any],
+        words: Ref,
+        outputs: Sequence[Ref],
         own: UpdateBuffers,
-        *stream: Any,
+        *stream: Ref,
     ) -> None:
         super().__init__(*stream)
         self._rule, self._program, self._words, self._own = rule, program, words, own
         self._arrays, self._scalars = outputs[: len(own.lines)], outputs[len(own.lines) :]
 
-    def _move(self, block: Any, write: bool) -> None:
+    def _move(self, block: Count, write: bool) -> None:
         semaphores = self._own.write_semaphores if write else self._own.read_semaphores
 
-        def start(i: Any, line: Any) -> None:
+        def start(i: Count, line: Count) -> None:
             for a, (array, buffer) in enumerate(zip(self._arrays, self._own.lines, strict=True)):
                 ends = dma.line(array, line), dma.line(buffer.at[block & 1], i)
                 dma.start(ends[write], ends[not write], semaphores.at[a, block & 1])
 
         self.for_each_line(block, start)
 
-    def _wait(self, block: Any, semaphores: Any) -> None:
+    def _wait(self, block: Count, semaphores: Ref) -> None:
         for a, buffer in enumerate(self._own.lines):
             half = block & 1
             dma.wait_lines(
                 buffer.at[half], semaphores.at[a, half], self.size(block), self.plan.block
             )
 
-    def begin(self, block: Any) -> None:
+    def begin(self, block: Count) -> None:
         self.wait_for_writes(block - 2)
         self._move(block, write=False)
 
-    def finish(self, block: Any) -> None:
+    def finish(self, block: Count) -> None:
         self._wait(block, self._own.read_semaphores)
-        most = max(8, _CHUNK_FLOATS // pl.next_power_of_2(self.plan.packing.line_width))
+        most = max(8, _CHUNK_FLOATS // pl.next_power_of_2(self.plan.storage.line_width))
         step = min(self.plan.block, most)
 
-        def chunk(i: jax.Array, _: None) -> None:
+        def chunk(i: Array, _: None) -> None:
             self._apply((block & 1, pl.ds(pl.multiple_of(i * step, step), step), slice(None)))
 
         chunks = (self.size(block) + step - 1) >> (step.bit_length() - 1)
@@ -108,41 +112,36 @@ class _Update(Stream):
         for row_values, out in zip(self.buffers.spread, self._scalars, strict=False):
             self._write_scalars(row_values[block & 1, : self.plan.block, :LANES].T, out.at[block])
 
-    def wait_for_writes(self, block: Any) -> None:
+    def wait_for_writes(self, block: Count) -> None:
         self._wait(block, self._own.write_semaphores)
 
-    def _write_scalars(self, by_lane: jax.Array, out: Any) -> None:
-        (buffer,), stride = self._own.scalars, self.plan.packing.stride
+    def _write_scalars(self, by_lane: Array, out: Ref) -> None:
+        (buffer,), stride = self._own.scalars, self.plan.storage.stride
         for row in range(buffer.shape[0]):
             buffer[row : row + 1, :] = by_lane[row * stride : row * stride + 1, :]
         pltpu.sync_copy(buffer, out)
 
-    def _apply(self, where: Any) -> None:
+    def _apply(self, where: tuple[Count, pl.Slice, slice]) -> None:
         """Runs the rule on some lines, in place."""
-        stride, width, array_specs = (
-            self.plan.packing.stride,
-            self._rule.width,
-            self._rule.array_specs,
-        )
+        stride, width, specs = self.plan.storage.stride, self._rule.width, self._rule.array_specs
         gradient = self.buffers.sums[where]
         lanes = jax.lax.broadcasted_iota(jnp.int32, gradient.shape, 1)
         real = (lanes if stride >= LANES else lanes & (stride - 1)) < width
 
-        def reduce(op: str, x: jax.Array) -> jax.Array:
+        def reduce(op: str, x: Array) -> Array:
             x = jnp.where(real, x, programs.identity(op))
             if stride >= LANES:
-                fold: Any = {"add": jnp.sum, "max": jnp.max, "min": jnp.min}[op]
-                return jnp.broadcast_to(fold(x, axis=1, keepdims=True), x.shape)
+                return jnp.broadcast_to(_FOLDS[op](x, axis=1, keepdims=True), x.shape)
             for bit in range(stride.bit_length() - 1):  # A butterfly within each row's lanes.
                 down, up = (pltpu.roll(x, shift, 1) for shift in (1 << bit, LANES - (1 << bit)))
                 x = programs.combine(op, x, jnp.where(lanes & (1 << bit) != 0, down, up))
             return x
 
         lines, row_values = iter(self._own.lines), iter(self.buffers.spread)
-        refs = [next(row_values if spec.per_row else lines) for spec in array_specs]
+        refs = [next(row_values if spec.per_row else lines) for spec in specs]
         old = [
             jax.lax.bitcast_convert_type(ref[where], spec.dtype)
-            for ref, spec in zip(refs, array_specs, strict=True)
+            for ref, spec in zip(refs, specs, strict=True)
         ]
         words = [jnp.full(gradient.shape, self._words[j]) for j in range(self._words.shape[0])]
         new = self._program.trace([gradient, *old], words, reduce)
@@ -155,11 +154,11 @@ def update_kernel(
     plan: Plan,
     rule: Rule,
     program: Program,
-    counts: Any,
-    words: Any,
-    entries: Any,
-    gradients: Any,
-    *refs: Any,
+    counts: Ref,
+    words: Ref,
+    entries: Ref,
+    gradients: Ref,
+    *refs: Ref,
 ) -> None:
     """`refs` are the arrays, the same again as results, the per-row results, and the buffers."""
     *arrays, buffers, own = refs

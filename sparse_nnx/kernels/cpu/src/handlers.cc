@@ -1,7 +1,8 @@
 // The XLA FFI entry points. They check every operand, then split the work over threads.
 //
-// Each takes groups of bags: per group its rows, then its weights if bit 0 of its `optionals` entry is
-// set, then its bags if bit 1 is. Updates and merges take one gradient per group after them all.
+// Each takes groups of bags: per group its rows, then its weights if bit 0 of its entry in
+// `optionals` is set, then its bags if bit 1 is. Updates and merges take one gradient per group
+// after them all.
 #include <atomic>
 #include <cstdint>
 #include <cstring>
@@ -31,7 +32,7 @@ namespace {
 namespace ffi = xla::ffi;
 using Ints = ffi::Span<const int32_t>;
 
-constexpr int kInterface = 1;               // Raise it, here and in library.py, with any change.
+constexpr int kInterface = 2;               // Raise it, here and in library.py, with any change.
 constexpr int64_t kWorkPerThread = 1 << 16;  // Floats moved that make one more thread worthwhile.
 
 void Require(bool holds, const char* problem) {
@@ -93,7 +94,7 @@ std::vector<Group> ReadGroups(ffi::RemainingArgs& args, size_t next, Ints option
       Require(group.length * group.count == group.size, "ids and values differ in batch size");
     }
   }
-  Require(*padded_width > 0 && (*padded_width % 16 == 0 || 16 % *padded_width == 0), "the row padded_width is unsupported");
+  Require(*padded_width > 0 && (*padded_width % 16 == 0 || 16 % *padded_width == 0), "the padded width is unsupported");
   Require(TotalSize(groups) <= INT32_MAX, "a step has more ids than int32 can count");
   return groups;
 }
@@ -156,17 +157,18 @@ void ReadProgram(Ints code, Ints outputs, UpdateJob& job) {
 // Operands: a switch, the rule's scalars, the table and slots (aliased to the results), the groups.
 ffi::Error Update(ffi::ThreadPool pool, ffi::BufferR0<ffi::PRED> enabled,
                   ffi::Buffer<ffi::S32> scalars, ffi::RemainingArgs args,
-                  ffi::RemainingRets results, Ints optionals, int64_t stride, int64_t width, Ints code,
-                  Ints outputs, int64_t registers) {
+                  ffi::RemainingRets results, Ints optionals, int64_t stride, int64_t width,
+                  Ints per_row_flags, Ints code, Ints outputs, int64_t registers) {
   return Guarded([&] {
     UpdateJob job{{}, {}, {}, {}, registers, stride, width, 0};
     job.scalars.assign(scalars.typed_data(), scalars.typed_data() + scalars.element_count());
     const auto groups = ReadGradients(args, results.size(), optionals, &job.padded_width);
     const int64_t rows = RowsOf(Result(results, 0), stride, job.padded_width);
     Require(width > 0 && width <= job.padded_width, "the rule is wider than its gradients");
+    Require(per_row_flags.size() == results.size(), "an array is not described");
     for (size_t i = 0; i < results.size(); ++i) {
       const ffi::AnyBuffer array = Result(results, i);
-      const bool per_row = array.dimensions().size() == 1;
+      const bool per_row = per_row_flags[i] != 0;
       Require(array.untyped_data() == Argument(args, i).untyped_data(), "an array is not aliased");
       Require(static_cast<int64_t>(array.size_bytes()) >= 4 * rows * (per_row ? 1 : stride),
               "a slot is smaller than its table");
@@ -244,6 +246,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(SparseNnxUpdate, sparse_nnx::Update,
                                   .Attr<Ints>("optionals")
                                   .Attr<int64_t>("stride")
                                   .Attr<int64_t>("width")
+                                  .Attr<Ints>("per_row")
                                   .Attr<Ints>("code")
                                   .Attr<Ints>("outputs")
                                   .Attr<int64_t>("registers"));

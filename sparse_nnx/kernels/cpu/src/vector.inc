@@ -40,8 +40,8 @@ struct Columns {
   }
 };
 
-// Runs Kernel<N, Whole> with the largest N that divides the padded_width and fits the registers. `Whole`
-// says that N is the padded_width, which removes the loops over columns.
+// Runs Kernel<N, Whole> with the largest N that divides the padded width and fits the registers.
+// `Whole` says that N is the padded width, which removes the loops over columns.
 template <template <int, bool> class Kernel, int N = 8 * kLanes, typename... Args>
 auto ForWidth(int64_t padded_width, const Args&... args) {
   if (padded_width == N) return Kernel<N, true>::Run(args...);

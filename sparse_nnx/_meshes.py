@@ -1,0 +1,65 @@
+"""Reads meshes and shardings from the types of arrays, and from the trace that is running.
+
+A mesh axis is *manual* inside a `shard_map` over it, *Explicit* if types say how arrays are split
+along it, and *Auto* if the compiler decides.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from sparse_nnx._types import AnyMesh, Aval, AxisNames, AxisSpec, PyTree
+
+Result = TypeVar("Result")
+
+
+def manual_axes() -> tuple[str, ...]:
+    """The axes of the `shard_map` that is being traced, if any."""
+    return tuple(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def type_of(x: jax.Array | Aval) -> Aval:
+    """The abstract value of an array, or an abstract value itself."""
+    return x if isinstance(x, jax.core.AbstractValue) else jax.typeof(x)
+
+
+def varying(tree: PyTree) -> frozenset[str]:
+    """The manual axes over which any leaf differs from device to device."""
+    return frozenset().union(*(type_of(x).manual_axis_type.varying for x in jax.tree.leaves(tree)))
+
+
+def mesh_of(tree: PyTree) -> AbstractMesh:
+    """The mesh in the type of any leaf, or else the current one, which may be empty."""
+    meshes = (type_of(x).sharding.mesh for x in jax.tree.leaves(tree))
+    return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
+
+
+def spec_of(x: jax.Array | Aval) -> AxisSpec:
+    """For each axis of an array, the Explicit mesh axes that split it."""
+    aval = type_of(x)
+    return (*aval.sharding.spec, *[None] * aval.ndim)[: aval.ndim]
+
+
+def divides(axes: AxisNames, size: int, mesh: AbstractMesh) -> bool:
+    """Whether the devices along `axes` can share `size` items equally."""
+    for axis in (axes,) if isinstance(axes, str) else axes or ():
+        size, rest = divmod(size, mesh.shape[axis])
+        if rest:
+            return False
+    return True
+
+
+def automatic(
+    function: Callable[..., Result], spec: AxisSpec, *args: PyTree, mesh: AnyMesh | None = None
+) -> Result:
+    """Calls a function that leaves sharding to the compiler.
+
+    On Explicit axes, where JAX would refuse it, the result is typed as split by `spec`.
+    """
+    mesh = mesh_of(args) if mesh is None else mesh
+    if not mesh.explicit_axes:
+        return function(*args)
+    sharding = NamedSharding(mesh, PartitionSpec(*spec))
+    return jax.sharding.auto_axes(function, out_sharding=sharding)(*args)

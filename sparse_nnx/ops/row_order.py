@@ -1,0 +1,173 @@
+"""Converts a table's rows between the orders in which they come.
+
+- In *shard order* they are as `read_rows` gives them: id `i` is on shard `i % n`, but for rotation.
+- In *logical order* row `i` is id `i`, as users see a table.
+- *Ranges* are logical order, padded so that each shard holds an equal range of ids. Checkpoints and
+  JAX's initializers use them, since no device then holds a whole table.
+"""
+
+import functools
+from collections.abc import Callable
+
+import einops
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import Shaped
+
+from sparse_nnx import _meshes
+from sparse_nnx._arrays import align, pad_to, round_up
+from sparse_nnx._types import ArrayInput, Count, PyTree, Stored
+from sparse_nnx.ops.rows import read_rows
+from sparse_nnx.storage.array import Storage
+from sparse_nnx.storage.stack import Stack, Table
+
+_CHUNK_BYTES = 16 * 2**20
+
+
+def on_shards(
+    stack: Stack, function: Callable[..., Array], in_specs: PyTree
+) -> Callable[..., Array]:
+    """`function`, run on each shard to give that shard of the result."""
+    if stack.mesh is None or _meshes.manual_axes():
+        return function
+    mesh = jax.sharding.get_abstract_mesh()
+    return jax.shard_map(
+        function,
+        mesh=stack.mesh if mesh.empty or mesh == stack.mesh.abstract_mesh else None,
+        in_specs=in_specs,
+        out_specs=stack.spec,
+        check_vma=False,
+    )
+
+
+def shard_index(stack: Stack) -> Count:
+    """Inside `on_shards`, which shard this is."""
+    return jax.lax.axis_index(stack.axes) if stack.shards > 1 else jnp.int32(0)
+
+
+def ranges_length(stack: Stack, table: Table) -> int:
+    """The number of rows of a table in ranges, padding included."""
+    if stack.shards == 1:
+        return table.rows
+    return stack.shards * round_up(table.shard_rows, stack.shards)
+
+
+def _transpose(
+    stack: Stack, x: Shaped[Array, "shards n ..."], roll_before: int, roll_after: int
+) -> Shaped[Array, "shards n ..."]:
+    """An `all_to_all` between two rolls of the first axis, in chunks to bound its buffers."""
+    count = x.shape[1]
+    step = min(count, max(1, _CHUNK_BYTES // (x.dtype.itemsize * x.size // count)))
+
+    def move(i: Count, moved: Array) -> Array:
+        # The last chunk is shifted back to fit, and overlaps the one before.
+        chunk = jnp.roll(jax.lax.dynamic_slice_in_dim(x, i * step, step, 1), roll_before, 0)
+        chunk = jnp.roll(jax.lax.all_to_all(chunk, stack.axes, 0, 0), roll_after, 0)
+        return jax.lax.dynamic_update_slice_in_dim(moved, chunk, i * step, 1)
+
+    return jax.lax.fori_loop(0, -(-count // step), move, jnp.zeros_like(x))
+
+
+def from_ranges(stack: Stack, table: Table, ranges: Array) -> Array:
+    """Ranges in shard order."""
+    if stack.shards == 1:
+        return pad_to(ranges, (table.shard_rows,))
+
+    def move(own: Array) -> Array:
+        x = einops.rearrange(own, "(n shard) ... -> shard n ...", shard=stack.shards)
+        return _transpose(stack, x, table.rotation, 0).reshape(own.shape)[: table.shard_rows]
+
+    return on_shards(stack, move, stack.spec)(ranges)
+
+
+def to_ranges(stack: Stack, table: Table, rows: Array) -> Array:
+    """Rows in shard order as ranges, padded with zeros."""
+    if stack.shards == 1:
+        return rows[: table.rows]
+
+    def move(rows: Array) -> Array:
+        real = stack.ids_at(table, shard_index(stack), jnp.arange(len(rows))) >= 0
+        x = pad_to(jnp.where(align(real, rows), rows, 0), (round_up(len(rows), stack.shards),))
+        x = _transpose(stack, x.reshape(stack.shards, -1, *rows.shape[1:]), 0, -table.rotation)
+        return einops.rearrange(x, "shard n ... -> (n shard) ...")
+
+    return on_shards(stack, move, stack.spec)(rows)
+
+
+def in_logical_order(stack: Stack, table: Table, x: Array, axis: int) -> Array:
+    """Reorders an axis from shard order, and cuts the padding off."""
+    axis %= x.ndim
+    split = x.reshape(*x.shape[:axis], stack.shards, table.shard_rows, *x.shape[axis + 1 :])
+    ordered = jnp.roll(split, -table.rotation, axis).swapaxes(axis, axis + 1).reshape(x.shape)
+    return jax.lax.slice_in_dim(ordered, 0, table.rows, axis=axis)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def read_logical(stack: Stack, table: Table, storage: Storage, stored: Stored) -> Array:
+    """A table's rows in logical order, after any batch axes, and whole on every device."""
+    (rows,) = read_rows(stack, stored, table=table, storage=storage)
+    axis = len(storage.batch_shape(stored))
+    if _meshes.manual_axes() and stack.axes:
+        rows = jax.lax.all_gather(rows, stack.axes, axis=axis, tiled=True, to="invarying")
+    elif stack.mesh is not None and stack.mesh.explicit_axes:
+        rows = jax.sharding.reshard(rows, NamedSharding(stack.mesh, PartitionSpec()))
+    elif stack.mesh is not None:
+        rows = jax.lax.with_sharding_constraint(rows, NamedSharding(stack.mesh, PartitionSpec()))
+    return in_logical_order(stack, table, rows, axis)
+
+
+def make_rows(stack: Stack, table: Table, make: Callable[[Array], Array], source: Array) -> Array:
+    """The logical rows `make(source)` in shard order, made in ranges if `make` allows it."""
+    if _meshes.manual_axes():
+        ids = stack.ids_at(table, shard_index(stack), jnp.arange(table.shard_rows))
+        return make(source).at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+    def make_ranges(source: Array) -> Array:
+        padded = pad_to(make(source), (ranges_length(stack, table),))
+        if stack.mesh is None or stack.mesh.explicit_axes:
+            return padded
+        return jax.lax.with_sharding_constraint(padded, stack.sharding)
+
+    ranges = _meshes.automatic(make_ranges, tuple(stack.spec), source, mesh=stack.mesh)
+    return from_ranges(stack, table, ranges)
+
+
+def _rows_from_host(stack: Stack, table: Table, weights: np.ndarray) -> Array:
+    """Host weights in shard order. Each device is sent only its own rows."""
+
+    def shard(index: tuple[slice, ...] | None) -> np.ndarray:
+        start = index[0].start or 0 if index else 0
+        first = (start // table.shard_rows - table.rotation) % stack.shards
+        held = np.asarray(weights[first :: stack.shards], stack.storage.dtype)
+        return np.pad(held, ((0, table.shard_rows - len(held)), (0, 0)))
+
+    if stack.sharding is None:
+        return jnp.asarray(shard(None))
+    shape = (stack.shards * table.shard_rows, table.width)
+    return jax.make_array_from_callback(shape, stack.sharding, shard)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _rows_from_device(stack: Stack, table: Table, weights: Array) -> Array:
+    return make_rows(stack, table, lambda x: x.astype(stack.storage.dtype), weights)
+
+
+def rows_from_array(stack: Stack, table: Table, weights: ArrayInput) -> Array:
+    """A user's weights, `[table.rows, table.width]`, in shard order."""
+    weights = weights if isinstance(weights, Array) else np.asarray(weights)
+    if weights.shape != (table.rows, table.width):
+        raise ValueError(
+            f"Table {table.name!r} has shape {(table.rows, table.width)}, but the weights given "
+            f"have {weights.shape}."
+        )
+    if not (jnp.issubdtype(weights.dtype, jnp.floating) or weights.dtype.kind in "iu"):
+        raise TypeError(f"Table {table.name!r}: weights must be real numbers, not {weights.dtype}.")
+    on_one_device = not isinstance(weights, jax.core.Tracer) and (
+        isinstance(weights, np.ndarray) or len(weights.sharding.device_set) == 1
+    )
+    if on_one_device and not _meshes.manual_axes():
+        return _rows_from_host(stack, table, np.asarray(weights))
+    return _rows_from_device(stack, table, weights)

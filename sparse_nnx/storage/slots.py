@@ -1,0 +1,74 @@
+"""Slots, which are an optimizer's state for each row, and what the lower layers ask of a rule."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from sparse_nnx import _checks
+
+Initializer: TypeAlias = Callable[..., jax.Array]
+"""`(key, shape, dtype) -> array`, as in `jax.nn.initializers`. It need not take a `dtype`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class SlotSpec:
+    """Declares a slot, and is its constant initializer.
+
+    Attributes:
+      initial_value: what every entry starts as.
+      per_row: one value a row instead of one an element.
+      dtype: float32; a per-row slot may also be int32.
+
+    Raises:
+      ValueError: for any other type.
+
+    >>> snx.SlotSpec(0.5, per_row=True)(None, (2,)).tolist()
+    [0.5, 0.5]
+    """
+
+    initial_value: float = 0.0
+    per_row: bool = False
+    dtype: DTypeLike = jnp.float32
+
+    def __post_init__(self) -> None:
+        _checks.number("SlotSpec", "initial_value", self.initial_value)
+        object.__setattr__(self, "dtype", np.dtype(self.dtype))
+        if self.dtype != np.float32 and not (self.per_row and self.dtype == np.int32):
+            raise ValueError(
+                f"SlotSpec: dtype must be float32, or int32 with per_row=True; got {self.dtype}."
+            )
+
+    def __call__(
+        self, key: object, shape: Sequence[int], dtype: DTypeLike | None = None
+    ) -> jax.Array:
+        return jnp.full(shape, self.initial_value, dtype or self.dtype)
+
+
+class RowOptimizer(Protocol):
+    """The part of `OptimizerSpec` that stacks and kernels use, documented there."""
+
+    def update_row(self, *args: jax.Array) -> Sequence[jax.Array]: ...
+
+    def get_hyperparameters(self, step: jax.Array) -> Sequence[jax.Array]: ...
+
+    def short_name(self) -> str: ...
+
+    def slot_variables_initializers(self) -> tuple[Initializer, ...]: ...
+
+
+def slots_of(optimizer: RowOptimizer | None) -> dict[str, Initializer]:
+    """The slot initializers by name. Those of a plain tuple are `slot_0`, `slot_1`, ..."""
+    initializers = () if optimizer is None else optimizer.slot_variables_initializers()
+    names = getattr(initializers, "_fields", [f"slot_{i}" for i in range(len(initializers))])
+    return dict(zip(names, initializers, strict=True))
+
+
+def slot_specs(optimizer: RowOptimizer | None) -> dict[str, SlotSpec]:
+    """The kind of each slot, by name. A plain initializer makes a value for each element."""
+    slots = slots_of(optimizer).items()
+    return {name: x if isinstance(x, SlotSpec) else SlotSpec() for name, x in slots}

@@ -1,0 +1,161 @@
+"""The static part of a set of tables: its features, and the stacks that they read."""
+
+from collections.abc import Mapping, Sequence
+
+import jax
+from jax.sharding import AbstractMesh, Mesh
+
+from sparse_nnx._types import AnyMesh, AxisNames, BackendName, PyTree
+from sparse_nnx.specs.feature import FeatureSpec, list_features, list_tables
+from sparse_nnx.specs.initializers import Pretrained
+from sparse_nnx.specs.stacking import stack_for_mesh, with_fields
+from sparse_nnx.specs.table import CAPACITIES, TableSpec
+from sparse_nnx.storage.stack import MAX_ROWS, Stack, Table, count_shards
+
+
+def _table_axes(mesh: AnyMesh | None, axis_name: AxisNames) -> tuple[str, ...]:
+    if mesh is None:
+        if axis_name is not None:
+            raise ValueError(f"axis_name={axis_name!r} needs a mesh. Pass mesh= as well.")
+        return ()
+    if not isinstance(mesh, Mesh | AbstractMesh):
+        raise TypeError(f"mesh must be a jax.sharding.Mesh, got {mesh!r}.")
+    if axis_name is None:
+        return tuple(mesh.axis_names)
+    axes = (axis_name,) if isinstance(axis_name, str) else tuple(axis_name)
+    if not set(axes) <= set(mesh.axis_names):
+        raise ValueError(f"axis_name={axis_name!r} is not among the mesh's {mesh.axis_names}.")
+    return axes
+
+
+def _stack(
+    tables: Sequence[TableSpec], mesh: AnyMesh | None, axes: tuple[str, ...], backend: BackendName
+) -> Stack:
+    shards = count_shards(mesh, axes)
+    spec = tables[0].stacked_table_spec
+    limits: list[int | None] = []
+    for each in (spec, *tables):
+        *per_shard, in_all = (getattr(each, capacity) for capacity in CAPACITIES)
+        limits += [*per_shard, None if in_all is None else in_all // shards]
+    placed = [
+        Table(
+            name=table.name,
+            rows=table.vocabulary_size,
+            width=table.embedding_dim,
+            offset=table.setting_in_stack.row_offset_in_shard,
+            shard_rows=table.setting_in_stack.padded_vocab_size // shards,
+            rotation=table.setting_in_stack.shard_rotation,
+            bounds=table.weight_bounds,
+        )
+        for table in tables
+    ]
+    stack = Stack(
+        name=spec.stack_name,
+        tables=tuple(sorted(placed, key=lambda table: table.offset)),
+        optimizer=spec.optimizer,
+        quantization=spec.quantization_config,
+        capacity=min((max(n, 1) for n in limits if n is not None), default=None),
+        mesh=mesh,
+        axes=axes,
+        backend=backend,
+    )
+    if stack.shard_rows > MAX_ROWS:
+        raise ValueError(
+            f"Stack {stack.name!r} would put {stack.shard_rows:,} rows on one device, more than "
+            "int32 can address. Shard it over more devices, or make smaller stacks."
+        )
+    return stack
+
+
+def _released(feature: FeatureSpec) -> FeatureSpec:
+    table = feature.table_spec
+    if not isinstance(table.initializer, Pretrained):
+        return feature
+    return with_fields(
+        feature, table_spec=with_fields(table, initializer=table.initializer.released())
+    )
+
+
+class Layout:
+    """A set of tables without its values: names, sizes, rules, combiners, mesh and backend.
+
+    `jit` hashes and compares it on every call, so both are cheap. Initializers are left out of
+    the comparison: they have no effect once the tables exist.
+    """
+
+    def __init__(
+        self, features: PyTree, mesh: AnyMesh | None, axis_name: AxisNames, backend: BackendName
+    ) -> None:
+        axes = _table_axes(mesh, axis_name)
+        self.mesh, self.axes, self.backend = mesh, axes, backend
+        self.features = stack_for_mesh(jax.tree.map(_released, features), count_shards(mesh, axes))
+        members: dict[str, list[TableSpec]] = {}
+        for table in list_tables(self.features).values():
+            members.setdefault(table.setting_in_stack.stack_name, []).append(table)
+        self.stacks = tuple(_stack(members[name], mesh, axes, backend) for name in sorted(members))
+        self._places = {
+            table.name: (index, table)
+            for index, stack in enumerate(self.stacks)
+            for table in stack.tables
+        }
+        self._features = {feature.name: feature for feature in list_features(self.features)}
+        if isinstance(self.features, Mapping):
+            self._features |= {k: f for k, f in self.features.items() if isinstance(f, FeatureSpec)}
+        readers = tuple(
+            (key, f.table_spec.name, f.combiner or f.table_spec.combiner, f.output_shape)
+            for key, f in self._features.items()
+        )
+        self._identity = (self.stacks, readers, jax.tree.structure(self.features))
+        self._hash = hash(self._identity)
+
+    def feature(self, key: str) -> FeatureSpec:
+        """A feature by its name, or by its key if the features came in a dict."""
+        if key not in self._features:
+            raise ValueError(f"Unknown feature {key!r}. Use one of {list(self._features)}.")
+        return self._features[key]
+
+    def locate(self, name: str) -> tuple[int, Table]:
+        """The index of the stack that holds table `name`, and its place there."""
+        if name not in self._places:
+            raise ValueError(f"Unknown table {name!r}. Use one of {list(self._places)}.")
+        return self._places[name]
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Layout):
+            return False
+        if self._identity is not other._identity and self._identity == other._identity:
+            other._identity = self._identity  # The next comparison of these two is immediate.
+        return self._identity is other._identity
+
+    def __deepcopy__(self, memo: object) -> "Layout":
+        return self
+
+    def __repr__(self) -> str:
+        return f"Layout({', '.join(stack.key for stack in self.stacks)})"
+
+
+class HasLayout:
+    """The base of tables, their optimizer states and their gradients.
+
+    Those classes are public, so their inner attributes are private. Other packages of the library
+    read them through the functions here and in `tables.access`.
+    """
+
+    __slots__ = ("_layout", "__weakref__")
+    _layout: Layout
+
+    @property
+    def _batch_shape(self) -> tuple[int, ...]:
+        raise NotImplementedError
+
+
+def layout_of(x: HasLayout) -> Layout:
+    return x._layout
+
+
+def batch_shape_of(x: HasLayout) -> tuple[int, ...]:
+    """The leading axes that `vmap` or `scan` gave its leaves."""
+    return x._batch_shape
