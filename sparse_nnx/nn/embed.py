@@ -23,13 +23,14 @@ from sparse_nnx._types import (
 )
 from sparse_nnx.inputs.bags import Ids
 from sparse_nnx.nn import single
+from sparse_nnx.nn.module import TablesModule
 from sparse_nnx.nn.variables import TableParam, UnnamedTableParam
 from sparse_nnx.optim.base import OptimizerSpec
 from sparse_nnx.storage.slots import Initializer
 from sparse_nnx.tables.tables import Combiners, EmbeddingTables
 
 
-class Embed(nnx.Module):
+class Embed(TablesModule):
     """A replacement for `nnx.Embed` whose training step costs what the batch touches.
 
     >>> embed = snx.Embed(1000, 8, optimizer=snx.AdagradOptimizerSpec(0.1), rngs=nnx.Rngs(0))
@@ -135,7 +136,7 @@ class Embed(nnx.Module):
         self.embedding.set_value(tables.set_table(single.table_name(tables), array))
 
 
-class EmbedCollection(nnx.Module):
+class EmbedCollection(TablesModule):
     """Many tables, stacked: `EmbeddingTables` as a module, with the arguments of its `init`."""
 
     def __init__(

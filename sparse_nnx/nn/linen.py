@@ -1,5 +1,6 @@
 """The lookup and a train state for Flax Linen."""
 
+import enum
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ import optax
 from flax import linen, struct
 from jax.typing import DTypeLike
 
+from sparse_nnx._arrays import without_derivative
 from sparse_nnx._types import (
     COMPUTE_DTYPE,
     AnyMesh,
@@ -27,6 +29,15 @@ from sparse_nnx.storage.slots import Initializer
 from sparse_nnx.tables.state import OptimizerState, as_flag
 from sparse_nnx.tables.tables import EmbeddingTables
 from sparse_nnx.tables.trees import is_tables
+
+
+def _settings(spec: OptimizerSpec | None) -> object:
+    """A rule, but for its functions: a compact module makes its schedule anew on every call."""
+    if spec is None:
+        return None
+    public = {name: x for name, x in vars(spec).items() if not name.startswith("_")}
+    plain = {k: x for k, x in public.items() if isinstance(x, int | float | str | enum.Enum)}
+    return spec.short_name(), plain
 
 
 class Embed(linen.Module):
@@ -63,12 +74,29 @@ class Embed(linen.Module):
             )
 
         # Unlike `param`, `variable` does not trace the initializer again on every call.
-        self.embedding = self.variable("params", "embedding", make).value
-        if not isinstance(self.embedding, EmbeddingTables):
+        self.embedding = self._as_declared(self.variable("params", "embedding", make).value)
+
+    @linen.nowrap
+    def _as_declared(self, tables: object) -> EmbeddingTables:
+        """Parameters that another model made must not train this one by that model's rule."""
+        if not isinstance(tables, EmbeddingTables):
             raise TypeError(
-                f"The parameter 'embedding' is a {type(self.embedding).__name__}, not the tables "
+                f"The parameter 'embedding' is a {type(tables).__name__}, not the tables "
                 "that init makes. To start from an array [V, D], pass it as embedding_init."
             )
+        spec = tables.features[0].table_spec
+        problem = (
+            f"This Embed is {self.num_embeddings} x {self.features} with {self.optimizer}, but its "
+            f"parameter is {spec.vocabulary_size} x {spec.embedding_dim} with {spec.optimizer}. "
+            "Init this model, and load the weights with set_table or snx.restore."
+        )
+        if (spec.vocabulary_size, spec.embedding_dim) != (self.num_embeddings, self.features):
+            raise ValueError(problem)
+        if self.optimizer is None and spec.optimizer is not None:
+            return jax.lax.stop_gradient(tables)
+        if _settings(self.optimizer) != _settings(spec.optimizer):
+            return without_derivative(tables, ValueError(problem))
+        return tables
 
     def __call__(self, inputs: Ids, *, combiner: Combiner | None = None) -> jax.Array:
         """Looks up an array of ids, `Bags` or `RaggedBags`."""

@@ -11,6 +11,8 @@ from sparse_nnx._types import Flag, PyTree
 from sparse_nnx.nn import mixed
 from sparse_nnx.nn.variables import TableState, UnnamedTableParam, UnnamedTableState
 from sparse_nnx.ops.processor import GradientProcessor
+from sparse_nnx.tables.layout import layout_of
+from sparse_nnx.tables.loading import adopt_state
 from sparse_nnx.tables.state import as_flag
 from sparse_nnx.tables.trees import is_tables
 
@@ -77,6 +79,9 @@ class Optimizer(nnx.Pytree):
             variable = UnnamedTableState if isinstance(param, UnnamedTableParam) else TableState
             states[path] = variable(mixed.init_state(param.get_value(), processor))
         self.tables = nnx.data(states)
+        # A state that is merged in brings its own rules, so ours also travel in the graphdef.
+        self._processor = processor
+        self._layouts = tuple((path, layout_of(x.get_value())) for path, x in tables.items())
 
     @property
     def invalid_ids(self) -> jax.Array:
@@ -94,9 +99,10 @@ class Optimizer(nnx.Pytree):
             )
         # Nothing is assigned until everything is computed, so an error leaves all as it was.
         updated = {}
-        for path, param in tables.items():
+        for path, layout in self._layouts:
+            param = tables[path]
             grad = table_grads[path].get_value() if path in table_grads else None
-            state = self.tables[path].get_value()
+            state = adopt_state(layout, self._processor, self.tables[path].get_value())
             updated[path] = mixed.update_tables(path, state, param.get_value(), grad, where)
         dense, dense_grads, opt_state = map(nnx.as_pure, (dense, dense_grads, self.opt_state))
         dense, opt_state = mixed.update_dense(

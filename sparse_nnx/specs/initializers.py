@@ -77,8 +77,9 @@ class Pretrained:
     def array(self) -> ArrayInput:
         if self.weights is None:
             raise ValueError(
-                "tables.features does not keep pretrained weights. Initialize from the features "
-                "that you made, or copy the weights over with get_table and set_table."
+                "tables.features does not keep pretrained weights, nor a pickled table its "
+                "initializer. Initialize from the features that you made,"
+                " or copy the weights over with get_table and set_table."
             )
         return self.weights
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 
+import cloudpickle
 import jax
-from jax.sharding import AbstractMesh, Mesh
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from sparse_nnx._types import AnyMesh, AxisNames, BackendName, PyTree
 from sparse_nnx.specs.feature import FeatureSpec, list_features, list_tables
-from sparse_nnx.specs.initializers import Pretrained
+from sparse_nnx.specs.initializers import Pretrained, RowInitializer
 from sparse_nnx.specs.stacking import stack_for_mesh, with_fields
 from sparse_nnx.specs.table import CAPACITIES, TableSpec
 from sparse_nnx.storage.stack import MAX_ROWS, Stack, Table, count_shards
@@ -133,8 +135,59 @@ class Layout:
     def __deepcopy__(self, memo: object) -> "Layout":
         return self
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Schedules and rules are often lambdas, which only cloudpickle takes."""
+        features = cloudpickle.dumps(jax.tree.map(_without_initializer, self.features))
+        mesh, devices = self.mesh, None
+        if isinstance(mesh, Mesh):
+            mesh, devices = mesh.abstract_mesh, mesh.device_ids
+        axes = None if mesh is None else (mesh.axis_sizes, mesh.axis_names, mesh.axis_types)
+        return _unpickle, (features, axes, devices, self.axes or None, self.backend)
+
     def __repr__(self) -> str:
-        return f"Layout({', '.join(stack.key for stack in self.stacks)})"
+        """All that two layouts can differ in, since JAX shows it when two pytrees don't match."""
+        stacks = "; ".join(map(_describe, self.stacks))
+        readers = ", ".join(
+            f"{key}: {combiner} of {table}" + (f" as {shape}" if shape else "")
+            for key, table, combiner, shape in self._identity[1]
+        )
+        mesh = "" if self.mesh is None else f"; split over {self.axes} of {self.mesh}"
+        return f"Layout({stacks}; features {readers}; backend {self.backend}{mesh})"
+
+
+def _describe(stack: Stack) -> str:
+    tables = " + ".join(
+        f"{t.name} {t.rows} x {t.width}" + (f" within {t.bounds}" if t.bounds else "")
+        for t in stack.tables
+    )
+    options = {"quantization": stack.quantization, "capacity": stack.capacity}
+    given = "".join(f", {name} {value}" for name, value in options.items() if value is not None)
+    return f"{stack.key}: {tables}, {stack.optimizer or 'frozen'}{given}"
+
+
+def _without_initializer(feature: FeatureSpec) -> FeatureSpec:
+    """A user's initializer may hold anything, and has no effect once the tables exist."""
+    table = feature.table_spec
+    if isinstance(table.initializer, RowInitializer):
+        return feature
+    gone = Pretrained(np.broadcast_to(0, (table.vocabulary_size, table.embedding_dim))).released()
+    return with_fields(feature, table_spec=with_fields(table, initializer=gone))
+
+
+def _unpickle(
+    features: bytes,
+    mesh_axes: tuple[tuple[int, ...], tuple[str, ...], tuple[AxisType, ...]] | None,
+    device_ids: np.ndarray | None,
+    axis_name: AxisNames,
+    backend: BackendName,
+) -> Layout:
+    """On a machine without the mesh's devices, the mesh comes back abstract."""
+    mesh: AnyMesh | None = None if mesh_axes is None else AbstractMesh(*mesh_axes)
+    if mesh_axes is not None and device_ids is not None:
+        devices = {device.id: device for device in jax.devices()}
+        if devices.keys() >= set(device_ids.flat):
+            mesh = Mesh(np.vectorize(devices.get)(device_ids), *mesh_axes[1:])
+    return Layout(cloudpickle.loads(features), mesh, axis_name, backend)
 
 
 class HasLayout:
@@ -159,3 +212,16 @@ def layout_of(x: HasLayout) -> Layout:
 def batch_shape_of(x: HasLayout) -> tuple[int, ...]:
     """The leading axes that `vmap` or `scan` gave its leaves."""
     return x._batch_shape
+
+
+def rebuilt(kind: PyTree, static: object, children: tuple[PyTree, ...]) -> PyTree:
+    """Tables or a state of arrays that come from a file, and so are not yet on their mesh."""
+    holder = kind.tree_unflatten(static, children)
+    if not isinstance(mesh := layout_of(holder).mesh, Mesh):
+        return holder
+
+    def placed(x: object, spec: jax.P) -> object:
+        concrete = isinstance(x, np.ndarray | jax.Array) and not isinstance(x, jax.core.Tracer)
+        return jax.device_put(x, jax.NamedSharding(mesh, spec)) if concrete else x
+
+    return jax.tree.map(placed, holder, holder.partition_specs())

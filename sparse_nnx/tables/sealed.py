@@ -30,6 +30,11 @@ class Seal:
             name=name,
             tag=tag,
         )
+        self._dtype_name = f"key<{tag}>"
+
+    def holds(self, x: object) -> bool:
+        """Whether `x` is an array with this seal."""
+        return isinstance(x, Array) and str(x.dtype) == self._dtype_name
 
     def close(self, x: Array) -> Array:
         """A 32-bit array as one that only `unseal` can use."""

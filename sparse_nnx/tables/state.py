@@ -27,7 +27,7 @@ from sparse_nnx.tables.grad import (
     terms_of,
     token_of,
 )
-from sparse_nnx.tables.layout import HasLayout, Layout
+from sparse_nnx.tables.layout import HasLayout, Layout, rebuilt
 from sparse_nnx.tables.tables import EmbeddingTables
 
 _MOST = np.iinfo(np.int32).max
@@ -172,6 +172,10 @@ class OptimizerState(HasLayout):
         slots = [dict.fromkeys(slots, stack.batched_spec(batch_axes)) for stack, slots in pairs]
         static = self._layout, self._processor
         return self.tree_unflatten(static, (*slots, PartitionSpec(), PartitionSpec()))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        children, static = self.tree_flatten()
+        return rebuilt, (type(self), static, children)
 
     def __repr__(self) -> str:
         pairs = zip(self._layout.stacks, self._slots, strict=True)

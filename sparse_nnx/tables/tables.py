@@ -33,9 +33,9 @@ from sparse_nnx.ops.rows import write_rows
 from sparse_nnx.specs.feature import FeatureSpec, list_tables
 from sparse_nnx.specs.table import check_combiner
 from sparse_nnx.storage.stack import Stack, Table
-from sparse_nnx.tables import initialize
+from sparse_nnx.tables import copying, initialize
 from sparse_nnx.tables.grad import SparseGrad, make_grad
-from sparse_nnx.tables.layout import HasLayout, Layout
+from sparse_nnx.tables.layout import HasLayout, Layout, rebuilt
 from sparse_nnx.tables.summary import summarize
 
 Combiners: TypeAlias = Combiner | Mapping[str, Combiner] | None
@@ -196,6 +196,13 @@ class EmbeddingTables(HasLayout):
         raise TypeError("Tables are stored packed. Read one as an array with get_table().")
 
     __iter__ = None  # Or Python would take `__getitem__` for a way to iterate.
+
+    def __jax_array__(self) -> Array:
+        return copying.stand_in(self)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        children, static = self.tree_flatten()
+        return rebuilt, (type(self), static, children)
 
     def __repr__(self) -> str:
         return self.summary()

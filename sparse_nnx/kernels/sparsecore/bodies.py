@@ -16,7 +16,7 @@ from jax.experimental.pallas import tpu as pltpu
 from sparse_nnx._arrays import pad_to, round_up
 from sparse_nnx.kernels.program import Program
 from sparse_nnx.kernels.sparsecore.launch import Launcher, can_skip
-from sparse_nnx.kernels.tpu.dma import Index, Ref
+from sparse_nnx.kernels.tpu.dma import Ref
 from sparse_nnx.storage.quantization import QuantizationConfig, quantize
 
 _Vector = tuple[Array, pl.Slice]  # A row of a buffer, and one register's worth of its columns.
@@ -115,9 +115,10 @@ def _for_chunks(
     """Calls `consume(slice of targets)` for each of this worker's chunks, with its sums ready."""
     lanes, (size, width) = launcher.lanes, scratch.sums.shape
 
-    def read_record(chunk: Count) -> Array:
+    def read_record(chunk: Index) -> Array:
         pltpu.sync_copy(
-            work.records.at[pl.ds(pl.multiple_of(chunk * RECORD, RECORD), RECORD)], scratch.record
+            work.records.at[pl.ds(pl.multiple_of(chunk * RECORD, RECORD), RECORD)],  # type: ignore[arg-type]
+            scratch.record,
         )
         return scratch.record[pl.ds(0, lanes)]
 

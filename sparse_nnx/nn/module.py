@@ -1,0 +1,71 @@
+"""The base of the NNX modules, which keeps their set-up when they are merged with a state.
+
+`nnx.merge(graphdef, state)` builds a module around the state's variables, whose tables may have
+another model's rules. So a module also keeps its layout as a static attribute, which travels in the
+graphdef. Flax fills in a new module's attributes one by one and without `__setattr__`, so the two
+are descriptors, and whichever is set last makes the tables agree with the layout.
+"""
+
+import weakref
+from typing import Any
+
+from flax import nnx
+
+from sparse_nnx.nn.variables import TableParam
+from sparse_nnx.tables.layout import Layout, layout_of
+from sparse_nnx.tables.loading import adopt_tables
+from sparse_nnx.tables.tables import EmbeddingTables
+
+# The module that last adopted some tables, and what it made of them.
+_adopters: weakref.WeakKeyDictionary[
+    EmbeddingTables, tuple[weakref.ref["TablesModule"], weakref.ref[EmbeddingTables]]
+] = weakref.WeakKeyDictionary()
+
+
+def _tables_in(variable: object) -> EmbeddingTables | None:
+    """A module of gradients, or of partition specs, may hold anything."""
+    value = variable.get_raw_value() if isinstance(variable, nnx.Variable) else None
+    return value if isinstance(value, EmbeddingTables) else None
+
+
+def _adopted(module: "TablesModule", layout: Layout, source: EmbeddingTables) -> nnx.Variable:
+    """A new variable, since the state's may belong to another model. Tied modules share it."""
+    if source in _adopters:
+        twin, tables = _adopters[source][0](), _adopters[source][1]()
+        if twin and tables and _tables_in(twin.embedding) is tables and layout_of(tables) == layout:
+            return twin.embedding
+    variable = module.embedding.copy(adopt_tables(layout, source))
+    _adopters[source] = weakref.ref(module), weakref.ref(variable.get_raw_value())
+    return variable
+
+
+class _Reconciled:
+    """An attribute that lives in the module's `__dict__`, and is checked when it is set."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, module: "TablesModule", value: object) -> None:
+        attributes = vars(module)
+        attributes[self._name] = value
+        layout, tables = attributes.get("_layout"), _tables_in(attributes.get("embedding"))
+        if layout is not None and tables is not None and layout_of(tables) != layout:
+            attributes["embedding"] = _adopted(module, layout, tables)
+
+    def __delete__(self, module: "TablesModule") -> None:
+        del vars(module)[self._name]
+
+
+class TablesModule(nnx.Module):
+    """A module whose variable `embedding` holds `EmbeddingTables`."""
+
+    embedding: TableParam = _Reconciled()  # type: ignore[assignment]
+    _layout = _Reconciled()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Assigning a variable, as to tie two modules, is a change of set-up and not a load.
+        if name == "embedding" and (tables := _tables_in(value)) is not None:
+            vars(self).pop("_layout", None)
+            super().__setattr__(name, value)
+            name, value = "_layout", layout_of(tables)
+        super().__setattr__(name, value)
