@@ -1,7 +1,9 @@
 """The package's shape: its layers, its public names and their examples."""
 
 import ast
+import collections
 import doctest
+import graphlib
 import importlib
 import re
 
@@ -49,6 +51,44 @@ def test_layers_import_one_way_and_only_public_modules():
                 file,
                 name,
             )
+
+
+def test_no_import_cycle():
+    def module(file):
+        return ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+    modules = set(map(module, SOURCES))
+    graph = {
+        module(file): {x if x in modules else x.rpartition(".")[0] for x in imports(file)} & modules
+        for file in SOURCES
+    }
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(modules)
+
+
+def test_no_package_reads_the_private_attributes_of_another():
+    def private(file, is_wanted):
+        nodes = ast.walk(ast.parse(file.read_text()))
+        return {x.attr for x in nodes if isinstance(x, ast.Attribute) and is_wanted(x)}
+
+    def package(file):
+        return file.relative_to(PACKAGE).parts[0]
+
+    def on_self(node):
+        return getattr(node.value, "id", None) == "self"
+
+    own = collections.defaultdict(lambda: {"_replace", "_asdict", "_fields"})
+    for file in SOURCES:
+        own[package(file)] |= private(file, on_self) | set(
+            re.findall(r"def (_\w+)", file.read_text())
+        )
+    for file in SOURCES:
+        read = private(file, lambda x: re.match("_[a-z]", x.attr) and not on_self(x))
+        assert read <= own[package(file)], file
+
+
+def test_folders_stay_small():
+    sizes = collections.Counter(file.parent for file in SOURCES if file.stem != "__init__")
+    assert max(sizes.values()) <= 13, sizes
 
 
 def test_public_names():

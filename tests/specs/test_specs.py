@@ -88,7 +88,7 @@ class Halving(snx.OptimizerSpec):
     ],
 )
 def test_frozen(spec, field):
-    with pytest.raises(AttributeError):
+    with pytest.raises(dataclasses.FrozenInstanceError, match=field):
         setattr(spec, field, 1)
 
 

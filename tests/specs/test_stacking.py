@@ -60,12 +60,23 @@ def run_calls(case, features, devices, per_device):
     return features
 
 
+CAUSES = {
+    "error_optimizer": "optimizer",
+    "error_combiner": "combiner",
+    "error_quantization": "quantization",
+    "error_repeated_table": "only once",
+    "error_excess_padding": "pads widths",
+    "error_already_stacked": "already",
+    "error_stack_name_taken": "exists already",
+}
+
+
 @pytest.mark.parametrize("case", cases("stacking_*"))
 def test_vectors(case):
     original, expected = features_of(case), case["expected"]
     counts = case["global_device_count"], case["num_sc_per_device"]
     if "error" in expected:
-        with pytest.raises(ValueError):
+        with pytest.raises(ValueError, match=CAUSES[case["name"]]):
             run_calls(case, original, *counts)
         return
     features = jax.tree.leaves(run_calls(case, original, *counts))

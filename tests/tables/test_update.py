@@ -60,19 +60,21 @@ def test_adam_against_optax(mode):
     """Lazy Adam is Adam if every row is touched. Dormancy gives Adam's moments at each touch."""
     lazy, tx = mode is snx.LazyAdamMode.LAZY, optax.adam(0.05)
     tables, state = init(holding(TABLE, snx.AdamOptimizerSpec(0.05, mode=mode)))
-    dense, dense_state = TABLE, tx.init(TABLE)
+    expected, dense_state = TABLE, tx.init(TABLE)
     for step in range(8):
         ids = np.arange(12) if lazy else random_ids(12, 4, seed=step)
         d_out = normal(len(ids), 5, seed=step)
         tables, state, _ = train(tables, state, {"t": ids}, {"t": d_out})
         grad, touched = reference.gradient(TABLE.shape, ids[:, None], d_out)
         updates, dense_state = tx.update(jnp.float32(grad), dense_state)
-        dense, slots = dense + updates, state.get_slots("t")
+        slots = state.get_slots("t")
         assert_close(slots["momentum"][touched], dense_state[0].mu[touched])
         np.testing.assert_allclose(
             slots["velocity"][touched], dense_state[0].nu[touched], rtol=3e-5
         )
-    assert lazy == np.allclose(tables.get_table("t"), dense, atol=1e-5)
+        # Adam's step, for the touched rows only.
+        expected = np.where(touched[:, None], expected + updates, expected)
+        assert_close(tables.get_table("t"), expected)
 
 
 def test_a_schedule_compiles_once():
@@ -201,17 +203,21 @@ def test_scaling_only_the_float_leaves_scales_once():
 
 
 @pytest.mark.parametrize(
-    "misuse",
+    "misuse, error, message",
     [
-        lambda g: jax.tree.map(lambda x: x * 2, g),
-        lambda g: jax.tree.map(jnp.add, g, g),
-        lambda g: optax.clip_by_global_norm(1.0).update(g, ()),
-        lambda g: jax.vmap(lambda _: jax.lax.pmean(g, "i"), axis_name="i")(jnp.ones(2)),
-        lambda g: g * g,
+        (lambda g: jax.tree.map(lambda x: x * 2, g), TypeError, "SparseGrad ids"),
+        (lambda g: jax.tree.map(jnp.add, g, g), TypeError, "SparseGrad ids"),
+        (lambda g: optax.clip_by_global_norm(1.0).update(g, ()), NotImplementedError, "real"),
+        (
+            lambda g: jax.vmap(lambda _: jax.lax.pmean(g, "i"), axis_name="i")(jnp.ones(2)),
+            TypeError,
+            "SparseGrad ids",
+        ),
+        (lambda g: g * g, TypeError, "scaled by a scalar"),
     ],
 )
-def test_arithmetic_on_ids_raises(misuse):
-    with pytest.raises((TypeError, ValueError, NotImplementedError)):
+def test_arithmetic_on_ids_raises(misuse, error, message):
+    with pytest.raises(error, match=message):
         misuse(init(holding(TABLE))[0].grad({"t": [1]}, {"t": np.ones((1, 5))}))
 
 
