@@ -4,7 +4,7 @@ A mesh axis is *manual* inside a `shard_map` over it, *Explicit* if types say ho
 along it, and *Auto* if the compiler decides.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import jax
@@ -63,3 +63,15 @@ def automatic(
         return function(*args)
     sharding = NamedSharding(mesh, PartitionSpec(*spec))
     return jax.sharding.auto_axes(function, out_sharding=sharding)(*args)
+
+
+def varying_like(x: jax.Array, like: PyTree) -> jax.Array:
+    """`x`, typed as differing along every manual axis that `like` differs along."""
+    missing = tuple(sorted(varying(like) - varying(x)))
+    return jax.lax.pcast(x, missing, to="varying") if missing else x
+
+
+def on_any(flag: jax.Array, axes: Iterable[str]) -> jax.Array:
+    """Whether a boolean is true on any device along some manual axes."""
+    differing = tuple(sorted(varying(flag).intersection(axes)))
+    return jax.lax.psum(flag.astype("int32"), differing) > 0 if differing else flag

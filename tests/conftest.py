@@ -11,6 +11,7 @@ from benchmarks import tpu_target
 def pytest_addoption(parser):
     parser.addoption("--accelerator", action="store_true", help="use the attached GPU or TPU")
     parser.addoption("--tpu-compiler", action="store_true", help="also compile with libtpu")
+    parser.addoption("--exhaustive", action="store_true", help="every case, not a seeded sample")
     parser.addoption("--all-chips", action="store_true", help="take every rule to every TPU")
 
 

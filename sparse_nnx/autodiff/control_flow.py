@@ -1,196 +1,196 @@
-"""Carries sparse gradients out of calls, loops and branches."""
+"""Carries stand-ins through calls, branches and `shard_map`."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core
-from jax.interpreters import ad
 
-from sparse_nnx import _compat
-from sparse_nnx._meshes import varying
-from sparse_nnx.autodiff.values import Carried, Sum, build
-from sparse_nnx.inputs.bags import PADDING
-from sparse_nnx.inputs.terms import SparseTerm, Terms
+from sparse_nnx import _meshes
+from sparse_nnx._types import Aval, AxisSpec, PyTree
+from sparse_nnx.autodiff import values
+from sparse_nnx.autodiff.boundary import Evaluate, Traced, hide, nothing, reveal
+from sparse_nnx.autodiff.tracking import Tracked
+from sparse_nnx.autodiff.values import ZERO, Filled, Outer, StandIn, Sum, Value, Whole, build
+from sparse_nnx.inputs.terms import DenseTerm, Terms
 from sparse_nnx.ops.lookup import count_once
 
-Evaluate = Callable[[Any, Sequence[Any]], list[Any]]
+
+def _placed(xs: Sequence[Value], shardings: Sequence[object] | None) -> list[Value]:
+    """Arrays, as a `jit` with those shardings for its operands or results would place them."""
+
+    def place(x: Value, sharding: PyTree) -> Value:
+        if isinstance(x, StandIn) or not isinstance(sharding, jax.sharding.Sharding):
+            return x
+        return jax.jit(lambda x: x, out_shardings=sharding)(x)
+
+    return list(xs) if shardings is None else [*map(place, xs, shardings)]
 
 
-class Traced:
-    """A function traced once, so that its results' structure is known before it is called."""
-
-    def __init__(self, function: Callable[..., Any], *avals: Any) -> None:
-        self._tree: Any
-        self._jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*avals)
-        self._tree = jax.tree.structure(shapes)
-        self.types = self._tree.unflatten(self._jaxpr.out_avals)
-
-    def __call__(self, *args: Any) -> Any:
-        return self._tree.unflatten(core.jaxpr_as_fun(self._jaxpr)(*jax.tree.leaves(args)))
-
-
-def _nothing(types: Any) -> Any:
-    """Terms of the given types that add nothing and touch no row."""
-
-    def pad(term: Any) -> Any:
-        if not isinstance(term, SparseTerm):
-            return term
-        return SparseTerm(term.batch.replace(ids=term.batch.ids + PADDING), term.values)
-
-    zeros = jax.tree.map(ad.zeros_like_aval, types)
-    return jax.tree.map(pad, zeros, is_leaf=lambda x: isinstance(x, SparseTerm))
-
-
-def remat(evaluate: Evaluate, eqn: core.JaxprEqn, args: list[Any], is_table: Any) -> list[Any]:
-    """Inlines a recomputation, behind the barrier that keeps XLA from undoing it."""
-    if eqn.params["differentiated"] and eqn.params["prevent_cse"] is not False:
-        held = [
-            i
-            for i, (x, var) in enumerate(zip(args, eqn.invars, strict=True))
-            if isinstance(x, jax.core.Tracer) and not is_table(var.aval)
-        ]
-        # A barrier would give all its results the manual axes of any operand.
-        for kind in {jax.typeof(args[i]).manual_axis_type for i in held}:
-            alike = [i for i in held if jax.typeof(args[i]).manual_axis_type == kind]
-            for i, x in zip(
-                alike, jax.lax.optimization_barrier([args[i] for i in alike]), strict=True
-            ):
-                args[i] = x
-    return evaluate(eqn.params["jaxpr"], args)
-
-
-def scan(evaluate: Evaluate, eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
-    """Where a loop only adds to a carried gradient, stacks the terms instead of adding them."""
-    consts, carries = _compat.scan_arity(eqn.params)
-    jaxpr = _compat.open_jaxpr(eqn.params["jaxpr"])[0]
-    initial = args[consts : consts + carries]
-    unchanged = {i for i in range(carries) if jaxpr.outvars[i] is jaxpr.invars[consts + i]}
-    sums = {
-        i: Carried() for i, x in enumerate(initial) if isinstance(x, Sum) and i not in unchanged
+def _behind_barrier(args: list[Value]) -> list[Value]:
+    """The operands of a recomputation, behind the barrier that keeps XLA from undoing it."""
+    held: dict[object, dict[int, Value]] = {}
+    for i, x in enumerate(args):
+        if isinstance(x, jax.core.Tracer):
+            # A barrier would give all its results the manual axes of any operand.
+            held.setdefault(jax.typeof(x).manual_axis_type, {})[i] = x
+    after = {
+        i: x for alike in held.values() for i, x in jax.lax.optimization_barrier(alike).items()
     }
-    stacks: dict[int, Any] = {}
-
-    def body(carry: dict[int, Any], xs: list[Any]) -> Any:
-        carry = carry | {i: initial[i] for i in unchanged}
-        carry |= {i: Sum(initial[i].aval, rest=(term,)) for i, term in sums.items()}
-        results = evaluate(
-            eqn.params["jaxpr"], [*args[:consts], *map(carry.get, range(carries)), *xs]
-        )
-        for i, term in sums.items():
-            if not isinstance(results[i], Sum) or [*map(id, results[i].rest)] != [id(term)]:
-                raise term
-            stacks[i] = results[i].stack
-        return (
-            {i: build(results[i]) for i in range(carries) if i not in sums and i not in unchanged},
-            [*map(build, results[carries:])],
-            {i: results[i].sparse for i in sums},
-            {i: results[i].dense for i in sums},
-        )
-
-    types: list[Any] = [var.aval for var in jaxpr.invars[consts:]]
-    while True:
-        plain = [i for i in range(carries) if i not in sums and i not in unchanged]
-        try:
-            traced = Traced(body, {i: types[i] for i in plain}, types[carries:])
-            break
-        except Carried as needed:
-            if needed not in sums.values():  # It belongs to a loop around this one.
-                raise
-            sums = {i: term for i, term in sums.items() if term is not needed}
-
-    def step(state: Any, xs: list[Any]) -> Any:
-        carry, ys, sparse, dense = traced(state[0], xs)
-        return (carry, {i: Terms((), state[1][i]).plus(Terms((), dense[i])).dense for i in sums}), (
-            ys,
-            sparse,
-        )
-
-    (carry, dense), (ys, sparse) = jax.lax.scan(
-        step,
-        ({i: build(initial[i]) for i in plain}, _nothing(traced.types[3])),
-        [*map(build, args[consts + carries :])],
-        **{name: eqn.params[name] for name in ("length", "reverse", "unroll")},
-    )
-    for i in sums:
-        # The loop's axis is one more axis of each term's batch, after the tables' own.
-        after = functools.partial(jnp.moveaxis, source=0, destination=types[i].ndim - 2)
-        carry[i] = initial[i] + Sum(types[i], stacks[i], jax.tree.map(after, sparse[i]), dense[i])
-    return [*(carry.get(i, initial[i]) for i in range(carries)), *ys]
+    return [after.get(i, x) for i, x in enumerate(args)]
 
 
-def cond(evaluate: Evaluate, eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
-    """Has each branch return the terms of all: its own, and padding for the others'."""
+def call(evaluate: Evaluate, eqn: core.JaxprEqn, args: list[Value], body: Tracked) -> list[Value]:
+    """Inlines a `jit` or a `remat`."""
+    if eqn.params.get("differentiated") and eqn.params["prevent_cse"] is not False:
+        args = _behind_barrier(args)
+    results = evaluate(body, _placed(args, eqn.params.get("in_shardings")))
+    return _placed(results, eqn.params.get("out_shardings"))
+
+
+def cond(
+    evaluate: Evaluate, eqn: core.JaxprEqn, args: list[Value], *branches: Tracked
+) -> list[Value]:
+    """Gives the branches' results one structure.
+
+    For a gradient, each branch returns the terms of all: its own, and padding for the others'.
+    """
     index, *operands = args
-    seen: list[list[Any]] = []
+    avals: list[Aval] = [var.aval for var in eqn.outvars]
+    stacks = branches[0].stacks_of(branches[0].jaxpr.outvars)
 
-    def trace(branch: Any) -> Any:
-        seen.append(results := evaluate(branch, operands))
+    def run(branch: Tracked) -> list[Value]:
+        return [hide(x, operands) for x in evaluate(branch, operands)]
+
+    traced = [Traced(functools.partial(run, branch)) for branch in branches]
+    columns = list(zip(*(each.types for each in traced), strict=True))
+
+    def unify(x: Value, j: int) -> Value:
+        cases, aval = columns[j], avals[j]
+        kind = values.common_kind(cases)
+        stack = next(
+            (case.stack for case in cases if isinstance(case, Sum) and case.stack), stacks[j]
+        )
+        if kind == "sum":
+            if len({case.carried if isinstance(case, Sum) else () for case in cases}) > 1:
+                raise next(case.carried[0] for case in cases if getattr(case, "carried", ()))
+            return x if stack is None else values.as_sum(reveal(x, operands), aval, stack)
+        if kind == "filled":
+            x = values.as_filled(x, aval)
+        elif kind == "whole" and any(isinstance(getattr(y, "array", 0), Outer) for y in cases):
+            x = values.as_whole(x, aval, cases)
+        else:
+            return build(reveal(x, operands), aval)
+        return jax.tree.map(lambda y: _meshes.varying_like(y, aval), x)
+
+    def unified(branch: Traced) -> list[Value]:
+        return [unify(x, j) for j, x in enumerate(branch())]
+
+    traced = [Traced(functools.partial(unified, each)) for each in traced]
+
+    def take(taken: int) -> list[PyTree]:
         return [
-            (x.sparse, x.dense) if isinstance(x, Sum) and not x.rest else build(x) for x in results
+            [x if b == taken else nothing(each.types[j]) for b, each in enumerate(traced)]
+            if isinstance(x, Sum)
+            else x
+            for j, x in enumerate(traced[taken]())
         ]
 
-    branches = [Traced(functools.partial(trace, branch)) for branch in eqn.params["branches"]]
-    columns = list(zip(*seen, strict=True))
-    passed = {
-        j: column[0]
-        for j, column in enumerate(columns)
-        if all(x is column[0] for x in column) and any(x is column[0] for x in operands)
-    }
-    additive = {
-        j
-        for j, column in enumerate(columns)
-        if all(isinstance(x, Sum) and not x.rest for x in column)
-    }
+    def joined(x: PyTree) -> Value:
+        if not isinstance(x, list):
+            return reveal(x, operands)
+        return dataclasses.replace(sum(x, ZERO), carried=x[0].carried)
 
-    def run(taken: int) -> dict[int, Any]:
-        results = {}
-        for j, own in enumerate(branches[taken]()):
-            if j in passed:
-                continue
-            if j in additive:
-                own = [own if b == taken else _nothing(x.types[j]) for b, x in enumerate(branches)]
-            elif isinstance(own, tuple):
-                own = build(columns[j][taken].replace(sparse=own[0], dense=own[1]))
-            results[j] = own
-        return results
-
-    results = jax.lax.switch(index, [functools.partial(run, b) for b in range(len(branches))])
-    for j in additive - set(passed):
-        terms = zip(columns[j], results[j], strict=True)
-        each = (x.replace(sparse=sparse, dense=dense) for x, (sparse, dense) in terms)
-        results[j] = sum(each, Sum(eqn.outvars[j].aval))
-    return [(results | passed)[j] for j in range(len(columns))]
+    results = jax.lax.switch(index, [functools.partial(take, b) for b in range(len(branches))])
+    return [*map(joined, results)]
 
 
-def shard_map(evaluate: Evaluate, eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
-    """Brings sparse out with one more batch axis, which has an entry for each device."""
+def _full(spec: jax.P, aval: Aval) -> AxisSpec:
+    return (*spec, *[None] * aval.ndim)[: aval.ndim]
+
+
+def _named(spec: AxisSpec) -> set[str]:
+    return set(jax.tree.leaves(list(spec)))
+
+
+def _array_spec(x: Whole, spec: AxisSpec) -> jax.P:
+    return jax.P(*(spec[dim] for dim in x.dims), *spec[-2:])
+
+
+def _entering(x: Value, spec: jax.P, aval: Aval) -> tuple[Value, PyTree]:
+    """An operand of a `shard_map`, and the specs of its leaves."""
+    if not isinstance(x, Filled | Whole):
+        return (x, spec) if values.is_zero(x) else (build(x, aval), spec)
+    full = _full(spec, aval)
+    specs = jax.tree.map(lambda _: jax.P(*full[:-2]), x)
+    return x, dataclasses.replace(specs, array=_array_spec(x, full)) if isinstance(
+        x, Whole
+    ) else specs
+
+
+def _leaving_sum(x: Sum, spec: AxisSpec, aval: Aval, axes: set[str]) -> PyTree | None:
+    """Sparse terms leave with one more axis of ids, which has an entry for each device."""
+    if x.stack is None or _named(spec[-2:]) - set(x.stack.axes):
+        return None
+    sparse = count_once(x.stack, aval, Terms(x.sparse), axes).sparse
+    if not all(_meshes.varying(term) >= axes for term in sparse):
+        return None
+    touched = (DenseTerm(None, _meshes.on_any(t.touched, axes), t.table) for t in x.dense)  # type: ignore[arg-type]
+    return (
+        [term.values for term in x.dense],
+        x.known().with_terms(Terms((), tuple(touched))),
+        jax.tree.map(lambda y: jnp.expand_dims(y, aval.ndim - 2), sparse),
+    )
+
+
+def shard_map(
+    evaluate: Evaluate, eqn: core.JaxprEqn, args: list[Value], body: Tracked
+) -> list[Value]:
+    """Each result leaves in three parts, which are split as it is, by batch, and by device."""
     params, axes = eqn.params, eqn.params["newly_manual_axes"]
-    stacks: dict[int, Any] = {}
+    inner: list[Aval] = [var.aval for var in body.jaxpr.outvars]
+    specs = [*map(_full, params["out_specs"], inner)]
+    entering = [*map(_entering, args, params["in_specs"], (var.aval for var in eqn.invars))]
+    operands, in_specs = [x for x, _ in entering], [spec for _, spec in entering]
 
-    def per_device(*args: Any) -> Any:
-        arrays, sparse = evaluate(params["jaxpr"], args), {}
-        for j, x in enumerate(arrays):
-            only_parts = isinstance(x, Sum) and not (x.rest or x.dense) and x.aval.ndim == 2
-            if only_parts:
-                own = count_once(x.stack, x.aval, Terms(x.sparse), axes).sparse if x.sparse else []
-                if all(varying(term) >= axes for term in own):
-                    arrays[j], stacks[j] = (), x.stack
-                    sparse[j] = jax.tree.map(lambda y: y[None], tuple(own))
-        return tuple(map(build, arrays)), sparse
+    def leaving(x: Value, spec: AxisSpec, aval: Aval, operands: Sequence[Value]) -> PyTree:
+        if isinstance(x, Sum) and not values.is_zero(x):
+            parts = _leaving_sum(x, spec, aval, axes - _named(spec[:-2]))
+            return parts or (build(x, aval), None, None)
+        small = hide(x, operands)
+        if isinstance(small, Whole):
+            given = in_specs[small.array.operand] if isinstance(small.array, Outer) else None
+            fits = isinstance(given, Whole) and given.array == _array_spec(small, spec)
+        else:
+            fits = isinstance(small, StandIn)
+        if fits and _meshes.varying(small) <= _named(spec[:-2]):
+            return None, small, None
+        return build(x, aval), None, None
 
-    by_device = jax.P(tuple(axis for axis in params["mesh"].axis_names if axis in axes))
-    arrays, sparse = jax.shard_map(
+    def per_device(*operands: Value) -> list[PyTree]:
+        results = zip(evaluate(body, operands), specs, inner, strict=True)
+        return [leaving(*each, operands) for each in results]
+
+    def part_specs(given: jax.P, spec: AxisSpec) -> PyTree:
+        devices = tuple(a for a in params["mesh"].axis_names if a in axes - _named(spec[:-2]))
+        return given, jax.P(*spec[:-2]), jax.P(*spec[:-2], devices)
+
+    def joined(arrays: PyTree, small: Value | None, sparse: PyTree) -> Value:
+        if small is None:
+            return arrays
+        if not isinstance(small, Sum) or sparse is None:
+            return reveal(small, operands)
+        dense = (dataclasses.replace(x, values=y) for x, y in zip(small.dense, arrays, strict=True))
+        return small.with_terms(Terms(sparse, tuple(dense)))
+
+    results = jax.shard_map(
         per_device,
         mesh=params["mesh"],
-        in_specs=params["in_specs"],
-        out_specs=(params["out_specs"], by_device),
+        in_specs=tuple(in_specs),
+        out_specs=[*map(part_specs, params["out_specs"], specs)],
         axis_names=axes,
         check_vma=params["check_vma"],
-    )(*map(build, args))
-    return [
-        Sum(var.aval, stacks[j], sparse[j]) if j in sparse else arrays[j]
-        for j, var in enumerate(eqn.outvars)
-    ]
+    )(*operands)
+    return [joined(*parts) for parts in results]

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from sparse_nnx.autodiff.interpreter import equations
+from sparse_nnx.autodiff.tracking import equations
 from sparse_nnx.ops.lookup import lookup, scatter
 from sparse_nnx.ops.rows import write_rows
 from sparse_nnx.ops.update import update

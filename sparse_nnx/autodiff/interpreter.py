@@ -4,82 +4,115 @@ JAX does the differentiating. An equation without a rule here gets its operands 
 so the result is right whatever the model does.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
-from jax.extend import core
+from jax import Array
+from jax.extend import core, source_info_util
 
-from sparse_nnx import _compat
-from sparse_nnx.autodiff import control_flow
-from sparse_nnx.autodiff.rules import RULES, bind
-from sparse_nnx.autodiff.values import Broadcast, Sum
+from sparse_nnx.autodiff import control_flow, loops, rules
+from sparse_nnx.autodiff.tracking import CALLS, Tracked, equations
+from sparse_nnx.autodiff.values import ZERO, StandIn, Value, Whole, build
 from sparse_nnx.ops.lookup import lookup
+from sparse_nnx.storage.stack import Stack
 
-
-def equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
-    """Every equation of a jaxpr, nested ones included."""
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in core.jaxprs_in_params(eqn.params):
-            yield from equations(inner)
+_NESTED: dict[str, Callable[..., list[Value]]] = {
+    "scan": loops.scan,
+    "cond": control_flow.cond,
+    "shard_map": control_flow.shard_map,
+}
 
 
 def _reads_table(eqn: core.JaxprEqn) -> bool:
     nested = (e for inner in core.jaxprs_in_params(eqn.params) for e in equations(inner))
-    return any(e.primitive is lookup.primitive for e in (eqn, *nested))
+    return eqn.primitive is lookup.primitive or any(e.primitive is lookup.primitive for e in nested)
+
+
+def _bind(eqn: core.JaxprEqn, args: Sequence[Value]) -> list[Value]:
+    """Evaluates an equation as it stands."""
+    arrays = [build(x, var.aval) for x, var in zip(args, eqn.invars, strict=True)]
+    result = eqn.primitive.bind(*arrays, **eqn.primitive.get_bind_params(eqn.params))
+    return list(result) if eqn.primitive.multiple_results else [result]
+
+
+def _is_an_array(x: Value, var: core.Var | core.Literal) -> bool:
+    return not isinstance(x, StandIn) or (isinstance(x, Whole) and x.is_plain(var.aval))
+
+
+def _describe(eqn: core.JaxprEqn) -> str:
+    name = eqn.params.get("name") if eqn.primitive.name == "jit" else eqn.primitive.name
+    return f"{name}, at {source_info_util.summarize(eqn.source_info)}"
 
 
 class Interpreter:
     """Evaluates jaxprs on arrays and stand-ins.
 
     Attributes:
-      shapes: the shapes of the stacks' lines, whole and on one device. Only equations that
-        touch one need a rule.
       reads: results that exist only once the lookups evaluated so far are done.
     """
 
-    def __init__(self, shapes: set[tuple[int, ...]]) -> None:
-        self.shapes = shapes
-        self.reads: list[Any] = []
+    def __init__(self) -> None:
+        self.reads: list[Array] = []
 
-    def is_table(self, aval: Any) -> bool:
-        return getattr(aval, "shape", ())[-2:] in self.shapes
+    def evaluate(self, tracked: Tracked, args: Sequence[Value]) -> list[Value]:
+        env: dict[core.Var, Value] = {}
 
-    def evaluate(self, closed: Any, args: Sequence[Any]) -> list[Any]:
-        jaxpr, constvars, consts = _compat.open_jaxpr(closed)
-        env = dict(zip([*constvars, *jaxpr.invars], [*consts, *args], strict=True))
+        def read(atom: core.Var | core.Literal) -> Value:
+            return (
+                atom.val if isinstance(atom, core.Literal) else env.get(atom, ZERO)
+            )  # If not needed.
 
-        def read(atom: Any) -> Any:
-            return atom.val if isinstance(atom, core.Literal) else env[atom]
+        def write(var: core.Var, x: Value, eqn: core.JaxprEqn | None = None) -> None:
+            if var in tracked.stacks and not isinstance(x, StandIn):
+                x = Whole.of(x, "a loop, a branch or a constant" if eqn is None else _describe(eqn))
+            env[var] = x
 
-        for eqn in jaxpr.eqns:
-            env.update(zip(eqn.outvars, self._equation(eqn, [*map(read, eqn.invars)]), strict=True))
-        return [*map(read, jaxpr.outvars)]
+        for var, x in [*tracked.consts.items(), *zip(tracked.jaxpr.invars, args, strict=True)]:
+            write(var, x)
+        for eqn, inner in tracked.eqns:
+            names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+            context = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
+            with context, eqn.ctx.manager:
+                stacks = tracked.stacks_of(eqn.outvars)
+                results = self._equation(eqn, inner, stacks, [*map(read, eqn.invars)])
+            for var, x in zip(eqn.outvars, results, strict=True):
+                write(var, x, eqn)
+        return [
+            read(x) if used else ZERO
+            for x, used in zip(tracked.jaxpr.outvars, tracked.used, strict=True)
+        ]
 
-    def _equation(self, eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
-        name, results = eqn.primitive.name, None
-        if any(self.is_table(var.aval) for var in (*eqn.invars, *eqn.outvars)):
-            with eqn.ctx.manager:
-                if name in ("jit", "closed_call"):
-                    return self.evaluate(
-                        eqn.params.get("jaxpr", eqn.params.get("call_jaxpr")), args
-                    )
-                if name in ("remat2", "checkpoint"):
-                    return control_flow.remat(self.evaluate, eqn, args, self.is_table)
-                inner = Interpreter(self.shapes).evaluate
-                if name == "scan":
-                    results = control_flow.scan(inner, eqn, args)
-                elif name == "cond" and "branches_platforms" not in eqn.params:
-                    results = control_flow.cond(inner, eqn, args)
-                elif name == "shard_map":
-                    results = control_flow.shard_map(inner, eqn, args)
-                elif name in RULES:
-                    results = RULES[name](eqn, *args)
-        results = bind(eqn, args) if results is None else results
+    def _equation(
+        self,
+        eqn: core.JaxprEqn,
+        inner: list[Tracked],
+        stacks: Sequence[Stack | None],
+        args: list[Value],
+    ) -> list[Value]:
+        name, only_arrays = eqn.primitive.name, all(map(_is_an_array, args, eqn.invars))
+        if inner and (any(stacks) or not only_arrays or any(x.makes_arrays for x in inner)):
+            if name in CALLS:
+                return control_flow.call(self.evaluate, eqn, args, *inner)
+            results = _NESTED[name](_evaluate_nested, eqn, args, *inner)
+        elif eqn.primitive is lookup.primitive and isinstance(args[0], Whole):
+            results = [*rules.look_up(eqn, args[0], *map(_built, args[1:], eqn.invars[1:]))]
+        else:
+            rule = rules.RULES.get(name) if len(stacks) == 1 and stacks[0] else None
+            result = None if rule is None else rule(eqn, stacks[0], *args)
+            results = _bind(eqn, args) if result is None else [result]
         if _reads_table(eqn):
+            used = zip(results, eqn.outvars, strict=True)
             self.reads += [
                 x
-                for x, var in zip(results, eqn.outvars, strict=True)
-                if not isinstance(var, core.DropVar) and not isinstance(x, Sum | Broadcast)
+                for x, var in used
+                if not isinstance(x, StandIn) and not isinstance(var, core.DropVar)
             ]
         return results
+
+
+def _built(x: Value, var: core.Var | core.Literal) -> Array:
+    return build(x, var.aval)
+
+
+def _evaluate_nested(tracked: Tracked, args: Sequence[Value]) -> list[Value]:
+    """What is read inside a loop or a branch is ordered through that equation's results."""
+    return Interpreter().evaluate(tracked, args)

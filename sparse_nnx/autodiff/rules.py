@@ -1,141 +1,219 @@
-"""How single equations act on stand-ins. A rule that returns `None` has the arrays built."""
+"""How single equations act on stand-ins.
 
-from collections.abc import Callable
-from typing import Any
+A rule takes an equation, the stack that its result belongs to, and its operands. It returns the
+result, or `None` to have the operands built and the equation run as it stands.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core, source_info_util
+from jax import Array
+from jax.extend import core
 
-from sparse_nnx.autodiff.values import Broadcast, Sum, as_sum, build
-from sparse_nnx.inputs.terms import DenseTerm
+from sparse_nnx import _meshes
+from sparse_nnx._types import Aval
+from sparse_nnx.autodiff import values
+from sparse_nnx.autodiff.values import ZERO, Filled, Sum, Value, Whole, as_sum, is_zero
+from sparse_nnx.inputs.batch import Batch
+from sparse_nnx.inputs.terms import DenseTerm, Terms
 from sparse_nnx.ops.lookup import lookup, scatter
 from sparse_nnx.ops.rows import write_rows
+from sparse_nnx.storage.stack import Stack
 
-Results = list[Any] | None
-
-
-def bind(eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
-    """Evaluates an equation as it stands."""
-    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    arrays = [*map(build, args)]
-    with (
-        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
-        eqn.ctx.manager,
-    ):
-        result = eqn.primitive.bind(*arrays, **eqn.primitive.get_bind_params(eqn.params))
-    return list(result) if eqn.primitive.multiple_results else [result]
+Result = Value | None
 
 
-def _type(eqn: core.JaxprEqn) -> Any:
-    return eqn.outvars[0].aval
+def _types(eqn: core.JaxprEqn) -> tuple[Aval, Aval]:
+    """The types of the first operand and of the result."""
+    return eqn.invars[0].aval, eqn.outvars[0].aval
 
 
-def _broadcast(eqn: core.JaxprEqn, x: Any) -> Results:
-    aval, dims = _type(eqn), tuple(map(int, eqn.params["broadcast_dimensions"]))
-    if isinstance(x, Sum):
-        return [Sum(aval)] if x.is_zero else None
-    if isinstance(x, Broadcast):
-        return [
-            Broadcast(x.operand, tuple(dims[d] for d in x.dims), aval, lambda: bind(eqn, [x])[0])
-        ]
-    if not isinstance(x, jax.Array) and np.ndim(x) == 0 and x == 0:
-        return [Sum(aval)]
-    return [Broadcast(x, dims, aval, lambda: bind(eqn, [x])[0])]
+def _map_batched(function: Callable[[Array], Array], x: Value) -> Value:
+    """Maps over the leaves that begin with all the batch axes."""
+    if isinstance(x, Whole):
+        present, live = jax.tree.map(function, (x.present, x.live))
+        return dataclasses.replace(x, present=present, live=live)
+    return jax.tree.map(function, x.known() if isinstance(x, Sum) else x)
 
 
-def _identity(eqn: core.JaxprEqn, x: Any) -> Results:
-    """For equations that change at most the type's sharding or the names around a value."""
-    if not isinstance(x, Broadcast | Sum) or x.aval.dtype != _type(eqn).dtype:
+def _broadcast(eqn: core.JaxprEqn, _: Stack, x: Value) -> Result:
+    (old, new), dims = _types(eqn), tuple(map(int, eqn.params["broadcast_dimensions"]))
+    batch, spec = new.shape[:-2], _meshes.spec_of(new)[:-2]
+    if is_zero(x) or (isinstance(eqn.invars[0], core.Literal) and not np.any(eqn.invars[0].val)):
+        return ZERO
+    if all(dim < len(batch) for dim in dims):
+        return Filled(values.over_batch(values.build(x, old), new, dims))
+    if dims[-2:] != (new.ndim - 2, new.ndim - 1) or old.shape[-2:] != new.shape[-2:]:
         return None
-    if isinstance(x, Broadcast):
-        return [Broadcast(x.operand, x.dims, _type(eqn), lambda: bind(eqn, [x])[0])]
-    # Parts are summed over whichever devices they differ on, which is all that a psum would do.
-    across_devices = eqn.primitive.name in ("pvary", "psum_invariant")
-    if across_devices and (x.rest or x.dense or (x.sparse and eqn.primitive.name == "pvary")):
-        return None
-    return [x.replace(aval=_type(eqn))]
+
+    def spread(y: Array) -> Array:
+        own = range(old.ndim - 2, y.ndim)
+        places = [*dims[:-2], *range(len(batch), len(batch) + len(own))]
+        rest = _meshes.spec_of(y)[own.start :]
+        return values.spread(y, places, batch + y.shape[own.start :], (*spec, *rest))
+
+    if isinstance(x, Whole):
+        grown = [i for i, dim in enumerate(x.dims) if old.shape[dim] != new.shape[dims[dim]]]
+        kept = tuple(dims[dim] for i, dim in enumerate(x.dims) if i not in grown)
+        array = jnp.squeeze(x.source, grown) if grown else x.array
+        x = dataclasses.replace(x, array=array, dims=kept)
+    return _map_batched(spread, x)
 
 
-def _transpose(eqn: core.JaxprEqn, x: Any) -> Results:
-    order = tuple(map(int, eqn.params["permutation"]))
-    if isinstance(x, Broadcast):
-        dims = tuple(order.index(dim) for dim in x.dims)
-        if dims == tuple(sorted(dims)):
-            return [Broadcast(x.operand, dims, _type(eqn), lambda: bind(eqn, [x])[0])]
-    if not isinstance(x, Sum) or x.rest or order[-2:] != (len(order) - 2, len(order) - 1):
+def _transpose(eqn: core.JaxprEqn, _: Stack, x: Value) -> Result:
+    *order, lines, lanes = map(int, eqn.params["permutation"])
+    if (lines, lanes) != (len(order), len(order) + 1):
         return None
-    batch = order[:-2]
-    sparse, dense = jax.tree.map(
-        lambda y: jnp.moveaxis(y, batch, range(len(batch))), (x.sparse, x.dense)
+    if isinstance(x, Whole):
+        dims = [order.index(dim) for dim in x.dims]
+        array = x.array
+        if dims != sorted(dims):
+            array = jnp.moveaxis(x.source, np.argsort(dims).tolist(), range(len(dims)))
+        x = dataclasses.replace(x, array=array, dims=tuple(sorted(dims)))
+    return _map_batched(lambda y: jnp.moveaxis(y, order, range(len(order))), x)
+
+
+def _reshape(eqn: core.JaxprEqn, _: Stack, x: Value) -> Result:
+    old, new = _types(eqn)
+    permutes = eqn.primitive.name == "reshape" and eqn.params["dimensions"] is not None
+    if old.shape[-2:] != new.shape[-2:] or permutes or (isinstance(x, Whole) and x.dims):
+        return None
+    return _map_batched(lambda y: y.reshape(new.shape[:-2] + y.shape[old.ndim - 2 :]), x)
+
+
+def _reduce_sum(eqn: core.JaxprEqn, _: Stack, x: Value) -> Result:
+    axes, batch_axes = tuple(map(int, eqn.params["axes"])), _types(eqn)[0].ndim - 2
+    if not isinstance(x, Sum) or any(axis >= batch_axes for axis in axes):
+        return None
+    return x.known().with_terms(x.terms.sum_over(axes, batch_axes))
+
+
+def _same(eqn: core.JaxprEqn, _: Stack, x: Value) -> Result:
+    """For equations that only name or place a value. A real array must get that treatment."""
+    return None if isinstance(x, Whole) and x.is_plain(_types(eqn)[0]) else x
+
+
+def _convert(eqn: core.JaxprEqn, stack: Stack, x: Value) -> Result:
+    old, new = _types(eqn)
+    if isinstance(x, Filled):
+        return Filled(x.values.astype(new.dtype))
+    return _same(eqn, stack, x) if old.dtype == new.dtype or is_zero(x) else None
+
+
+def _stop_gradient(_: core.JaxprEqn, __: Stack, x: Value) -> Result:
+    if isinstance(x, Whole):
+        return dataclasses.replace(x, live=None, stopped=True)
+    return _map_batched(jax.lax.stop_gradient, x)
+
+
+def _to_varying(_: core.JaxprEqn, __: Stack, x: Value) -> Result:
+    """Sparse terms that were summed over the devices would come to mean each device's own."""
+    return None if isinstance(x, Sum) and (x.sparse or x.carried) else x
+
+
+def _psum(eqn: core.JaxprEqn, stack: Stack, x: Value) -> Result:
+    """Sparse terms are summed over whichever devices they differ on, so they stay as they are."""
+    axes = tuple(eqn.params["axes"])
+    if not isinstance(x, Sum) or set(axes) & set(stack.axes):
+        return None
+    if not all(_meshes.varying(term) >= set(axes) for term in x.sparse):
+        return None
+    dense = (
+        DenseTerm(jax.lax.psum(term.values, axes), _meshes.on_any(term.touched, axes), term.table)
+        for term in x.dense
     )
-    return [Sum(_type(eqn), x.stack, sparse, dense)]
+    return x.known().with_terms(Terms(x.sparse, tuple(dense)))
 
 
-def _add(eqn: core.JaxprEqn, x: Any, y: Any) -> Results:
+def _add(eqn: core.JaxprEqn, stack: Stack, x: Value, y: Value) -> Result:
+    if is_zero(x) or is_zero(y):
+        return y if is_zero(x) else x
     if not (isinstance(x, Sum) or isinstance(y, Sum)):
         return None
-    return [as_sum(x, _type(eqn)) + as_sum(y, _type(eqn))]
+    return as_sum(x, _types(eqn)[1], stack) + as_sum(y, _types(eqn)[1], stack)
 
 
-def _select(eqn: core.JaxprEqn, which: Any, *cases: Any) -> Results:
-    first = cases[0]
-    if all(
-        isinstance(x, Broadcast) and x.operand is first.operand and x.dims == first.dims
-        for x in cases
-    ):
-        return [
-            Broadcast(first.operand, first.dims, _type(eqn), lambda: bind(eqn, [which, *cases])[0])
-        ]
-    choice = which.per_table() if isinstance(which, Broadcast) else None
-    if choice is None or not all(isinstance(x, Sum) and not x.rest for x in cases):
+def _on_predicates(eqn: core.JaxprEqn, _: Stack, *operands: Value) -> Result:
+    """Elementwise work on values that fill whole tables."""
+    filled, batched = [], _types(eqn)[1]
+    for x, var in zip(operands, eqn.invars, strict=True):
+        aval: Aval = var.aval
+        if not (isinstance(x, Filled) or is_zero(x) or aval.ndim == 0):
+            return None
+        filled.append(values.as_filled(x, batched.update(dtype=aval.dtype)).values)
+    return Filled(eqn.primitive.bind(*(_meshes.varying_like(x, filled) for x in filled)))
+
+
+def _select(eqn: core.JaxprEqn, stack: Stack, which: Value, *cases: Value) -> Result:
+    (predicate, aval), kind = _types(eqn), values.common_kind(cases)
+    if kind is None or not (isinstance(which, Filled) or is_zero(which) or predicate.ndim == 0):
         return None
-    index = choice.astype(jnp.int32)
-    return [sum((x.masked(index == i) for i, x in enumerate(cases)), Sum(_type(eqn)))]
+    index = values.as_filled(which, aval.update(dtype=predicate.dtype)).values.astype(jnp.int32)
+    if kind == "sum":
+        return sum((as_sum(x, aval, stack).masked(index == i) for i, x in enumerate(cases)), ZERO)
+
+    def pick(*options: Array) -> Array:
+        return jax.lax.select_n(index, *options)
+
+    if kind == "filled":
+        return Filled(pick(*(values.as_filled(x, aval).values for x in cases)))
+    wholes = [values.as_whole(x, aval, cases) for x in cases]
+    present, live = jax.tree.map(pick, *((x.present, x.live) for x in wholes))
+    return dataclasses.replace(wholes[0], present=present, live=live)
 
 
-def _reduce_sum(eqn: core.JaxprEqn, x: Any) -> Results:
-    axes = tuple(map(int, eqn.params["axes"]))
-    if not isinstance(x, Sum) or x.rest or any(axis >= x.aval.ndim - 2 for axis in axes):
-        return None
-    # A summed axis becomes one more axis of each term's batch, after those that remain.
-    kept = _type(eqn).ndim - 2
-    sparse = jax.tree.map(lambda y: jnp.moveaxis(y, axes, range(kept, kept + len(axes))), x.sparse)
-    dense = tuple(DenseTerm(b.values.sum(axes), b.touched.any(axes), b.table) for b in x.dense)
-    return [Sum(_type(eqn), x.stack, sparse, dense)]
+def _scatter(eqn: core.JaxprEqn, stack: Stack, x: Value, *others: Array) -> Result:
+    sparse = eqn.params["tree"].unflatten([None, *others])[1]
+    return _add(eqn, stack, x, Sum(tuple(sparse), (), eqn.params["stack"]))
 
 
-def _lookup(eqn: core.JaxprEqn, lines: Any, *others: Any) -> Results:
-    if isinstance(lines, Broadcast) and lines.repeats_table:
-        return bind(eqn, [lines.operand, *others])
-    return None
-
-
-def _scatter(eqn: core.JaxprEqn, lines: Any, *others: Any) -> Results:
-    _, sparse = eqn.params["tree"].unflatten([None, *map(build, others)])
-    return [as_sum(lines, _type(eqn)) + Sum(_type(eqn), eqn.params["stack"], tuple(sparse))]
-
-
-def _write_rows(eqn: core.JaxprEqn, lines: Any, rows: Any) -> Results:
+def _write_rows(eqn: core.JaxprEqn, stack: Stack, x: Value, rows: Array) -> Result:
     if not eqn.params["add"]:
         return None
-    term = DenseTerm(build(rows), jnp.ones(_type(eqn).shape[:-2], bool), eqn.params["table"])
-    return [as_sum(lines, _type(eqn)) + Sum(_type(eqn), eqn.params["stack"], dense=(term,))]
+    term = DenseTerm(
+        rows, values.over_batch(jnp.asarray(True), _types(eqn)[1]), eqn.params["table"]
+    )
+    return _add(eqn, stack, x, Sum((), (term,), eqn.params["stack"]))
 
 
-_IDENTITIES = """
-    convert_element_type copy name psum_invariant pvary reshard sharding_constraint stop_gradient
-""".split()
+def look_up(eqn: core.JaxprEqn, table: Whole, *others: Array) -> list[Array]:
+    """A lookup in repeats of a table, as one in the table with more axes of ids."""
+    batches: Sequence[Batch] = eqn.params["tree"].unflatten([None, *others])[1]
+    front = range(len(table.dims))
 
-RULES: dict[str, Callable[..., Results]] = {
-    **dict.fromkeys(_IDENTITIES, _identity),
+    def read(array: Array, keep: Array | None) -> list[Array]:
+        kept = batches if keep is None else [batch.masked(keep) for batch in batches]
+        kept = jax.tree.map(lambda x: jnp.moveaxis(x, table.dims, front), kept)
+        found = lookup(eqn.params["stack"], array, kept, quantized=eqn.params["quantized"])
+        return [jnp.moveaxis(x, front, table.dims) for x in found]
+
+    if table.live is None:
+        results = read(table.source, table.present)
+    else:
+        present = True if table.present is None else table.present
+        live = read(table.source, table.live & present)
+        stopped = read(jax.lax.stop_gradient(table.source), ~table.live & present)
+        results = [*map(jnp.add, live, stopped)]
+    return [_meshes.varying_like(x, var.aval) for x, var in zip(results, eqn.outvars, strict=True)]
+
+
+RULES: dict[str, Callable[..., Result]] = {
+    **dict.fromkeys(["copy", "name", "reshard", "sharding_constraint"], _same),
+    **dict.fromkeys(["eq", "ne", "not", "and", "or"], _on_predicates),
+    **dict.fromkeys(["empty", "empty2"], lambda *_: ZERO),
+    **dict.fromkeys(["reshape", "squeeze"], _reshape),
     "broadcast_in_dim": _broadcast,
     "transpose": _transpose,
+    "reduce_sum": _reduce_sum,
+    "convert_element_type": _convert,
+    "stop_gradient": _stop_gradient,
+    "pvary": _to_varying,
+    "psum_invariant": _psum,
     "add_any": _add,
     "select_n": _select,
-    "reduce_sum": _reduce_sum,
-    lookup.primitive.name: _lookup,
     scatter.primitive.name: _scatter,
     write_rows.primitive.name: _write_rows,
 }

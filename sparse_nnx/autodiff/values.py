@@ -1,98 +1,233 @@
-"""Stand-ins for table-sized arrays, which the interpreter builds only if something needs them."""
+"""Stand-ins for a stack's weights and their gradient, built as arrays only if something needs them.
+
+Each stands for an array `[*batch, lines, line_width]`, whose type is that of the jaxpr's variable.
+They are pytrees, and all their leaves but `Whole.array` begin with those batch axes, so they cross
+a `scan` or a `cond` as their leaves do.
+"""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.interpreters import ad
+from jaxtyping import Bool, Shaped
 
+from sparse_nnx import _meshes
 from sparse_nnx._arrays import align
+from sparse_nnx._types import Aval, AxisSpec, Stored
 from sparse_nnx.inputs.terms import DenseTerm, SparseTerm, Terms
 from sparse_nnx.ops.lookup import add_terms
 from sparse_nnx.storage.stack import Stack
+from sparse_nnx.tables.grad import dense_terms
+
+_STATIC = {"static": True}
+Mask: TypeAlias = Bool[Array, "*batch"]
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class Broadcast:
-    """`operand`, with its axes at `dims` of a larger shape. `vmap(cond(...))` makes these."""
+class Filled:
+    """One value throughout each table. `vmap(cond(...))` spreads its predicate like this."""
 
-    operand: Any
-    dims: tuple[int, ...]
-    aval: Any
-    build: Callable[[], jax.Array]
+    values: Shaped[Array, "*batch"]
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Outer:
+    """In a result of a loop or a branch, the array of one of its operands, which is not copied."""
+
+    operand: int
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Whole:
+    """A real array, repeated along the batch axes that it lacks.
+
+    `vmap(cond(...))` gives each example a table of its own, with `stop_gradient` on it in the
+    branches that the example does not take.
+
+    Attributes:
+      dims: the batch axes that `array` has, in rising order.
+      origin: the operation that made `array`, to name if it turns out to be a dense gradient.
+      present: where it is false the table is zeros. `None` is true everywhere.
+      live: where it is false no derivative flows. `None` is true everywhere.
+      stopped: whether no derivative flows anywhere.
+    """
+
+    array: Stored | Outer
+    dims: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
+    origin: str = dataclasses.field(metadata=_STATIC)
+    present: Mask | None = None
+    live: Mask | None = None
+    stopped: bool = dataclasses.field(default=False, metadata=_STATIC)
+
+    @classmethod
+    def of(cls, array: Stored, origin: str) -> "Whole":
+        return cls(array, tuple(range(array.ndim - 2)), origin)
 
     @property
-    def repeats_table(self) -> bool:
-        """Whether it is one table, repeated along batch axes."""
-        return self.dims == (self.aval.ndim - 2, self.aval.ndim - 1) and (
-            self.operand.shape == self.aval.shape[-2:]
-        )
+    def source(self) -> Stored:
+        """`array`, without a derivative if it is stopped."""
+        assert not isinstance(self.array, Outer)
+        return jax.lax.stop_gradient(self.array) if self.stopped else self.array
 
-    def per_table(self) -> jax.Array | None:
-        """Its value for each table along the batch axes, if it has only one."""
-        batch = self.aval.shape[:-2]
-        if any(dim >= len(batch) for dim in self.dims):
-            return None
-        return jax.lax.broadcast_in_dim(self.operand, batch, self.dims)
+    def is_plain(self, aval: Aval) -> bool:
+        return len(self.dims) == aval.ndim - 2 and self.present is None and self.live is None
 
 
 class Carried(Exception):
     """What a loop carried in, as a term of a `Sum`. Raised if its value is needed after all."""
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Sum:
-    """Lines of a stack as a sum of terms. Without any terms, it is zero.
+    """A gradient as a sum of terms. Without any, it is zero, of whatever type.
+
+    Inside `shard_map`, sparse terms are also summed over the axes along which they differ and the
+    variable does not.
 
     Attributes:
-      rest: terms that are whole arrays, or `Carried`.
+      fallbacks: the operations whose results came as whole arrays, and are now dense terms.
     """
 
-    aval: Any
-    stack: Stack | None = None
     sparse: tuple[SparseTerm, ...] = ()
     dense: tuple[DenseTerm, ...] = ()
-    rest: tuple[Any, ...] = ()
+    stack: Stack | None = dataclasses.field(default=None, metadata=_STATIC)
+    carried: tuple[Carried, ...] = dataclasses.field(default=(), metadata=_STATIC)
+    fallbacks: tuple[str, ...] = dataclasses.field(default=(), metadata=_STATIC)
 
     @property
-    def is_zero(self) -> bool:
-        return not (self.sparse or self.dense or self.rest)
+    def terms(self) -> Terms:
+        return Terms(self.sparse, self.dense)
 
-    def replace(self, **changes: Any) -> "Sum":
-        return dataclasses.replace(self, **changes)
+    def with_terms(self, terms: Terms) -> "Sum":
+        return dataclasses.replace(self, sparse=terms.sparse, dense=terms.dense)
 
     def __add__(self, other: "Sum") -> "Sum":
-        if self.stack and other.stack and self.stack != other.stack:
-            other = Sum(other.aval, rest=(build(other),))
-        dense = Terms((), self.dense).plus(Terms((), other.dense)).dense
-        stack = self.stack or other.stack
-        return Sum(self.aval, stack, self.sparse + other.sparse, dense, self.rest + other.rest)
-
-    def masked(self, keep: jax.Array) -> "Sum":
-        """Zero and untouched for the tables along the batch axes where `keep` is false."""
-        return self.replace(
-            sparse=tuple(SparseTerm(term.batch.masked(keep), term.values) for term in self.sparse),
-            dense=tuple(
-                DenseTerm(jnp.where(align(keep, b.values), b.values, 0), b.touched & keep, b.table)
-                for b in self.dense
-            ),
+        return Sum(
+            *self.terms.plus(other.terms),
+            self.stack or other.stack,
+            self.carried + other.carried,
+            tuple(dict.fromkeys(self.fallbacks + other.fallbacks)),
         )
 
+    def known(self) -> "Sum":
+        """Itself, for an operation that needs every term."""
+        if self.carried:
+            raise self.carried[0]
+        return self
 
-def as_sum(x: Any, aval: Any) -> Sum:
-    return x if isinstance(x, Sum) else Sum(aval, rest=(x,))
+    def masked(self, keep: Mask) -> "Sum":
+        """Zero and untouched for the tables where `keep` is false."""
+        sparse = (
+            SparseTerm(x.batch.masked(keep), jnp.where(align(keep, x.values), x.values, 0))
+            for x in self.sparse
+        )
+        dense = (
+            DenseTerm(jnp.where(align(keep, x.values), x.values, 0), x.touched & keep, x.table)
+            for x in self.dense
+        )
+        return self.known().with_terms(Terms(tuple(sparse), tuple(dense)))
 
 
-def build(x: Any) -> Any:
-    """The array that `x` is or stands for."""
-    if isinstance(x, Carried):
-        raise x
-    if isinstance(x, Broadcast):
-        return x.build()
-    if not isinstance(x, Sum):
+ZERO = Sum()
+StandIn: TypeAlias = Filled | Whole | Sum
+Value: TypeAlias = Array | StandIn
+Kind: TypeAlias = Literal["sum", "filled", "whole"]
+
+
+def is_zero(x: Value) -> bool:
+    return isinstance(x, Sum) and not (x.terms or x.carried)
+
+
+def spread(x: Array, dims: Sequence[int], shape: Sequence[int], spec: AxisSpec) -> Array:
+    """`broadcast_in_dim`, split over Explicit axes by `spec`."""
+    if len(dims) == len(shape) and jnp.shape(x) == tuple(shape):
         return x
-    first, *others = [*map(build, x.rest)] or [ad.zeros_like_aval(x.aval)]
-    lines = sum(others, first)
-    return lines if x.stack is None else add_terms(x.stack, lines, Terms(x.sparse, x.dense))
+    sharding = jax.NamedSharding(_meshes.mesh_of(x), jax.P(*spec)) if any(spec) else None
+    return jax.lax.broadcast_in_dim(x, shape, dims, out_sharding=sharding)
+
+
+def over_batch(x: Array, aval: Aval, dims: Sequence[int] = ()) -> Array:
+    """`x`, whose axes are `dims`, spread over all the batch axes of `aval`."""
+    return spread(x, dims, aval.shape[:-2], _meshes.spec_of(aval)[:-2])
+
+
+def build(x: Value, aval: Aval) -> Array:
+    """The array that `x` is or stands for."""
+    if not isinstance(x, Filled | Whole | Sum):
+        return x
+    last, spec = (aval.ndim - 2, aval.ndim - 1), _meshes.spec_of(aval)
+    if isinstance(x, Sum):
+        x, zeros = x.known(), ad.zeros_like_aval(aval)
+        return zeros if x.stack is None else add_terms(x.stack, zeros, x.terms)
+    if isinstance(x, Filled):
+        return _meshes.varying_like(spread(x.values, range(last[0]), aval.shape, spec), aval)
+    array = spread(x.source, x.dims + last, aval.shape, spec)
+    if x.live is not None:
+        array = jnp.where(align(x.live, array), array, jax.lax.stop_gradient(array))
+    if x.present is not None:
+        array = jnp.where(align(x.present, array), array, 0)
+    return _meshes.varying_like(array, aval)
+
+
+def as_sum(x: Value, aval: Aval, stack: Stack) -> Sum:
+    """`x` as terms of the stack's tables.
+
+    A whole array says nothing of which tables the loss read, so those that it has only zeros for
+    count as untouched. Otherwise a table would move because of what it is stacked with.
+    """
+    if isinstance(x, Sum) and (x.stack is None or x.stack.tables == stack.tables):
+        return x
+    dense = []
+    for term in dense_terms(stack, build(x, aval)):
+        touched = (term.values != 0).any(axis=(-2, -1))
+        dense.append(DenseTerm(term.values, _meshes.on_any(touched, stack.axes), term.table))
+    origin = x.origin if isinstance(x, Whole) else "broadcast_in_dim"
+    return Sum((), tuple(dense), stack, fallbacks=(origin,))
+
+
+def common_kind(cases: Sequence[Value]) -> Kind | None:
+    """The kind of stand-in that can be any of the cases, if there is one."""
+    others = [x for x in cases if not is_zero(x)]
+    if not others or any(isinstance(x, Sum) for x in others):
+        return "sum"
+    if all(isinstance(x, Filled) for x in others):
+        return "filled"
+    sources = {
+        (x.array if isinstance(x.array, Outer) else id(x.array), x.dims)
+        if isinstance(x, Whole)
+        else None
+        for x in others
+    }
+    return "whole" if len(sources) == 1 and None not in sources else None
+
+
+def as_filled(x: Value, aval: Aval) -> Filled:
+    """A `Filled`, a zero or a scalar as a `Filled`."""
+    if isinstance(x, Filled):
+        return x
+    return Filled(over_batch(jnp.asarray(0 if is_zero(x) else x, aval.dtype), aval))
+
+
+def as_whole(x: Value, aval: Aval, cases: Sequence[Value]) -> Whole:
+    """One of some cases of the kind `"whole"`, with the same structure as the others get."""
+    wholes = [case for case in cases if isinstance(case, Whole)]
+    own = x if isinstance(x, Whole) else wholes[0]
+
+    def mask(given: Mask | None, default: bool) -> Mask:
+        return over_batch(jnp.asarray(default), aval) if given is None or own is not x else given
+
+    present = live = None
+    if len(wholes) < len(cases) or any(case.present is not None for case in wholes):
+        present = mask(own.present, own is x)
+    stopped = all(case.stopped for case in wholes)
+    if not stopped and any(case.stopped or case.live is not None for case in wholes):
+        live = mask(None, False) if own.stopped else mask(own.live, True)
+    return Whole(own.array, own.dims, wholes[0].origin, present, live, stopped)

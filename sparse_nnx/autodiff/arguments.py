@@ -1,0 +1,98 @@
+"""Hands a function's arguments to `nnx.value_and_grad`, whatever they hold."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+from flax import nnx
+
+from sparse_nnx._types import PyTree
+
+Argnum: TypeAlias = int | nnx.DiffState
+Argnums: TypeAlias = Argnum | Sequence[Argnum]
+
+
+def _is_node(x: object) -> bool:
+    return isinstance(x, nnx.Variable | nnx.Pytree)
+
+
+def _is_number(x: object) -> bool:
+    return _is_node(x) or isinstance(x, jax.Array | np.ndarray | np.number | float | complex)
+
+
+def _each(argnums: Argnums) -> Sequence[Argnum]:
+    return argnums if isinstance(argnums, Sequence) else [argnums]
+
+
+def _position(argnum: Argnum) -> int:
+    return argnum.argnum if isinstance(argnum, nnx.DiffState) else argnum
+
+
+def _from_start(argnum: Argnum, count: int) -> Argnum:
+    """`argnum` among `count` arguments, made positive, since one more will follow them."""
+    if not -count <= (position := _position(argnum)) < count:
+        raise TypeError(
+            f"argnums={position} needs more than the {count} positional arguments given."
+        )
+    is_plain = not isinstance(argnum, nnx.DiffState)
+    return position % count if is_plain else nnx.DiffState(position % count, argnum.filter)  # type: ignore[union-attr]
+
+
+def by_position(
+    f: Callable[..., PyTree], argnums: Argnums, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments, with those that `argnums` names made positional if they came by keyword."""
+    if not kwargs or all(_position(argnum) < len(args) for argnum in _each(argnums)):
+        return args, kwargs
+    bound = inspect.signature(f).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return bound.args, bound.kwargs
+
+
+class Skeleton(NamedTuple):
+    """A pytree without its leaves, and which of those are NNX objects."""
+
+    structure: jax.tree_util.PyTreeDef
+    is_node: list[bool]
+
+    def join(self, nodes: Sequence[object], others: Sequence[object]) -> PyTree:
+        sources = iter(others), iter(nodes)
+        return self.structure.unflatten([next(sources[kind]) for kind in self.is_node])
+
+
+def take_nodes(tree: PyTree) -> tuple[list[object], list[object], Skeleton]:
+    """A tree's NNX objects, its other leaves, and what joins two such lists again."""
+    structure: PyTree
+    leaves, structure = jax.tree.flatten(tree, is_leaf=_is_node)
+    nodes, others = [x for x in leaves if _is_node(x)], [x for x in leaves if not _is_node(x)]
+    return nodes, others, Skeleton(structure, [*map(_is_node, leaves)])
+
+
+def differentiate(
+    f: Callable[..., PyTree],
+    argnums: Argnums,
+    args: Sequence[PyTree],
+    kwargs: dict[str, Any],
+    **options: Any,
+) -> tuple[PyTree, PyTree]:
+    """`nnx.value_and_grad`, with `None` for leaves that are no numbers, as Equinox models have."""
+    chosen = tuple(_from_start(argnum, len(args)) for argnum in _each(argnums))
+    args, fixed = list(args), {}
+    for i in map(_position, chosen):
+        tree: PyTree
+        leaves, tree = jax.tree.flatten(args[i], is_leaf=_is_node)
+        if tree.num_nodes > 1 and not all(map(_is_number, leaves)):
+            fixed[i] = (leaves, tree)
+            args[i] = tree.unflatten([x if _is_number(x) else None for x in leaves])
+
+    def whole(*args: PyTree) -> PyTree:
+        full = list(args)
+        for i, (leaves, tree) in fixed.items():
+            numbers = iter(jax.tree.leaves(full[i], is_leaf=_is_node))
+            full[i] = tree.unflatten([next(numbers) if _is_number(x) else x for x in leaves])
+        return f(*full[:-1], **full[-1])
+
+    argnums = chosen if isinstance(argnums, Sequence) else chosen[0]
+    return nnx.value_and_grad(whole, argnums=argnums, **options)(*args, kwargs)
