@@ -6,8 +6,11 @@ from typing import NoReturn
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Float, Int32
 
 from sparse_nnx._types import PyTree
+
+_CHUNK = 256
 
 
 def round_up(x: int, multiple: int) -> int:
@@ -38,3 +41,23 @@ def without_derivative(tree: PyTree, error: Exception) -> PyTree:
     same = jax.custom_jvp(lambda tree: tree)
     same.defjvp(refuse)
     return same(tree)
+
+
+def sum_segments(
+    x: Float[Array, "n width"], segments: Int32[Array, " n"], count: int
+) -> Float[Array, "count width"]:
+    """`segment_sum` for non-decreasing segments, about as accurate as `jnp.sum` for long ones.
+
+    `segment_sum` adds one value at a time, so its error grows with a segment's length. Here each
+    chunk that lies inside one segment is summed first, and then those sums likewise.
+    """
+    chunks, width = len(x) // _CHUNK, x.shape[1]
+    if chunks < 2:
+        return jax.ops.segment_sum(x, segments, count, indices_are_sorted=True)
+    size = chunks * _CHUNK
+    first, last = segments[:size:_CHUNK], segments[_CHUNK - 1 : size : _CHUNK]
+    inside = first == last
+    sums = jnp.where(inside[:, None], x[:size].reshape(chunks, _CHUNK, width).sum(axis=1), 0)
+    summed = pad_to(jnp.repeat(inside, _CHUNK), (len(x),))
+    rest = jnp.where(summed[:, None], 0, x)
+    return sum_segments(sums, first, count).at[segments].add(rest, indices_are_sorted=True)

@@ -15,10 +15,10 @@ from sparse_nnx.checkpoint.inventory import Inventory, Item
 from sparse_nnx.checkpoint.matching import Record
 from sparse_nnx.checkpoint.placement import dense_shardings
 from sparse_nnx.ops import row_order
+from sparse_nnx.ops.row_order import constant_array
 from sparse_nnx.ops.rows import write_rows
 from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.stack import Stack, Table
-from sparse_nnx.tables import initialize
 from sparse_nnx.tables.access import Holder, with_arrays
 from sparse_nnx.tables.layout import layout_of
 from sparse_nnx.tables.state import counter
@@ -61,7 +61,7 @@ def _read_ranges(
 def _restore_tables(data: epath.Path, item: Item, records: list[Record]) -> Holder:
     layout = layout_of(item.value)
     arrays = [
-        {x.name: initialize.constant_array(stack, x.storage, 0) for x in item.arrays(i)}
+        {x.name: constant_array(stack, x.storage, 0) for x in item.arrays(i)}
         for i, stack in enumerate(layout.stacks)
     ]
     for (_, i, stack, table), record in zip(item.tables(), records, strict=True):

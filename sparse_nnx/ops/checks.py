@@ -42,6 +42,17 @@ def check_terms(stack: Stack, sparse: Sequence[SparseTerm]) -> None:
         )
 
 
+def check_replicas(stack: Stack, arrays: Sequence[Aval], others: PyTree) -> None:
+    """Raises if an update would give different values to copies that are typed as equal."""
+    differing = _meshes.varying((arrays, others))
+    if axes := sorted(set().union(*(differing - _meshes.varying(x) for x in arrays))):
+        raise ValueError(
+            f"Stack {stack.name!r}: its weights, slots or rates differ between the devices along "
+            f"{axes}, where others of them are replicated. Update the tables and the state that "
+            "shard_map gave you, not ones cast to varying. Their gradient is summed for you."
+        )
+
+
 def check_stored(stack: Stack, storage: Storage, stored: Stored | Aval) -> None:
     """Raises unless an array has no batch axes, and is whole or, in a `shard_map`, one shard."""
     whole = storage.shape(stack.shard_rows * (1 if _meshes.manual_axes() else stack.shards))

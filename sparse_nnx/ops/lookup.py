@@ -14,7 +14,7 @@ from sparse_nnx._types import COMPUTE_DTYPE, Aval, PyTree, Rows, Stored
 from sparse_nnx.exchange import send, splitting
 from sparse_nnx.exchange.context import Context
 from sparse_nnx.inputs.batch import Batch
-from sparse_nnx.inputs.terms import SparseTerm, Terms
+from sparse_nnx.inputs.terms import DenseTerm, SparseTerm, Terms
 from sparse_nnx.kernels.entries import Entries
 from sparse_nnx.ops import checks
 from sparse_nnx.ops.operation import (
@@ -100,7 +100,8 @@ def count_once(stack: Stack, like: PyTree, terms: Terms, axes: Iterable[str] = (
 
     The exchange adds up the sparse terms of all those devices. So if one term is split over an
     axis and another, such as shared negatives, is the same all along it, only the first device may
-    keep the latter. `axes` are treated as split in any case.
+    keep the latter. `axes` are treated as split in any case. Dense terms take no part in the
+    exchange, so they are summed here.
     """
     split = _meshes.varying(terms.sparse).union(axes) - _meshes.varying(like) - set(stack.axes)
     sparse = []
@@ -108,7 +109,13 @@ def count_once(stack: Stack, like: PyTree, terms: Terms, axes: Iterable[str] = (
         if alike := tuple(sorted(split - _meshes.varying(term))):
             term = SparseTerm(term.batch.masked(jax.lax.axis_index(alike) == 0), term.values)
         sparse.append(term)
-    return Terms(tuple(sparse), terms.dense)
+
+    def summed(term: DenseTerm) -> DenseTerm:
+        own = tuple(sorted(_meshes.varying(term) - _meshes.varying(like) - set(stack.axes)))
+        values = jax.lax.psum(term.values, own) if own else term.values
+        return DenseTerm(values, _meshes.on_any(term.touched, own), term.table)
+
+    return Terms(tuple(sparse), tuple(map(summed, terms.dense)))
 
 
 def add_terms(stack: Stack, stored: Stored, terms: Terms) -> Stored:

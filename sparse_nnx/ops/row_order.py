@@ -48,6 +48,16 @@ def shard_index(stack: Stack) -> Count:
     return jax.lax.axis_index(stack.axes) if stack.shards > 1 else jnp.int32(0)
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def constant_array(stack: Stack, storage: Storage, value: float) -> Stored:
+    """One of the stack's arrays, filled with one value."""
+    shape = storage.shape(stack.shard_rows)
+    array = on_shards(stack, lambda: jnp.full(shape, value, storage.dtype), ())()
+    if _meshes.manual_axes() and stack.axes:
+        return jax.lax.pcast(array, stack.axes, to="varying")
+    return array
+
+
 def ranges_length(stack: Stack, table: Table) -> int:
     """The number of rows of a table in ranges, padding included."""
     if stack.shards == 1:

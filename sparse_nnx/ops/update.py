@@ -1,7 +1,7 @@
 """A stack's update: each touched row's gradients are summed, and its rule runs on it once."""
 
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
@@ -44,9 +44,11 @@ def _rules(stack: Stack, hyperparameters: Hyperparameters) -> list[tuple[Rule, l
     return list(shared.values())
 
 
-def _only(tables: Sequence[Table], group: Entries) -> Entries:
+def _only(stack: Stack, tables: Sequence[Table], group: Entries) -> Entries:
     """The group, with padding in place of the rows of other tables."""
-    mine = norms.within(group.rows, tables).any(axis=-1)
+    wanted = set(tables)
+    is_wanted = jnp.array([*(table in wanted for table in stack.tables), False])
+    mine = is_wanted[norms.table_of_row(stack, group.rows)]
     return group.with_rows(jnp.where(mine, group.rows, -1))
 
 
@@ -71,7 +73,7 @@ def _lower_update(
                 rows, processed = norms.process(context, config, totals, groups, values)
                 groups, values = [Entries.single(rows)], [processed]
             for rule, tables in rules:
-                own = groups if len(rules) == 1 else [_only(tables, group) for group in groups]
+                own = groups if len(rules) == 1 else [_only(stack, tables, x) for x in groups]
                 columns = [x[:, : rule.width] for x in values]
                 arrays = context.kernels.update(
                     arrays, stack.storage, own, columns, rule, controls.hyperparameters, enabled
@@ -93,6 +95,7 @@ def _update_types(
     config: GradientClipConfig | None,
 ) -> list[Aval]:
     checks.check_terms(stack, terms.sparse)
+    checks.check_replicas(stack, arrays, (terms.dense, controls.hyperparameters))
     return list(arrays)
 
 
@@ -101,3 +104,13 @@ update = Operation("update", _update_types, _lower_update)
 
 `config` holds the stages of a `GradientProcessor`, or is `None`.
 """
+
+
+def _refuse_derivative(*_: object, **__: object) -> NoReturn:
+    raise NotImplementedError(
+        "A table's update has no derivative. Put jax.lax.stop_gradient around the tables and the "
+        "gradient that it takes or, to learn through a step, take that step on looked-up rows."
+    )
+
+
+update.define_jvp(_refuse_derivative)

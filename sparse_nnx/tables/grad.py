@@ -14,10 +14,9 @@ from sparse_nnx._types import COMPUTE_DTYPE, ArrayInput, Stored, Token
 from sparse_nnx.inputs.prepare import term_of_rows
 from sparse_nnx.inputs.terms import DenseTerm, SparseTerm, Terms
 from sparse_nnx.ops.lookup import add_terms
-from sparse_nnx.ops.row_order import read_logical
+from sparse_nnx.ops.row_order import constant_array, read_logical
 from sparse_nnx.ops.rows import read_rows
 from sparse_nnx.storage.stack import Stack
-from sparse_nnx.tables import initialize
 from sparse_nnx.tables.layout import HasLayout, Layout, layout_of
 from sparse_nnx.tables.sealed import Seal, unseal
 
@@ -199,7 +198,7 @@ def dense_terms(stack: Stack, stored: Stored) -> tuple[DenseTerm, ...]:
 def _to_dense(grad: SparseGrad, name: str) -> Array:
     index, table = grad._layout.locate(name)
     stack = grad._layout.stacks[index]
-    zeros = initialize.constant_array(stack, stack.storage, 0)
+    zeros = constant_array(stack, stack.storage, 0)
     return read_logical(
         stack, table, stack.storage, add_terms(stack, zeros, terms_of(grad).of([table]))
     )

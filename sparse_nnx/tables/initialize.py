@@ -8,26 +8,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from sparse_nnx import _checks, _meshes
+from sparse_nnx import _checks
 from sparse_nnx._types import COMPUTE_DTYPE, Count, Key, Stored
 from sparse_nnx.ops import row_order
+from sparse_nnx.ops.row_order import constant_array
 from sparse_nnx.ops.rows import write_rows
 from sparse_nnx.specs.initializers import Pretrained, RowInitializer, name_words, table_key
-from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.slots import Initializer, SlotSpec
 from sparse_nnx.storage.stack import Stack, Table
 
 _CHUNK_BYTES = 2**20
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def constant_array(stack: Stack, storage: Storage, value: float) -> Stored:
-    """One of the stack's arrays, filled with one value."""
-    shape = storage.shape(stack.shard_rows)
-    array = row_order.on_shards(stack, lambda: jnp.full(shape, value, storage.dtype), ())()
-    if _meshes.manual_axes() and stack.axes:
-        return jax.lax.pcast(array, stack.axes, to="varying")
-    return array
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=3)
