@@ -8,6 +8,7 @@
 #include <cstring>
 #include <memory>
 #include <mutex>
+#include <new>
 #include <utility>
 #include <vector>
 
@@ -71,7 +72,10 @@ class Scratch {
   }
   ~Scratch() {
     std::lock_guard<std::mutex> lock(Mutex());
-    Idle().push_back(std::move(buffer_));
+    try {
+      Idle().push_back(std::move(buffer_));
+    } catch (const std::bad_alloc&) {  // The buffer is then freed instead of kept.
+    }
   }
   Entry* data() const { return buffer_.data.get(); }
 

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstdint>
 #include <cstring>
+#include <new>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -44,6 +45,9 @@ ffi::Error Guarded(Body body) {
   try {
     body();
     return ffi::Error::Success();
+  } catch (const std::bad_alloc&) {
+    return ffi::Error(ffi::ErrorCode::kResourceExhausted,
+                      "sparse_nnx: out of memory for this batch's ids. Use a smaller batch.");
   } catch (const std::exception& error) {
     return ffi::Error::InvalidArgument(std::string("sparse_nnx: ") + error.what());
   }
