@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from sparse_nnx._arrays import pad_to, round_up
+from sparse_nnx._arrays import pad_to, round_up, sum_segments
 from sparse_nnx._types import Count, Rows
 from sparse_nnx.exchange.context import Context
 from sparse_nnx.inputs.bags import PADDING
@@ -65,7 +65,7 @@ def _ring(
     """Passes `moving`, a row for each bag of one device's share, once around all devices.
 
     At each stop it calls `visit(moving, staying, bag, due)`. For each of this device's ids, `due`
-    says whether its bag is in the visiting share, and `bag` where in it.
+    says whether its bag is in the visiting share, and `bag`, which never decreases, where in it.
     """
     assert batch.bags is not None
     n, share, bags = context.devices, -(-batch.count // context.devices), batch.bags
@@ -74,7 +74,12 @@ def _ring(
     def stop(i: Count, state: tuple[Rows, Staying]) -> tuple[Rows, Staying]:
         moving = context.over(jax.lax.ppermute, state[0], context.axes, perm=onward)
         owner = (context.index(context.axes) - i - 1) % n
-        return visit(moving, state[1], bags % share, (bags // share == owner)[:, None])
+        return visit(
+            moving,
+            state[1],
+            jnp.clip(bags - owner * share, 0, share - 1),
+            (bags // share == owner)[:, None],
+        )
 
     return jax.lax.fori_loop(jnp.int32(0), jnp.int32(n), stop, (moving, staying))
 
@@ -90,7 +95,7 @@ def local_result(context: Context, batch: Batch, found: Rows) -> Rows:
         return found
 
     def add(total: Rows, _: None, bag: Array, due: Array) -> tuple[Rows, None]:
-        return total.at[bag].add(jnp.where(due, found, 0.0)), None
+        return total + sum_segments(jnp.where(due, found, 0.0), bag, len(total)), None
 
     zeros = jnp.zeros((-(-batch.count // context.devices), found.shape[1]), found.dtype)
     return _ring(context, batch, add, zeros, None)[0]

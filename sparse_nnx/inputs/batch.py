@@ -1,6 +1,7 @@
 """A feature's ids once they are checked, and sums over its bags."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 
@@ -12,7 +13,7 @@ from jax.sharding import AbstractMesh
 from jaxtyping import Bool, Float32, Int32
 
 from sparse_nnx import _meshes
-from sparse_nnx._arrays import align
+from sparse_nnx._arrays import align, sum_segments
 from sparse_nnx._types import AxisSpec, Count
 from sparse_nnx.inputs.bags import PADDING
 from sparse_nnx.storage.stack import Table
@@ -95,9 +96,7 @@ class Batch:
         if self.bags is None:
             return x.sum(axis=-2)
 
-        def by_segment(x: Array, bags: Array) -> Array:
-            return jax.ops.segment_sum(x, bags, self.count, indices_are_sorted=True)
-
+        by_segment = functools.partial(sum_segments, count=self.count)
         return self._for_each_buffer(by_segment, self.pooled_spec(_meshes.mesh_of(self)), x)
 
     def spread_bags(self, x: Float32[Array, "*pooled d"]) -> Float32[Array, "*leading #n d"]:

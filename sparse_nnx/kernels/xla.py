@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from sparse_nnx import _compat
+from sparse_nnx._arrays import sum_segments
 from sparse_nnx._types import RowIndices, Rows, Stored
 from sparse_nnx.kernels.backend import Backend, Groups, Result, Values
 from sparse_nnx.kernels.entries import Entries, in_units, within_units
@@ -23,7 +24,7 @@ def pool(rows: Array, entries: Entries) -> Array:
     rows = jnp.where(entries.rows[..., None] >= 0, rows, 0.0)
     if entries.bags is None:
         return rows.sum(axis=1)
-    return jax.ops.segment_sum(rows, entries.bags, entries.count, indices_are_sorted=True)
+    return sum_segments(rows, entries.bags, entries.count)
 
 
 def _distinct(rows: Array) -> Array:

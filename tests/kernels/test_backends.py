@@ -144,3 +144,21 @@ def test_any_pattern_of_ids(name):
         )
 
     check()
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+def test_long_sums_are_accurate(backend, ragged):
+    """Adding 0.1 in float32, 6,000 times in a row, is 6e-5 off."""
+    count, storage = 6000, Storage.of_width(2)
+    lengths = np.array([3, 700, count, 1500, 0, 1]) if ragged else np.array([count])
+    bags = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
+    group = Entries(bags, None, bags, 6) if ragged else Entries(bags[None], None, None, 1)
+    tenths = np.full((256, 2), 0.1, np.float32)
+
+    @jax.jit
+    def both(group):
+        added = backend.scatter_add(jnp.zeros((4, 128)), storage, [group], [tenths[: group.count]])
+        return backend.gather(suite.stored(tenths), storage, [group])[0], storage.decode(added)
+
+    for sums in both(group):
+        np.testing.assert_allclose(sums[: len(lengths), 0], 0.1 * lengths, rtol=1.5e-5)

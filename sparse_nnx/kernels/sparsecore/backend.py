@@ -10,18 +10,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from sparse_nnx._arrays import pad_to, round_up
-from sparse_nnx._types import COMPUTE_DTYPE, Arrays, Flag, Stored
-from sparse_nnx.kernels.backend import Backend, Groups, Values
+from sparse_nnx._types import COMPUTE_DTYPE, Arrays, Rows, Stored
 from sparse_nnx.kernels.entries import (
     Entries,
     distinct_rows,
     in_units,
-    join,
-    only_if,
-    sort_by_row,
-    split,
     within_units,
 )
+from sparse_nnx.kernels.long_sums import SequentialBackend, Sorted
 from sparse_nnx.kernels.program import Program
 from sparse_nnx.kernels.rule import Rule
 from sparse_nnx.kernels.sparsecore.bodies import RECORD, Scratch, Work, gather_body, update_body
@@ -44,7 +40,7 @@ def _cost(entries: int, stride: int, arrays: int) -> pl.CostEstimate:
 
 
 @dataclasses.dataclass(frozen=True)
-class SparseCoreBackend(Backend):
+class SparseCoreBackend(SequentialBackend):
     """Rules that are elementwise and lower on the subcores are fused; others run in XLA."""
 
     launcher: Launcher
@@ -70,18 +66,18 @@ class SparseCoreBackend(Backend):
             )
         return min(128, max(RECORD, 1 << (fitting.bit_length() - 1)))
 
-    def gather(
+    def pool(
         self,
         stored: Stored,
         storage: Storage,
-        groups: Groups,
-        quantization: QuantizationConfig | None = None,
-    ) -> list[Array]:
-        entries, stride = join(groups), storage.stride
+        entries: Entries,
+        quantization: QuantizationConfig | None,
+    ) -> Rows:
+        stride = storage.stride
         if stride < RECORD:
             units = Entries.single(entries.rows // (RECORD // stride))
             (found,) = self.gather(stored, _UNIT, [units], quantization)
-            return split(pool(within_units(found, storage, entries.rows), entries), groups)
+            return pool(within_units(found, storage, entries.rows), entries)
         size, table = self._chunk(stride, 2), storage.by_row(stored)
         work = Work.of(
             size, entries.count, entries.rows, entries.bag_of_entry(), entries.weights, table
@@ -94,7 +90,7 @@ class SparseCoreBackend(Backend):
             name="sparse_nnx_sparsecore_gather",
             cost_estimate=_cost(len(entries.rows), stride, 0),
         )
-        return split(pooled[:, : storage.width], groups)
+        return pooled[:, : storage.width]
 
     def put(self, stored: Stored, storage: Storage, rows: Array, new: Array) -> Array:
         if storage.stride < RECORD:
@@ -108,21 +104,20 @@ class SparseCoreBackend(Backend):
         per_row = any(spec.per_row for spec in rule.array_specs)
         return storage.stride >= RECORD and not per_row and program.vector_ops <= _LOWERED
 
-    def run(
+    def run_sorted(
         self,
         arrays: Sequence[Stored],
         storage: Storage,
-        groups: Groups,
-        values: Values,
+        entries: Sorted,
+        values: Rows,
         rule: Rule,
         program: Program,
         words: Array,
-        enabled: Flag,
     ) -> Arrays:
-        rows, bags, weights = sort_by_row(join(only_if(enabled, groups)))
+        rows, bags, weights = entries
         distinct, number = distinct_rows(rows)
         stride, count = storage.stride, len(rows)
-        size, grads = self._chunk(stride, 2 + len(arrays)), jnp.concatenate(values)
+        size, grads = self._chunk(stride, 2 + len(arrays)), values
         grads = pad_to(grads, (len(grads), stride))
         work = Work.of(
             size,

@@ -12,9 +12,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
-from sparse_nnx._types import COMPUTE_DTYPE, Arrays, Flag, PyTree, Stored
-from sparse_nnx.kernels.backend import Backend, Groups, Values, put_scalars, take_scalars
-from sparse_nnx.kernels.entries import join, only_if, sort_by_row, split
+from sparse_nnx._types import COMPUTE_DTYPE, Arrays, PyTree, Rows, Stored
+from sparse_nnx.kernels.backend import Values, put_scalars, take_scalars
+from sparse_nnx.kernels.entries import Entries
+from sparse_nnx.kernels.long_sums import SequentialBackend, Sorted
 from sparse_nnx.kernels.program import Program
 from sparse_nnx.kernels.rule import Rule
 from sparse_nnx.kernels.tpu.gather import gather_kernel
@@ -34,7 +35,7 @@ def result_type(shape: Sequence[int], dtype: DTypeLike = jnp.float32) -> jax.Sha
 
 
 @dataclasses.dataclass(frozen=True)
-class TpuBackend(Backend):
+class TpuBackend(SequentialBackend):
     """The defaults suit the chip with the least memory.
 
     Attributes:
@@ -109,14 +110,13 @@ class TpuBackend(Backend):
                 interpret=self.interpret,
             )(*scalars, *inputs, *aliased)
 
-    def gather(
+    def pool(
         self,
         stored: Stored,
         storage: Storage,
-        groups: Groups,
-        quantization: QuantizationConfig | None = None,
-    ) -> list[Array]:
-        entries = join(groups)
+        entries: Entries,
+        quantization: QuantizationConfig | None,
+    ) -> Rows:
         size, weights = len(entries.rows), [] if entries.weights is None else [entries.weights]
         plan = self._plan(
             size, 0, storage=storage, weighted=bool(weights), gaps=True, quantization=quantization
@@ -137,23 +137,22 @@ class TpuBackend(Backend):
                 bytes_accessed=4 * (size * storage.line_width + blocks.size + zeros.size),
             ),
         )
-        return split(storage.decode(pooled), groups)
+        return storage.decode(pooled)
 
     def fuses(self, program: Program, rule: Rule, storage: Storage) -> bool:
         return not program.vector_ops & _UNLOWERED
 
-    def run(
+    def run_sorted(
         self,
         arrays: Sequence[Stored],
         storage: Storage,
-        groups: Groups,
-        values: Values,
+        entries: Sorted,
+        values: Rows,
         rule: Rule,
         program: Program,
         words: Array,
-        enabled: Flag,
     ) -> Arrays:
-        rows, bags, weights = sort_by_row(join(only_if(enabled, groups)))
+        rows, bags, weights = entries
         per_row = [spec.per_row for spec in rule.array_specs]
         lines = [x for x, is_per_row in zip(arrays, per_row, strict=True) if not is_per_row]
         slots = [x for x, is_per_row in zip(arrays, per_row, strict=True) if is_per_row]
@@ -176,7 +175,7 @@ class TpuBackend(Backend):
             functools.partial(update_kernel, plan, rule, program),
             f"sparse_nnx_update_{rule.name}",
             [counts, words],
-            [blocks, storage.encode(jnp.concatenate(values))],
+            [blocks, storage.encode(values)],
             lines,
             [result_type((len(counts) - 1, storage.rows_per_line, plan.block), jnp.int32)]
             * len(slots),

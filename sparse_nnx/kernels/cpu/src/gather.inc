@@ -24,28 +24,38 @@ struct GatherKernel {
     };
     for (int64_t e = begin; e < begin + ahead; ++e) prefetch(e, 0, padded_width);
     bool valid = true;
+    auto add = [&](Columns<N>& sum, int64_t from, int64_t to, int64_t column) SPARSE_NNX_ALWAYS {
+      for (int64_t e = from; e < to; ++e) {
+        prefetch(e + ahead, column, N);
+        if (static_cast<uint32_t>(group.rows[e]) >= rows) {
+          valid &= group.rows[e] == -1;
+          continue;
+        }
+        const float* source = job.table + group.rows[e] * job.stride + column;
+        float rounded[N];
+        if (__builtin_expect(job.levels != nullptr, 0)) {
+          Quantize(job.levels, source, rounded, N);
+          source = rounded;
+        }
+        sum.Add(group.weights != nullptr ? group.weights[e] : 1.0f, source);
+      }
+    };
     for (int64_t bag = first; bag < last; ++bag) {
       int64_t end = begin + group.length;
       if (group.bags != nullptr) {
         while (end < stop && group.bags[end] == bag) ++end;
       }
       for (int64_t column = 0; column < padded_width; column += N) {
-        Columns<N> sum;
-        for (int64_t e = begin; e < end; ++e) {
-          prefetch(e + ahead, column, N);
-          if (static_cast<uint32_t>(group.rows[e]) >= rows) {
-            valid &= group.rows[e] == -1;
-            continue;
-          }
-          const float* source = job.table + group.rows[e] * job.stride + column;
-          float rounded[N];
-          if (__builtin_expect(job.levels != nullptr, 0)) {
-            Quantize(job.levels, source, rounded, N);
-            source = rounded;
-          }
-          sum.Add(group.weights != nullptr ? group.weights[e] : 1.0f, source);
+        float* out = group.values + bag * padded_width + column;
+        LongSum<N> total;
+        for (int64_t e = begin;; e += kPiece) {
+          Columns<N> sum;
+          add(sum, e, std::min(e + kPiece, end), column);
+          sum.Write(out);
+          if (__builtin_expect(end - begin <= kPiece, 1)) break;
+          total.Add(out, e == begin);
+          if (e + kPiece >= end) break;
         }
-        sum.Write(group.values + bag * padded_width + column);
       }
       begin = end;
     }

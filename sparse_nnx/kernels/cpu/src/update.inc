@@ -9,13 +9,19 @@ SPARSE_NNX_INLINE const Entry* SumRow(const Entry* first, const Entry* end, int6
   const uint32_t row = first->row;
   const Entry* e = first;
   for (int64_t column = 0; column < padded_width; column += N) {
-    Columns<N> sum;
-    e = first;
-    do {
-      if (ahead < end - e) Prefetch(e[ahead].source + column, N);
-      sum.Add(e->weight, e->source + column);
-    } while (++e < end && e->row == row);
-    sum.Write(out + column);
+    LongSum<N> total;
+    for (e = first;;) {
+      const Entry *const piece = e, *const limit = end - e > kPiece ? e + kPiece : end;
+      Columns<N> sum;
+      do {
+        if (ahead < end - e) Prefetch(e[ahead].source + column, N);
+        sum.Add(e->weight, e->source + column);
+      } while (++e < limit && e->row == row);
+      sum.Write(out + column);
+      if (__builtin_expect(e - first < kPiece, 1)) break;
+      total.Add(out + column, piece == first);
+      if (e == end || e->row != row) break;
+    }
   }
   return e;
 }

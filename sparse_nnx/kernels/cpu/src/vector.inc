@@ -1,6 +1,7 @@
 // The vector code. dispatch.cc includes it once for each value of SPARSE_NNX_LANES.
 
-#define SPARSE_NNX_INLINE inline __attribute__((always_inline))
+#define SPARSE_NNX_ALWAYS __attribute__((always_inline))
+#define SPARSE_NNX_INLINE inline SPARSE_NNX_ALWAYS
 
 constexpr int kLanes = SPARSE_NNX_LANES;
 constexpr int kCacheLine = 16;  // In floats.
@@ -40,6 +41,20 @@ struct Columns {
   }
 };
 
+// The error of a float sum grows with its length. So longer sums than this are taken in pieces,
+// which are added up as doubles.
+constexpr int64_t kPiece = 128;
+
+template <int N>
+struct LongSum {
+  double total[N];
+
+  // Takes the sum of a piece from `piece`, and leaves the total so far there.
+  __attribute__((noinline)) void Add(float* piece, bool is_first) {
+    for (int i = 0; i < N; ++i) piece[i] = total[i] = is_first ? piece[i] : total[i] + piece[i];
+  }
+};
+
 // Runs Kernel<N, Whole> with the largest N that divides the padded width and fits the registers.
 // `Whole` says that N is the padded width, which removes the loops over columns.
 template <template <int, bool> class Kernel, int N = 8 * kLanes, typename... Args>
@@ -71,3 +86,4 @@ SPARSE_NNX_INLINE int64_t Distance(int64_t padded_width, int64_t lines) {
 constexpr Kernels kKernels = {Gather, Update, Merge};
 
 #undef SPARSE_NNX_INLINE
+#undef SPARSE_NNX_ALWAYS
