@@ -1,5 +1,6 @@
 """The reference backend, in plain JAX. It runs on every platform, and is the one for GPUs."""
 
+from sparse_nnx.storage.stack import MAX_ROWS
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -27,10 +28,18 @@ def pool(rows: Array, entries: Entries) -> Array:
     return sum_segments(rows, entries.bags, entries.count)
 
 
-def _distinct(rows: Array) -> Array:
-    """Gives each trailing -1 its own index past any array, so all are sorted and unique."""
-    spare = jnp.arange(len(rows), dtype=jnp.uint32) + jnp.uint32(2**31)
-    return jnp.where(rows < 0, spare, rows.astype(jnp.uint32))
+def _set_distinct(array: Array, rows: RowIndices, new: Array) -> Array:
+    """Overwrites the leading columns of rows that are distinct and rising, and then -1s.
+
+    Each -1 gets an index of its own past the end, so that all are still sorted and unique. They
+    must be positive int32, which JAX casts indices to. Where there are too few such numbers, they
+    share one, and XLA is not told that they are unique.
+    """
+    unique = len(array) + len(rows) <= MAX_ROWS
+    spare = len(array) + jnp.arange(len(rows), dtype=jnp.int32) * unique
+    return array.at[jnp.where(rows < 0, spare, rows), : new.shape[1]].set(
+        new, mode="drop", indices_are_sorted=True, unique_indices=unique
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +102,4 @@ class XlaBackend(Backend):
             view = stored
         else:
             view = storage.by_row(stored)
-        view = view.at[_distinct(rows), : new.shape[1]].set(
-            new, mode="drop", indices_are_sorted=True, unique_indices=True
-        )
-        return view.reshape(stored.shape)
+        return _set_distinct(view, rows, new).reshape(stored.shape)
