@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from sparse_nnx.inputs.batch import Batch
+from sparse_nnx.inputs.batch import Batch, check_size
 from sparse_nnx.kernels.entries import Entries, run_numbers, run_starts
 from sparse_nnx.storage.stack import Stack
 
@@ -85,6 +85,7 @@ def find_routes(stack: Stack, batches: Sequence[Batch]) -> Routes:
     """Deduplicates the ids of flat batches. A lookup and its update share this sort."""
     shards, row_hash = stack.shards, RowHash.of(stack)
     rows = jnp.concatenate([local_entries(stack, batch).rows.ravel() for batch in batches])
+    check_size(len(rows))
     owners = [(batch.ids.ravel() % shards + batch.table.rotation) % shards for batch in batches]
     owner = jnp.where(rows < 0, shards, jnp.concatenate(owners)).astype(jnp.uint32)
     keys = [owner, row_hash.encode(jnp.maximum(rows, 0))]

@@ -1,8 +1,8 @@
 """The forms in which users give ids."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import TypeAlias
+from collections.abc import Sequence, Sized
+from typing import Any, TypeAlias, TypeVar, cast
 
 import jax
 import numpy as np
@@ -10,12 +10,62 @@ import numpy as np
 from sparse_nnx._types import ArrayInput
 
 PADDING = -1
+INVALID = -2
+"""What an id that is outside its table becomes, where it can't raise."""
+
+MISSING_IDS = (
+    "Write -1 for a missing id, as in column.fillna(-1).astype('int64'): a bare cast can turn NaN "
+    "into row 0. Map strings with snx.hash_ids."
+)
 
 
-@jax.tree_util.register_dataclass
+def unmasked(x: ArrayInput, fill: int) -> ArrayInput:
+    """A masked array with `fill` for what is missing, and anything else as it is."""
+    if not isinstance(x, np.ma.MaskedArray):
+        return x
+    if x.dtype.kind == "u":  # It can't hold -1. Beyond int64, any id is as invalid as another.
+        x = np.ma.minimum(x.astype(np.uint64), np.uint64(2**63 - 1)).astype(np.int64)
+    return x.filled(fill)
+
+
+def _for_jit(ids: ArrayInput) -> ArrayInput:
+    """`jit` cuts 64-bit integers to 32 bits without a word, which would give 2^32 + 3 row 3."""
+    ids = unmasked(ids, PADDING)
+    if isinstance(ids, np.ndarray) and ids.dtype.kind in "iu" and ids.itemsize == 8 and ids.size:
+        limits = np.iinfo(np.int32)
+        if ids.min() < limits.min or ids.max() > limits.max:
+            return np.where((ids < limits.min) | (ids > limits.max), INVALID, ids.astype(np.int64))
+    return ids
+
+
+Form = TypeVar("Form")
+
+
+def _register(form: type[Form]) -> type[Form]:
+    """Makes a dataclass of ids, offsets and then weights a pytree, whose leaves survive `jit`."""
+    *integers, _ = names = [field.name for field in dataclasses.fields(cast(Any, form))]
+
+    def flatten(x: Any) -> tuple[list[tuple[object, ArrayInput]], None]:
+        leaves = [*(_for_jit(getattr(x, name)) for name in integers), unmasked(x.weights, 0)]
+        return [*zip(map(jax.tree_util.GetAttrKey, names), leaves, strict=True)], None
+
+    jax.tree_util.register_pytree_with_keys(form, flatten, lambda _, leaves: form(*leaves))
+    return form
+
+
+@_register
 @dataclasses.dataclass(frozen=True)
 class Bags:
-    """Bags of ids along the last axis, padded with -1, with an optional weight for each id."""
+    """Bags of ids along the last axis, padded with -1, with an optional weight for each id.
+
+    Attributes:
+      ids: integers `[..., L]`. What a masked array masks is padding too.
+      weights: numbers of the same shape, or `None` for ones.
+
+    >>> embed = snx.Embed.from_weights(np.array([[1.0], [10.0]]), optimizer=None, combiner="sum")
+    >>> embed(snx.Bags([[0, 1], [1, -1]], [[2.0, 3.0], [0.5, 0.0]])).tolist()
+    [[32.0], [5.0]]
+    """
 
     ids: ArrayInput
     weights: ArrayInput = None
@@ -23,16 +73,26 @@ class Bags:
     @classmethod
     def from_lists(
         cls,
-        lists: Sequence[Sequence[int]],
-        weights: Sequence[Sequence[float]] | None = None,
+        lists: Sequence[Sequence[int | None] | None],
+        weights: Sequence[Sequence[float] | None] | None = None,
         width: int | None = None,
     ) -> "Bags":
-        """Pads lists of ids to `width`, by default the longest. Fix it to avoid recompiling.
+        """Pads lists of ids.
 
-        >>> snx.Bags.from_lists([[4, 2], [], [7]]).ids.tolist()
+        Args:
+          lists: a list of ids for each bag. A bag that is `None` is empty, and such an id padding.
+          weights: a number for each id, in lists of the same lengths.
+          width: the length to pad to, by default the longest. Fix it to avoid recompiling.
+
+        Raises:
+          TypeError: if the ids are not integers.
+          ValueError: if a bag is longer than `width`, or an id does not fit in int32.
+
+        >>> snx.Bags.from_lists([[4, 2], None, [7]]).ids.tolist()
         [[4, 2], [-1, -1], [7, -1]]
         """
-        lengths = np.array([len(bag) for bag in lists], int)
+        bags = [_items(bag) for bag in lists]
+        lengths = np.array([len(bag) for bag in bags], int)
         longest = int(lengths.max(initial=0))
         width = max(longest, 1) if width is None else width
         if longest > width:
@@ -40,9 +100,9 @@ class Bags:
                 f"Bag {lengths.argmax()} has {longest} ids, more than width={width}. Raise the "
                 "width, or use snx.RaggedBags."
             )
-        flat = np.array([i for bag in lists for i in bag])
+        flat = np.array([PADDING if i is None else i for bag in bags for i in bag])
         if flat.size and flat.dtype.kind not in "iu":
-            raise TypeError(f"Ids must be integers, got {flat.dtype}. See snx.hash_ids.")
+            raise TypeError(f"Ids must be integers, got {flat.dtype}. {MISSING_IDS}")
         if flat.size and (wide := flat[flat != flat.astype(np.int32)]).size:
             raise ValueError(f"Id {wide[0]} does not fit in int32. Map it with snx.hash_ids.")
         filled = np.arange(width) < lengths[:, None]
@@ -50,21 +110,40 @@ class Bags:
         ids[filled] = flat
         if weights is None:
             return cls(ids)
-        if [len(bag) for bag in weights] != lengths.tolist():
+        factors = [_items(bag) for bag in weights]
+        if [len(bag) for bag in factors] != lengths.tolist():
             raise ValueError(
                 "weights must hold one number for each id, in lists as long as theirs."
             )
         padded = np.zeros(filled.shape, np.float32)
-        padded[filled] = [x for bag in weights for x in bag]
+        padded[filled] = [0 if x is None else x for bag in factors for x in bag]
         return cls(ids, padded)
 
 
-@jax.tree_util.register_dataclass
+def _items(bag: ArrayInput) -> Sequence[Any]:
+    """A bag's items, with `None` for missing ones. pandas gives a missing bag as NaN."""
+    if bag is None or (isinstance(bag, float) and np.isnan(bag)):
+        return ()
+    if not isinstance(bag, Sized):
+        raise TypeError(f"Each bag must be a list, or None if it is missing; got {bag!r}.")
+    return bag.tolist() if isinstance(bag, np.ma.MaskedArray) else cast(Sequence[Any], bag)
+
+
+@_register
 @dataclasses.dataclass(frozen=True)
 class RaggedBags:
     """Bags of very different lengths in one buffer: bag `i` is `values[offsets[i]:offsets[i+1]]`.
 
     What lies outside every bag is ignored, so one buffer size can serve all batches.
+
+    Attributes:
+      values: ids `[n]`.
+      offsets: `[bags + 1]`, non-decreasing and between 0 and `n`.
+      weights: a number for each id, or `None` for ones.
+
+    >>> embed = snx.Embed.from_weights(np.array([[1.0], [10.0]]), optimizer=None, combiner="sum")
+    >>> embed(snx.RaggedBags([0, 1, 1, 0], [0, 2, 2, 3])).tolist()
+    [[11.0], [0.0], [10.0]]
     """
 
     values: ArrayInput

@@ -16,7 +16,15 @@ from sparse_nnx import _meshes
 from sparse_nnx._arrays import align, sum_segments
 from sparse_nnx._types import AxisSpec, Count
 from sparse_nnx.inputs.bags import PADDING
-from sparse_nnx.storage.stack import Table
+from sparse_nnx.storage.stack import MAX_ROWS, Table
+
+
+def check_size(*sizes: int) -> None:
+    """Raises unless int32 can number that many ids or bags."""
+    if max(sizes) >= MAX_ROWS:
+        raise ValueError(
+            f"A step has {max(sizes):,} ids or bags, more than int32 can count. Split the batch."
+        )
 
 
 @jax.tree_util.register_dataclass
@@ -65,6 +73,7 @@ class Batch:
 
     def count_invalid(self) -> Count:
         """How many ids are neither a row nor padding."""
+        check_size(self.ids.size)
         sides = [x.astype(jnp.int32) for x in (self.ids < PADDING, self.ids >= self.table.rows)]
         if _meshes.mesh_of(self.ids).size > 1:  # Only a plain sum becomes an all-reduce.
             return (sides[0] + sides[1]).sum(dtype=jnp.int32)
@@ -80,6 +89,7 @@ class Batch:
     def flat(self) -> "Batch":
         """Without leading axes: ids `[bags, L]`, or one ragged buffer."""
         outer = math.prod(self.ids.shape[:-1])
+        check_size(self.ids.size, outer * self.count)
         rows = jax.tree.map(lambda x: x.reshape(outer, x.shape[-1]), self)
         if rows.bags is None:
             return rows

@@ -59,6 +59,16 @@ def hash_ids(raw: ArrayInput, buckets: int) -> np.ndarray:
     An id is XXH64, with seed 0, of the UTF-8 text or of the integer's 8 little-endian bytes,
     modulo `buckets`; this will not change. The integer -1 stays -1, so padded bags stay padded.
 
+    Args:
+      raw: an array or nested lists, of any shape. What a masked array masks becomes -1.
+      buckets: the number of rows of the table.
+
+    Returns:
+      A NumPy array of the same shape.
+
+    Raises:
+      TypeError: for floats or `None`, and under `jit`.
+
     >>> snx.hash_ids([["tea", "coffee"], ["tea", -1]], 1000).tolist()
     [[641, 588], [641, -1]]
     """
@@ -66,6 +76,10 @@ def hash_ids(raw: ArrayInput, buckets: int) -> np.ndarray:
         raise ValueError(f"hash_ids: buckets must be at most {MAX_ROWS}, got {buckets}.")
     if isinstance(raw, jax.core.Tracer):
         raise TypeError("hash_ids runs on the host: call it before jit, which cuts ids to 32 bits.")
+    if isinstance(raw, np.ma.MaskedArray):
+        ids = np.full(raw.shape, PADDING, np.int32)
+        ids[~np.ma.getmaskarray(raw)] = hash_ids(raw.compressed(), buckets)
+        return ids
     # NumPy would turn a list that mixes types, or very wide integers, into strings or floats.
     array = np.asarray(raw) if hasattr(raw, "__array__") else np.array(raw, object)
     flat = array.ravel()

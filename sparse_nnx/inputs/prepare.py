@@ -8,25 +8,32 @@ import numpy as np
 
 from sparse_nnx import _meshes
 from sparse_nnx._types import COMPUTE_DTYPE, ArrayInput, Combiner, Count
-from sparse_nnx.inputs.bags import PADDING, Bags, Ids, RaggedBags
-from sparse_nnx.inputs.batch import Batch
+from sparse_nnx.inputs.bags import INVALID, MISSING_IDS, PADDING, Bags, Ids, RaggedBags, unmasked
+from sparse_nnx.inputs.batch import Batch, check_size
+from sparse_nnx.inputs.counting import saturating_sum
 from sparse_nnx.inputs.terms import SparseTerm
 from sparse_nnx.storage.stack import Table
 
-_INVALID = -2
 _AnyArray = jax.Array | np.ndarray
+
+
+def _holds_masks(x: ArrayInput) -> bool:
+    return isinstance(x, list | tuple) and any(isinstance(y, np.ma.MaskedArray) for y in x)
 
 
 def _array(owner: str, what: str, x: ArrayInput) -> _AnyArray:
     if isinstance(x, jax.Array):
         return x
     try:
-        array = np.asarray(x)
+        # A list of masked arrays keeps its masks only through `np.ma`.
+        masked = np.ma.asarray(x) if _holds_masks(x) else x
+        array = np.asarray(unmasked(masked, 0 if what == "weights" else PADDING))
     except jax.errors.TracerArrayConversionError:  # A list that holds traced values.
         return jnp.asarray(x)
     except ValueError as error:
         raise ValueError(
-            f"{owner}: the lists of {what} differ in length. Pad them with snx.Bags.from_lists."
+            f"{owner}: the lists of {what} differ in length, or one is None. Pad them with -1, or "
+            "with snx.Bags.from_lists."
         ) from error
     return array.astype(np.int32) if array.size == 0 and not hasattr(x, "dtype") else array
 
@@ -34,7 +41,7 @@ def _array(owner: str, what: str, x: ArrayInput) -> _AnyArray:
 def _integers(owner: str, what: str, x: ArrayInput) -> _AnyArray:
     x = _array(owner, what, x)
     if not jnp.issubdtype(x.dtype, jnp.integer):
-        fix = "Cast them with .astype('int32'), or map strings with snx.hash_ids."
+        fix = MISSING_IDS if what == "ids" else "Cast them with .astype('int64')."
         if x.dtype == bool:
             fix = "For a multi-hot mask, pass jnp.where(mask, jnp.arange(mask.shape[-1]), -1)."
         raise TypeError(f"{owner}: {what} must be integers, got {x.dtype}. {fix}")
@@ -58,12 +65,12 @@ def _narrow(owner: str, table: Table, ids: _AnyArray, used: np.ndarray | bool) -
                 f"{table.rows - 1}. Use -1 for padding, a larger vocabulary, or snx.hash_ids."
             )
         if isinstance(ids, np.ndarray):
-            return jnp.asarray(np.where(invalid, np.int32(_INVALID), known.astype(np.int32)))
+            return jnp.asarray(np.where(invalid, np.int32(INVALID), known.astype(np.int32)))
     if np.can_cast(ids.dtype, np.int32):
         return jnp.asarray(ids, jnp.int32)
     narrowed = ids.astype(jnp.int32)
     lowest = PADDING if jnp.issubdtype(ids.dtype, jnp.signedinteger) else 0
-    return jnp.where((ids < table.rows) & (ids >= lowest), narrowed, _INVALID)
+    return jnp.where((ids < table.rows) & (ids >= lowest), narrowed, INVALID)
 
 
 def _weights(owner: str, weights: ArrayInput, ids: _AnyArray) -> jax.Array | None:
@@ -91,6 +98,7 @@ def _ragged(owner: str, table: Table, bags: RaggedBags, strict: bool) -> Batch:
             f"{owner}: RaggedBags takes values [n] and offsets [bags + 1], got {ids.shape} and "
             f"{offsets.shape}."
         )
+    check_size(ids.size, offsets.size)
     size, count, used = len(ids), len(offsets) - 1, False
     if (known := _known(offsets)) is not None:
         if (known[1:] < known[:-1]).any() or known[0] < 0 or known[-1] > size:
@@ -100,6 +108,8 @@ def _ragged(owner: str, table: Table, bags: RaggedBags, strict: bool) -> Batch:
             )
         used = (np.arange(size) >= known[0]) & (np.arange(size) < known[-1])
     weights, ids = _weights(owner, bags.weights, ids), _narrow(owner, table, ids, used & strict)
+    if not np.can_cast(offsets.dtype, np.int32):  # A cast could wrap a bad one into range.
+        offsets = jnp.where((offsets < 0) | (offsets > size), -1, offsets.astype(jnp.int32))
     offsets = jnp.asarray(offsets, jnp.int32)
     number = _meshes.automatic(
         lambda offsets, _: _bag_numbers(offsets, size), _meshes.spec_of(ids), offsets, ids
@@ -110,7 +120,7 @@ def _ragged(owner: str, table: Table, bags: RaggedBags, strict: bool) -> Batch:
         def sound(x: jax.Array) -> jax.Array:
             return (x[1:] >= x[:-1]).all() & (x[0] >= 0) & (x[-1] <= size)
 
-        ids = jnp.where(_meshes.automatic(sound, (), offsets), ids, _INVALID)
+        ids = jnp.where(_meshes.automatic(sound, (), offsets), ids, INVALID)
     return Batch(ids, weights, jnp.clip(number, 0, max(count - 1, 0)), table, count)
 
 
@@ -165,9 +175,6 @@ def term_of_rows(table: Table, ids: ArrayInput, values: ArrayInput) -> SparseTer
 
 
 def total_invalid(batches: Iterable[Batch]) -> Count:
-    """How many ids, on all devices, are neither a row nor padding."""
-    total = jnp.int32(0)
-    for batch in batches:
-        count = batch.count_invalid()
-        total += jax.lax.psum(count, tuple(sorted(_meshes.varying(count))))
-    return total
+    """How many ids, on all devices, are neither a row nor padding, up to int32's limit."""
+    counts = [batch.count_invalid() for batch in batches]
+    return saturating_sum(counts)

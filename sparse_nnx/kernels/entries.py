@@ -1,6 +1,7 @@
 """The ids that a kernel takes, and array helpers that the backends share."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -10,6 +11,7 @@ from jaxtyping import Float32, Int32
 
 from sparse_nnx._arrays import pad_to
 from sparse_nnx._types import COMPUTE_DTYPE, Flag
+from sparse_nnx.inputs.batch import check_size
 from sparse_nnx.storage.array import Storage
 
 
@@ -50,7 +52,8 @@ def only_if(enabled: Flag, groups: Sequence[Entries]) -> list[Entries]:
 
 def join(groups: Sequence[Entries]) -> Entries:
     """All groups as one ragged group, in which their bags follow each other."""
-    starts = [sum(group.count for group in groups[:i]) for i in range(len(groups))]
+    *starts, count = itertools.accumulate((group.count for group in groups), initial=0)
+    check_size(count, sum(group.rows.size for group in groups))
     weights = None
     if any(group.weights is not None for group in groups):
         each = [
@@ -60,7 +63,7 @@ def join(groups: Sequence[Entries]) -> Entries:
         weights = jnp.concatenate([x.ravel() for x in each])
     bags = [group.bag_of_entry() + start for group, start in zip(groups, starts, strict=True)]
     rows = jnp.concatenate([group.rows.ravel() for group in groups])
-    return Entries(rows, weights, jnp.concatenate(bags), starts[-1] + groups[-1].count)
+    return Entries(rows, weights, jnp.concatenate(bags), count)
 
 
 def split(pooled: Array, groups: Sequence[Entries]) -> list[Array]:

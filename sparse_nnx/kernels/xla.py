@@ -1,6 +1,5 @@
 """The reference backend, in plain JAX. It runs on every platform, and is the one for GPUs."""
 
-from sparse_nnx.storage.stack import MAX_ROWS
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from sparse_nnx.kernels.backend import Backend, Groups, Result, Values
 from sparse_nnx.kernels.entries import Entries, in_units, within_units
 from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.quantization import QuantizationConfig, quantize
+from sparse_nnx.storage.stack import MAX_ROWS
 
 
 def pool(rows: Array, entries: Entries) -> Array:

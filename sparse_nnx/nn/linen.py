@@ -26,7 +26,7 @@ from sparse_nnx.nn import mixed, single
 from sparse_nnx.ops.processor import GradientProcessor
 from sparse_nnx.optim.base import OptimizerSpec
 from sparse_nnx.storage.slots import Initializer
-from sparse_nnx.tables.state import OptimizerState, as_flag
+from sparse_nnx.tables.state import OptimizerState, as_flag, next_step
 from sparse_nnx.tables.tables import EmbeddingTables
 from sparse_nnx.tables.trees import is_tables
 
@@ -151,7 +151,7 @@ class TrainState(struct.PyTreeNode):
     ) -> "TrainState":
         """The state before the first step. `kwargs` fill the fields that a subclass adds."""
         tables, dense = _split(params)
-        states = {path: mixed.init_state(x, processor) for path, x in tables.items()}
+        states = {path: OptimizerState.init(x, processor) for path, x in tables.items()}
         opt_state = mixed.init_dense(tx, dense)
         return cls(jnp.zeros((), jnp.int32), apply_fn, params, tx, opt_state, states, **kwargs)
 
@@ -173,7 +173,7 @@ class TrainState(struct.PyTreeNode):
             is_leaf=is_tables,
         )
         return self.replace(
-            step=self.step + as_flag(where).astype(jnp.int32),
+            step=next_step(self.step, as_flag(where)),
             params=params,
             opt_state=opt_state,
             table_states={path: state for path, (_, state) in updated.items()},

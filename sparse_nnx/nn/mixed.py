@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import optax
 
 from sparse_nnx._types import Flag, PyTree
-from sparse_nnx.ops.processor import GradientProcessor
 from sparse_nnx.tables.grad import SparseGrad
 from sparse_nnx.tables.layout import batch_shape_of, layout_of
 from sparse_nnx.tables.state import OptimizerState, as_flag
@@ -22,13 +21,6 @@ _WRAPPERS = {
 }
 
 
-def init_state(tables: EmbeddingTables, processor: GradientProcessor | None) -> OptimizerState:
-    """`OptimizerState.init`, also for tables that `vmap` made, as in a stack of layers."""
-    if batch_shape_of(tables):
-        return jax.vmap(lambda tables: init_state(tables, processor))(tables)
-    return OptimizerState.init(tables, processor)
-
-
 def update_tables(
     path: str,
     state: OptimizerState,
@@ -36,7 +28,7 @@ def update_tables(
     grad: SparseGrad | EmbeddingTables | None,
     where: Flag,
 ) -> tuple[EmbeddingTables, OptimizerState]:
-    """`state.update`, likewise."""
+    """`state.update`, also for tables that `vmap` made, as in a stack of layers."""
     if batch_shape_of(tables):
         return jax.vmap(functools.partial(update_tables, path, where=where))(state, tables, grad)
     if grad is None and not any(stack.optimizer for stack in layout_of(tables).stacks):

@@ -8,12 +8,13 @@ import optax
 from flax import nnx
 
 from sparse_nnx._types import Flag, PyTree
+from sparse_nnx.inputs.counting import saturating_sum
 from sparse_nnx.nn import mixed
 from sparse_nnx.nn.variables import TableState, UnnamedTableParam, UnnamedTableState
 from sparse_nnx.ops.processor import GradientProcessor
 from sparse_nnx.tables.layout import layout_of
 from sparse_nnx.tables.loading import adopt_state
-from sparse_nnx.tables.state import as_flag
+from sparse_nnx.tables.state import OptimizerState, as_flag
 from sparse_nnx.tables.trees import is_tables
 
 
@@ -77,7 +78,7 @@ class Optimizer(nnx.Pytree):
         states = {}
         for path, param in tables.items():
             variable = UnnamedTableState if isinstance(param, UnnamedTableParam) else TableState
-            states[path] = variable(mixed.init_state(param.get_value(), processor))
+            states[path] = variable(OptimizerState.init(param.get_value(), processor))
         self.tables = nnx.data(states)
         # A state that is merged in brings its own rules, so ours also travel in the graphdef.
         self._processor = processor
@@ -86,7 +87,7 @@ class Optimizer(nnx.Pytree):
     @property
     def invalid_ids(self) -> jax.Array:
         """How many ids so far were outside their table, and so acted as padding."""
-        return sum((x.get_value().invalid_ids.sum() for x in self.tables.values()), jnp.int32(0))
+        return saturating_sum(x.get_value().invalid_ids for x in self.tables.values())
 
     def update(self, model: PyTree, grads: PyTree, where: Flag = True, **kwargs: Any) -> None:
         """One step, in place. If `where` is false nothing changes. `kwargs` go to `tx.update`."""

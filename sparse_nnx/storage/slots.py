@@ -42,6 +42,9 @@ class SlotSpec:
             raise ValueError(
                 f"SlotSpec: dtype must be float32, or int32 with per_row=True; got {self.dtype}."
             )
+        whole = self.initial_value == int(self.initial_value) and abs(self.initial_value) < 2**31
+        if self.dtype == np.int32 and not whole:
+            raise ValueError(f"SlotSpec: int32 can't hold {self.initial_value}. Use float32.")
 
     def __call__(
         self, key: object, shape: Sequence[int], dtype: DTypeLike | None = None

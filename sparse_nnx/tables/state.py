@@ -11,6 +11,7 @@ from jaxtyping import Bool
 
 from sparse_nnx import _meshes
 from sparse_nnx._types import Count, Flag, Stored
+from sparse_nnx.inputs.counting import MOST, saturating_add
 from sparse_nnx.inputs.prepare import total_invalid
 from sparse_nnx.inputs.terms import Terms
 from sparse_nnx.ops import checks, row_order
@@ -30,7 +31,6 @@ from sparse_nnx.tables.grad import (
 from sparse_nnx.tables.layout import HasLayout, Layout, rebuilt
 from sparse_nnx.tables.tables import EmbeddingTables
 
-_MOST = np.iinfo(np.int32).max
 _Static = tuple[Layout, GradientProcessor | None]
 
 
@@ -60,6 +60,11 @@ def as_flag(where: Flag) -> Bool[Array, ""]:
             "from snx.global_norm(grads), or reduce it with jax.lax.pmin."
         )
     return flag
+
+
+def next_step(step: Count, taken: Bool[Array, ""]) -> Count:
+    """The count stops one short of int32's limit, so that a rule's `step + 1` can't wrap."""
+    return jnp.minimum(step + taken.astype(jnp.int32), MOST - 1)
 
 
 def counter(layout: Layout, value: int = 0) -> Count:
@@ -109,6 +114,8 @@ class OptimizerState(HasLayout):
         """
         if not isinstance(processor, GradientProcessor | None):
             raise TypeError(f"processor must be a GradientProcessor or None, got {processor!r}.")
+        if tables._batch_shape:  # As in an ensemble, or a stack of layers.
+            return jax.vmap(lambda tables: cls.init(tables, processor))(tables)
         layout = tables._layout
         slots = [
             {n: initialize.initial_slot(stack, n, x) for n, x in slots_of(stack.optimizer).items()}
@@ -210,8 +217,8 @@ class OptimizerState(HasLayout):
             self._layout,
             processor,
             slots,
-            self.step + where.astype(jnp.int32),
-            jnp.minimum(self.invalid_ids, _MOST - invalid) + invalid,
+            next_step(self.step, where),
+            saturating_add(self.invalid_ids, invalid),
         )
 
     def tree_flatten(self) -> tuple[tuple, _Static]:

@@ -16,9 +16,11 @@ def format_bytes(count: float) -> str:
     return f"{count:.0f} B" if power == 0 else f"{count / 1024**power:.1f} {' KMGT'[power]}iB"
 
 
-def _describe(stack: Stack) -> str:
-    weights = stack.storage.nbytes(stack.shard_rows)
-    slots = sum(storage.nbytes(stack.shard_rows) for storage in stack.slot_storages.values())
+def _describe(stack: Stack, copies: int) -> str:
+    weights = copies * stack.storage.nbytes(stack.shard_rows)
+    slots = copies * sum(
+        storage.nbytes(stack.shard_rows) for storage in stack.slot_storages.values()
+    )
     used = sum(table.rows * table.width for table in stack.tables)
     padding = 1 - used / (stack.shard_rows * stack.storage.stride * stack.shards)
     optimizer = stack.optimizer.short_name() if stack.optimizer else "frozen"
@@ -28,8 +30,11 @@ def _describe(stack: Stack) -> str:
     )
 
 
-def summarize(layout: Layout) -> str:
-    """One line for the whole, one for each stack and one for each table."""
+def summarize(layout: Layout, copies: int) -> str:
+    """One line for the whole, one for each stack and one for each table.
+
+    `copies` is the size of the batch axes.
+    """
     platform = jax.default_backend()
     if isinstance(layout.mesh, jax.sharding.Mesh):
         platform = layout.mesh.devices.flat[0].platform
@@ -41,7 +46,7 @@ def summarize(layout: Layout) -> str:
     ]
     features = list_features(layout.features)
     for stack in layout.stacks:
-        lines.append(f"  {_describe(stack)}")
+        lines.append(f"  {_describe(stack, copies)}")
         for table in stack.tables:
             readers = ", ".join(f.name for f in features if f.table_spec.name == table.name)
             lines.append(f"    {table.name}: {table.rows:,} x {table.width}, read by {readers}")

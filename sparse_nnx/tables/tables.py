@@ -178,6 +178,7 @@ class EmbeddingTables(HasLayout):
         """
         index, table = self._layout.locate(name)
         stack, stored = self._layout.stacks[index], list(self._stored)
+        checks.check_stored(stack, stack.storage, stored[index])
         rows = row_order.rows_from_array(stack, table, array)
         options = {"table": table, "storage": stack.storage}
         (stored[index],) = write_rows(stack, stored[index], rows, add=False, **options)
@@ -190,7 +191,7 @@ class EmbeddingTables(HasLayout):
 
     def summary(self) -> str:
         """The stacks, with their tables, bytes per device, padding and backend."""
-        return summarize(self._layout)
+        return summarize(self._layout, math.prod(self._batch_shape))
 
     def __getitem__(self, _: object) -> NoReturn:
         raise TypeError("Tables are stored packed. Read one as an array with get_table().")

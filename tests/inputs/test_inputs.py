@@ -11,8 +11,10 @@ import xxhash
 from hypothesis import strategies
 
 import sparse_nnx as snx
+from sparse_nnx.inputs.counting import saturating_sum
 from tests import reference
 from tests.helpers import (
+    BACKENDS,
     assert_close,
     every_backend,
     feature,
@@ -228,3 +230,80 @@ def test_hashing_bags_of_different_lengths():
         snx.hash_ids(bags, 1000)
     padded = snx.Bags.from_lists([snx.hash_ids(bag, 1000) for bag in bags])
     assert padded.ids.tolist() == [[641, 588], [641, -1]]
+
+
+MASKED = np.ma.array([[1, 2]], mask=[[False, True]])
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        MASKED,
+        MASKED.astype(np.uint8),
+        [MASKED[0]],
+        snx.Bags(MASKED),
+        snx.Bags([[1, 2]], MASKED),
+        snx.RaggedBags(MASKED[0], [0, 2]),
+        snx.Bags.from_lists([[1, None]]),
+        snx.Bags.from_lists(MASKED),
+    ],
+)
+def test_missing_ids_are_padding(ids):
+    tables, _ = init(holding([[10], [11], [12]]))
+    assert_close(tables({"t": ids})["t"], [[11]])
+    if isinstance(ids, snx.Bags):
+        assert_close(jax.jit(lambda ids: tables({"t": ids}))(ids)["t"], [[11]])
+
+
+def test_missing_bags_are_empty_and_masks_survive_hashing():
+    assert snx.Bags.from_lists([None, [3], np.nan], [None, [2], None]).ids.tolist() == [
+        [-1],
+        [3],
+        [-1],
+    ]
+    assert snx.hash_ids(np.ma.array(["tea", "x"], mask=[0, 1]), 1000).tolist() == [641, -1]
+
+
+@pytest.mark.parametrize(
+    "ids, error",
+    [(np.array([1, np.nan]), TypeError), ([1, None], TypeError), ([[1], None], ValueError)],
+)
+def test_the_advice_for_missing_ids_is_to_write_minus_one(tables, ids, error):
+    with pytest.raises(error, match="-1"):
+        tables({"t": ids})
+
+
+@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize(
+    "ids, invalid",
+    [
+        (snx.Bags(np.array([[2**32 + 1]])), 1),
+        (snx.Bags(np.array([[2**64 - 1]], np.uint64)), 1),
+        (snx.RaggedBags(np.array([-(2**32) + 1]), np.array([0, 1])), 1),
+        (snx.RaggedBags(np.array([1, 1]), np.array([0, 2**32 + 1])), 2),
+    ],
+)
+def test_wide_integers_do_not_wrap_under_jit(tables, ids, invalid, x64):
+    with jax.enable_x64(x64):
+        out, count = jax.jit(lambda x: (tables({"t": x}), tables.count_invalid({"t": x})))(ids)
+    assert count == invalid and not out["t"].any()
+
+
+def test_counts_stop_at_the_limit_and_large_steps_are_refused(tables):
+    assert saturating_sum([jnp.array([2**30] * 5), jnp.int32(1)]) == 2**31 - 1
+    assert saturating_sum([jnp.array([2**30, 2**30 - 9]), jnp.int32(1)]) == 2**31 - 8
+    state = jax.tree.map(lambda x: x + (2**31 - 2), snx.OptimizerState.init(tables))
+    _, state, _ = train(tables, state, {"t": np.array([99, 99])}, {"t": np.ones((2, 4))})
+    assert (state.step, state.invalid_ids) == (2**31 - 2, 2**31 - 1)
+    with pytest.raises(ValueError, match="Split the batch"):
+        jax.jit(lambda x: tables({"t": x})).lower(jax.ShapeDtypeStruct((2**16, 2**15), np.int32))
+    with pytest.raises(ValueError, match="int32 can't hold"):
+        snx.SlotSpec(2**31, per_row=True, dtype=np.int32)
+
+
+def test_the_mean_of_a_long_bag():
+    ids = np.arange(10**6) % 10
+    for backend in BACKENDS[:2]:
+        tables, _ = init(holding(np.full((10, 1), 0.1), combiner="mean"), backend=backend)
+        for bags in (ids[None], snx.RaggedBags(ids, [0, 10**6], np.full(10**6, 0.3))):
+            np.testing.assert_allclose(tables({"t": bags})["t"], 0.1, rtol=1e-5)
