@@ -33,12 +33,19 @@ class Context:
     Attributes:
       kernels: the backend for the platform being compiled for.
       replicas: the mesh axes over which the batch is split and the table is not.
+      batch_axes: how many the stored arrays have. `kernels` then work on one member of them.
     """
 
     stack: Stack
     kernels: Backend
     mesh: AbstractMesh
     replicas: tuple[str, ...]
+    batch_axes: int = 0
+
+    @property
+    def stored_spec(self) -> PartitionSpec:
+        """How the stack's arrays are split."""
+        return self.stack.batched_spec(self.batch_axes)
 
     @property
     def axes(self) -> tuple[str, ...]:

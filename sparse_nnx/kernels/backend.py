@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import chex
 import jax
@@ -23,12 +23,15 @@ Result = TypeVar("Result")
 
 def take_scalars(slot: Array, rows: RowIndices) -> Array:
     """Reads a per-row slot. Padding gives any value."""
-    return slot.at[jnp.maximum(rows, 0)].get(mode="promise_in_bounds")
+    return slot.ravel().at[jnp.maximum(rows, 0)].get(mode="promise_in_bounds")
 
 
 def put_scalars(slot: Array, rows: RowIndices, values: Array) -> Array:
     """Writes a per-row slot, skipping padding. Repeated rows must bring equal values."""
-    return slot.at[rows].set(values, mode="drop", wrap_negative_indices=False)
+    flat = slot.ravel()  # A TPU is reported to write row 0 for -1, but skips a row past the end.
+    return (
+        flat.at[jnp.where(rows < 0, flat.size, rows)].set(values, mode="drop").reshape(slot.shape)
+    )
 
 
 class Backend(abc.ABC):
@@ -38,6 +41,9 @@ class Backend(abc.ABC):
     each bag of `groups[i]`. `arrays` are the weights and then the slots, as `rule.array_specs`
     lists them. They are updated in place when the caller's buffers allow it.
     """
+
+    ignores_shapes: ClassVar[bool] = False
+    """Whether the kernels take a stored array as plain memory, whatever its shape."""
 
     @abc.abstractmethod
     def gather(

@@ -55,7 +55,9 @@ def _lower_lookup(
         ]
 
     even = [splitting.even_batch(context, batch) for batch in batches if not batch.is_empty]
-    split_pool = context.per_device(pool, (stack.spec, context.batch_spec), context.batch_spec)
+    split_pool = context.per_device(
+        pool, (context.stored_spec, context.batch_spec), context.batch_spec
+    )
     pooled = iter(split_pool(stored, even) if even else [])
 
     def shaped(shape: tuple[int, ...]) -> Array:
@@ -80,18 +82,18 @@ def _lower_scatter(context: Context, stored: Stored, sparse: Sequence[SparseTerm
     def add_all(stored: Stored, terms: Terms) -> Stored:
         return send.deliver(context, splitting.local_terms(context, terms), stored, add)
 
-    spec, terms = context.stack.spec, splitting.even_terms(context, Terms(tuple(sparse)))
+    spec, terms = context.stored_spec, splitting.even_terms(context, Terms(tuple(sparse)))
     in_specs = (spec, splitting.terms_spec(context, terms))
     return context.per_device(add_all, in_specs, spec)(stored, terms)
 
 
-lookup = Operation("lookup", _lookup_types, _lower_lookup)
+lookup = Operation("lookup", _lookup_types, _lower_lookup, access="reads")
 """`lookup(stack, stored, batches, quantized=...)`: the pooled rows of each batch.
 
 For a padded batch of valid ids, that is `(table[ids] * weights[..., None]).sum(-2)`.
 """
 
-scatter = Operation("scatter", _scatter_types, _lower_scatter)
+scatter = Operation("scatter", _scatter_types, _lower_scatter, access="writes")
 """`scatter(stack, stored, sparse)`: a list of one, the stored array with the terms added."""
 
 

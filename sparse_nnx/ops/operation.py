@@ -7,9 +7,11 @@ Its operands are pytrees. The first leaf is a stored array: the stack's weights,
 argument `storage` describes it. Its batch axes lead every other operand and result too.
 """
 
+import dataclasses
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import jax
 from jax import Array
@@ -24,8 +26,9 @@ from sparse_nnx._types import COMPUTE_DTYPE, Aval, AxisSpec, PyTree
 from sparse_nnx.exchange.context import Context
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.terms import SparseTerm
+from sparse_nnx.kernels.member import MemberBackend
 from sparse_nnx.kernels.registry import get_backend
-from sparse_nnx.storage.stack import Stack
+from sparse_nnx.storage.stack import MAX_ROWS, Stack
 
 Tangent: TypeAlias = Any
 """A tangent or cotangent in a rule: an array, or `ad.Zero`."""
@@ -75,6 +78,31 @@ def _mesh_and_replicas(stack: Stack, types: PyTree) -> tuple[AbstractMesh, tuple
     return mesh, tuple(a for a in mesh.axis_names if a in split and a not in stack.axes)
 
 
+def _for_each_member(
+    run: Callable[[Context, Sequence[Array]], list[Array]],
+    context: Context,
+    stored: Sequence[Array],
+    others: Sequence[Array],
+    access: Literal["reads", "writes"],
+) -> list[Array]:
+    """Runs an operation on each member of an ensemble, whose stored arrays stay where they are."""
+    batch = context.stack.storage.batch_shape(stored[0])
+    count, writes = math.prod(batch), access == "writes"
+
+    def one(
+        written: list[Array], member: tuple[Array, list[Array]]
+    ) -> tuple[list[Array], list[Array]]:
+        kernels = MemberBackend(context.kernels, batch, member[0] * context.stack.shard_rows)
+        own = dataclasses.replace(context, kernels=kernels, batch_axes=len(batch))
+        results = run(own, [*(written or stored), *member[1]])
+        return (results, []) if writes else ([], results)
+
+    members = [x.reshape(count, *x.shape[len(batch) :]) for x in others]
+    indices = jax.numpy.arange(count, dtype="int32")
+    written, read = jax.lax.scan(one, list(stored) if writes else [], (indices, members))
+    return written or [x.reshape(*batch, *x.shape[1:]) for x in read]
+
+
 class Operation:
     """A primitive, called as `operation(stack, *operands, **static)`, that gives a list of arrays.
 
@@ -82,14 +110,20 @@ class Operation:
       name: what jaxprs call it, after `sparse_nnx_`.
       types: `(stack, *abstract operands, **static) -> abstract results`.
       lower: `(context, *operands, **static) -> results`, without batch axes.
+      access: whether it reaches its first operand only through the kernels, and either `"reads"`
+        it or `"writes"` it and returns it. That operand then keeps its batch axes, uncopied.
     """
 
     def __init__(
-        self, name: str, types: Callable[..., list[Aval]], lower: Callable[..., PyTree]
+        self,
+        name: str,
+        types: Callable[..., list[Aval]],
+        lower: Callable[..., PyTree],
+        access: Literal["reads", "writes"] | None = None,
     ) -> None:
         self.primitive = primitive = core.Primitive(f"sparse_nnx_{name}")
         primitive.multiple_results = True
-        self._lower = lower
+        self._lower, self._access = lower, access
         self._jitted = jax.jit(
             lambda flat, params: primitive.bind(*flat, **dict(params)), static_argnums=1
         )
@@ -165,12 +199,19 @@ class Operation:
         if mesh.explicit_axes:  # The code below states no shardings, so it is traced as if Auto.
             mesh = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
 
-        def lower(*flat: Array) -> list[Array]:
-            if static.get("storage", stack.storage).batch_shape(flat[0]):
-                return jax.lax.map(lambda flat: lower(*flat), flat)
-            kernels = get_backend(stack.backend, platform or ctx.module_context.platforms[0])
-            context = Context(stack, kernels, mesh, replicas)
+        kernels = get_backend(stack.backend, platform or ctx.module_context.platforms[0])
+        context = Context(stack, kernels, mesh, replicas)
+
+        def run(context: Context, flat: Sequence[Array]) -> list[Array]:
             return jax.tree.leaves(self._lower(context, *tree.unflatten(flat), **static))
+
+        def lower(*flat: Array) -> list[Array]:
+            if not (batch := static.get("storage", stack.storage).batch_shape(flat[0])):
+                return run(context, flat)
+            if self._access is None or not 0 < math.prod(batch) * stack.shard_rows <= MAX_ROWS:
+                return jax.lax.map(lambda flat: lower(*flat), flat)
+            stored = tree.children()[0].num_leaves
+            return _for_each_member(run, context, flat[:stored], flat[stored:], self._access)
 
         def on_mesh(*flat: Array) -> list[Array]:
             with jax.sharding.use_abstract_mesh(mesh):

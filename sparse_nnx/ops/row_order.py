@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jaxtyping import Shaped
 
 from sparse_nnx import _meshes
@@ -178,6 +178,6 @@ def rows_from_array(stack: Stack, table: Table, weights: ArrayInput) -> Array:
     on_one_device = not isinstance(weights, jax.core.Tracer) and (
         isinstance(weights, np.ndarray) or len(weights.sharding.device_set) == 1
     )
-    if on_one_device and not _meshes.manual_axes():
+    if on_one_device and not (_meshes.manual_axes() or isinstance(stack.mesh, AbstractMesh)):
         return _rows_from_host(stack, table, np.asarray(weights))
     return _rows_from_device(stack, table, weights)

@@ -83,8 +83,10 @@ def _lower_update(
         return send.deliver(context, terms, arrays, apply)
 
     terms = splitting.even_terms(context, terms)
-    in_specs = (stack.spec, splitting.terms_spec(context, terms), PartitionSpec())
-    return context.per_device(on_device, in_specs, stack.spec)(tuple(arrays), terms, controls)
+    in_specs = (context.stored_spec, splitting.terms_spec(context, terms), PartitionSpec())
+    return context.per_device(on_device, in_specs, context.stored_spec)(
+        tuple(arrays), terms, controls
+    )
 
 
 def _update_types(
@@ -99,7 +101,7 @@ def _update_types(
     return list(arrays)
 
 
-update = Operation("update", _update_types, _lower_update)
+update = Operation("update", _update_types, _lower_update, access="writes")
 """`update(stack, (weights, *slots), terms, controls, config=...)`: the new weights and slots.
 
 `config` holds the stages of a `GradientProcessor`, or is `None`.

@@ -35,6 +35,8 @@ def _operands(groups: Groups, values: Values = ()) -> tuple[list[Array], np.ndar
 class CpuBackend(Backend):
     """Each operation is one call, whatever the number of groups."""
 
+    ignores_shapes = True
+
     def gather(
         self,
         stored: Stored,
