@@ -52,7 +52,7 @@ def sum_segments(
     chunk that lies inside one segment is summed first, and then those sums likewise.
     """
     chunks, width = len(x) // _CHUNK, x.shape[1]
-    if chunks < 2:
+    if jax.export.is_symbolic_dim(chunks) or chunks < 2:
         return jax.ops.segment_sum(x, segments, count, indices_are_sorted=True)
     size = chunks * _CHUNK
     first, last = segments[:size:_CHUNK], segments[_CHUNK - 1 : size : _CHUNK]

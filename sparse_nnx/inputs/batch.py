@@ -21,9 +21,10 @@ from sparse_nnx.storage.stack import MAX_ROWS, Table
 
 def check_size(*sizes: int) -> None:
     """Raises unless int32 can number that many ids or bags."""
-    if max(sizes) >= MAX_ROWS:
+    # An exported program's batch size may be a symbol, which is not known to be too large.
+    if (most := max((n for n in sizes if isinstance(n, int)), default=0)) >= MAX_ROWS:
         raise ValueError(
-            f"A step has {max(sizes):,} ids or bags, more than int32 can count. Split the batch."
+            f"A step has {most:,} ids or bags, more than int32 can count. Split the batch."
         )
 
 
