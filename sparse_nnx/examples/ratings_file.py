@@ -1,17 +1,23 @@
 """Reads a text file of `user, item, rating[, timestamp]`, as spreadsheets and people save it."""
 
-import codecs
 import csv
+import functools
 import io
+import itertools
+import math
 import pathlib
 import re
+from collections.abc import Iterator
 from typing import Any
 
+import charset_normalizer
 import numpy as np
 import pandas as pd
 from absl import logging
 
 _DELIMITERS = {"::": "\x1f", "\t": "\t", ";": ";", ",": ",", "|": "|"}
+_ENCODINGS = ["utf_8", "utf_16", "latin_1"]
+_TIME = r"(?i)time(stamp)?$|date"
 _NAMES = {
     "user": r"(user|customer|reviewer|member|u)(id|name)?",
     "item": r"(item|movie|film|product|book|song|i)(id|name)?|isbn|asin",
@@ -27,77 +33,72 @@ class _Problem(Exception):
 
 
 def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    if b"\0" in data:
+    # Latin-1 decodes anything, and ids only need to stay distinct.
+    found = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf)
+    if "\0" in (text := str(found.best())):
         raise _Problem("it is not a text file. Unpack it, or export it as CSV.")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("latin-1")  # Ids only need to stay distinct.
+    return text.rstrip("\x1a")
+
+
+def _rows(lines: list[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not empty, with the number of its first line."""
+    single, start = _DELIMITERS[delimiter], 0
+    read = functools.partial(csv.reader, delimiter=single, skipinitialspace=True)
+    lines = [line.replace(delimiter, single) for line in lines]
+    for fields in (reader := read(lines)):
+        if "\n" in "".join(fields):  # A line break in quotes, unless a stray quote took the line.
+            try:
+                next(read(lines[start : reader.line_num], strict=True))
+            except csv.Error:
+                raise _Problem(f"line {start + 1} opens a quote and does not close it.") from None
+        if any(cells := [field.strip().replace(single, delimiter) for field in fields]):
+            yield start + 1, cells
+        start = reader.line_num
 
 
 def _delimiter(lines: list[str]) -> str:
-    """The one that splits the most lines into two ids and a number."""
+    """The one that splits the most lines into three fields, with a number among the later ones."""
 
-    def fits(line: str, delimiter: str) -> bool:
+    def fits(delimiter: str) -> tuple[int, ...]:
         single = _DELIMITERS[delimiter]
-        fields = next(
-            csv.reader([line.replace(delimiter, single)], delimiter=single, skipinitialspace=True)
-        )
-        return any(re.fullmatch(_NUMBER, field.strip()) for field in fields[2:])
+        rows = csv.reader([x.replace(delimiter, single) for x in sample], delimiter=single)
+        marks = [[bool(re.fullmatch(_NUMBER, x.strip(' "'))) for x in row] for row in rows]
+        return tuple(sum(any(row[i:]) for row in marks if len(row) > 2) for i in (0, 2))
 
-    sample = [line for line in lines[: 10 * _SAMPLE] if line.strip()][:_SAMPLE]
-    if not sample:
+    if not (sample := [line for line in lines[: 10 * _SAMPLE] if line.strip()][:_SAMPLE]):
         raise _Problem("it is empty.")
-    counts = {delimiter: sum(fits(line, delimiter) for line in sample) for delimiter in _DELIMITERS}
-    best = [delimiter for delimiter, count in counts.items() if count == max(counts.values())]
-    where = f"line {lines.index(sample[-1]) + 1}, {sample[-1][:80]!r},"
-    if not counts[best[0]]:
+    best, second = sorted(_DELIMITERS, key=fits, reverse=True)[:2]
+    where = f"line {lines.index(sample[-1]) + 1}, {sample[-1].strip()[:80]!r},"
+    if not any(fits(best)):
         raise _Problem(
             f"no line has a user, an item and a numeric rating; {where} for one. Give all three, "
             "separated by commas, tabs, semicolons, '|' or '::'."
         )
-    if len(best) > 1:
-        raise _Problem(f"{where} splits by {best[0]!r} as well as by {best[1]!r}. Quote the ids.")
-    return best[0]
+    if fits(best) == fits(second):
+        raise _Problem(f"{where} splits by {best!r} as well as by {second!r}. Quote the ids.")
+    return best
 
 
-def _cells(text: str) -> Any:
+def _cells(text: str) -> pd.DataFrame:
     """The non-empty rows and columns as stripped strings, indexed by line number."""
-    lines = re.split(r"\r\n|\r|\n", text.rstrip("\x1a"))
-    delimiter = _delimiter(lines)
-    single = _DELIMITERS[delimiter]
-    lines = [line.replace(delimiter, single) for line in lines]
-    for number, line in enumerate(lines, 1):
-        if line.count('"') % 2 and re.search(rf'(^|{re.escape(single)}) *"[^"]*$', line):
-            raise _Problem(f"line {number} opens a quote and does not close it.")
-    cells = pd.read_csv(
-        io.StringIO("\n".join(lines)),
-        sep=single,
-        names=range(1 + max(line.count(single) for line in lines)),
-        dtype=str,
-        na_filter=False,
-        skip_blank_lines=False,
-        skipinitialspace=True,
-    ).apply(lambda column: column.str.strip())
-    cells.index += 1
-    filled = cells != ""
-    return cells.loc[filled.any(axis=1), filled.any(axis=0)]
+    lines = io.StringIO(text + "\n", newline=None).readlines()
+    rows = dict(_rows(lines, _delimiter(lines)))
+    cells = pd.DataFrame(dict(enumerate(itertools.zip_longest(*rows.values(), fillvalue=""))), rows)
+    return cells.loc[:, (cells != "").any(axis=0)]
 
 
-def _numbers(column: Any) -> Any:
+def _numbers(column: pd.Series) -> pd.Series:
     numeric = column.where(column.str.fullmatch(_NUMBER)).str.replace(",", ".")
     return pd.to_numeric(numeric).astype(float)
 
 
-def _ids(column: Any) -> Any:
+def _ids(column: pd.Series) -> pd.Series:
     """Exporters write whole numbers as 7.0, and not always in every row."""
     whole = column.str.fullmatch(r"\d+(\.0+)?").all()
     return column.str.replace(r"\.0+$", "", regex=True) if whole else column
 
 
-def _named_columns(row: Any) -> dict[str, list[Any]]:
+def _named_columns(row: pd.Series) -> dict[str, list[int]]:
     plain = {column: re.sub(r"[^a-z]", "", cell.lower()) for column, cell in row.items()}
     return {
         role: [c for c, name in plain.items() if re.fullmatch(names, name)]
@@ -105,23 +106,20 @@ def _named_columns(row: Any) -> dict[str, list[Any]]:
     }
 
 
-def _header(cells: Any) -> tuple[Any, dict[str, Any]] | None:
+def _header(cells: pd.DataFrame) -> tuple[int, dict[str, int]] | None:
     """The line that names the columns, and the column for each role that it names."""
     for line, row in cells.head(_SAMPLE).iterrows():
         named = _named_columns(row)
-        if sum(map(bool, named.values())) >= 2 and not re.search(
-            r"\d", "".join(row[sum(named.values(), [])])
-        ):
+        names = "".join(row[sum(named.values(), [])])
+        if sum(map(bool, named.values())) >= 2 and not re.search(r"\d", names):
             for role, columns in named.items():
                 if len(columns) > 1:
-                    raise _Problem(
-                        f"line {line} has two columns for the {role}: {list(row[columns])}."
-                    )
+                    raise _Problem(f"line {line} has two columns for the {role}: {[*row[columns]]}")
             return line, {role: columns[0] for role, columns in named.items() if columns}
     return None
 
 
-def _preamble(cells: Any, columns: list[Any]) -> int:
+def _preamble(cells: pd.DataFrame, columns: list[Any]) -> int:
     """How many leading rows are titles or a header. A broken first rating is not among them."""
     user, item, rating = (cells[column] for column in columns)
     values = _numbers(rating)
@@ -139,13 +137,13 @@ def _preamble(cells: Any, columns: list[Any]) -> int:
     return len(cells)
 
 
-def _fail_at(bad: Any, cells: Any, cause: str) -> None:
+def _fail_at(bad: pd.Series, cells: pd.DataFrame, cause: str) -> None:
     if bad.any():
         line = bad.idxmax()
         raise _Problem(f"line {line}, {[x for x in cells.loc[line] if x]}: {cause}")
 
 
-def _parse(text: str) -> Any:
+def _parse(text: str) -> pd.DataFrame:
     cells = _cells(text)
     line, named = _header(cells) or (0, {})
     before, cells = cells.loc[:line], cells.loc[line + 1 :]
@@ -153,8 +151,12 @@ def _parse(text: str) -> Any:
         cells = cells[(cells != before.loc[line]).any(axis=1)]
     # A column counts if the header names it or, without one, if most rows fill it.
     used = list(cells.columns[(before.loc[line] != "") if line else (cells != "").mean() >= 0.5])
-    others = iter([column for column in used if column not in named.values()] + [None] * 3)
-    columns = [named[role] if role in named else next(others) for role in _NAMES]
+    times = [column for column in used if line and re.search(_TIME, before.loc[line, column])]
+    others = iter([column for column in used if column not in (*named.values(), *times)])
+    columns = [named[role] if role in named else next(others, None) for role in _NAMES]
+    if times and None in columns:
+        role = list(_NAMES)[columns.index(None)]
+        raise _Problem(f"line {line} names a time, but no {role}. Add a column headed {role!r}.")
     if cells.empty or None in columns or (len(named) < 3 and len(used) > 4):
         raise _Problem(
             f"line {line or cells.index[0]} starts {len(cells)} rows of {len(used)} columns. Give "
@@ -183,18 +185,16 @@ def _parse(text: str) -> Any:
         "the comma in the rating could mark decimals or thousands. Use a point.",
     )
     values = _numbers(rating)
-    if "rating" not in named:
-        heading = before.loc[line, columns[2]] if line else ""
-        if re.search("time(stamp)?$|date", heading.lower()) or values.min() >= 1e8:
-            raise _Problem(
-                f"line {cells.index[0]} has {rating.iloc[0]} for its rating, in a column that "
-                "seems to hold times. Add a column headed 'rating'."
-            )
+    if "rating" not in named and values.min() >= 1e8:
+        raise _Problem(
+            f"line {cells.index[0]} has {rating.iloc[0]} for its rating, in a column that seems to "
+            "hold times. Add a column headed 'rating'."
+        )
     _fail_at(~(values.abs() < 1e30), cells, "the rating is missing or not a number.")
     return pd.DataFrame({"user": _ids(user), "item": _ids(item), "rating": values})
 
 
-def read_ratings(path: str | pathlib.Path) -> Any:
+def read_ratings(path: str | pathlib.Path) -> pd.DataFrame:
     """A DataFrame with string columns `user` and `item`, and `rating`, indexed by line.
 
     Raises:
@@ -202,5 +202,5 @@ def read_ratings(path: str | pathlib.Path) -> Any:
     """
     try:
         return _parse(_decode(pathlib.Path(path).read_bytes()))
-    except (_Problem, csv.Error, pd.errors.ParserError) as problem:
+    except (_Problem, csv.Error) as problem:
         raise ValueError(f"{path}: {problem}") from None

@@ -47,6 +47,7 @@ def test_ordinary_files(tmp_path, delimiter, header, title):
             rows=[(str(i), *row[::-1]) for i, row in enumerate(ROWS)],
         ),
         text(";").replace(".", ","),
+        text(header=("time", "rating", "title", "user"), rows=[("9", *x[::-1]) for x in ROWS]),
         text(", ", rows=[tuple(f'"{x}"' for x in row) for row in ROWS]),
         text("\t").encode("utf-16"),
         text(end=",\r").rstrip(),
@@ -56,6 +57,15 @@ def test_ordinary_files(tmp_path, delimiter, header, title):
 )
 def test_other_spellings(tmp_path, content):
     assert read(tmp_path, content) == EXPECTED
+
+
+def test_a_quoted_title_may_hold_a_line_break(tmp_path):
+    assert read(tmp_path, 'a,"Film\r\n3",4\r\nb,x,5') == [["a", "Film\n3", 4], ["b", "x", 5]]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "latin-1"])
+def test_encodings(tmp_path, encoding):
+    assert read(tmp_path, "Zoë,Amélie,4\n".encode(encoding)) == [["Zoë", "Amélie", 4]]
 
 
 def test_string_ids(tmp_path):
@@ -69,7 +79,9 @@ def test_string_ids(tmp_path):
         ("", "empty"),
         (b"PK\x03\x04\0\0", "not a text file"),
         ("1 2\n3 4\n", "line 2"),
-        (text(header=("user", "item", "timestamp")), "line 2.*seems to hold times"),
+        (text(header=("user", "item", "timestamp")), "line 1 names a time, but no rating"),
+        (text(header=("user", "timestamp", "rating")), "line 1 names a time, but no item"),
+        (text() + '4,"5,3\n6,"7,4\n', "line 5 opens a quote"),
         ("1,5,1700000035\n2,5,1700000036\n", "line 1.*seems to hold times"),
         (text() + "\n4,5,good\n", "line 6.*not a number"),
         ("1,5,good\n" + text(), "line 1.*not a number"),
