@@ -5,21 +5,18 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
-import numpy as np
 from flax import nnx
 
 from sparse_nnx._types import PyTree
+from sparse_nnx.tables.trainable import trainable
 
 Argnum: TypeAlias = int | nnx.DiffState
 Argnums: TypeAlias = Argnum | Sequence[Argnum]
+_NODE = nnx.Variable | nnx.Pytree
 
 
 def _is_node(x: object) -> bool:
-    return isinstance(x, nnx.Variable | nnx.Pytree)
-
-
-def _is_number(x: object) -> bool:
-    return _is_node(x) or isinstance(x, jax.Array | np.ndarray | np.number | float | complex)
+    return isinstance(x, _NODE)
 
 
 def _each(argnums: Argnums) -> Sequence[Argnum]:
@@ -83,15 +80,16 @@ def differentiate(
     for i in map(_position, chosen):
         tree: PyTree
         leaves, tree = jax.tree.flatten(args[i], is_leaf=_is_node)
-        if tree.num_nodes > 1 and not all(map(_is_number, leaves)):
-            fixed[i] = (leaves, tree)
-            args[i] = tree.unflatten([x if _is_number(x) else None for x in leaves])
+        marked = list(zip(leaves, trainable(args[i], _NODE), strict=True))
+        if tree.num_nodes > 1 and not all(is_number for _, is_number in marked):
+            fixed[i] = (marked, tree)
+            args[i] = tree.unflatten([x if is_number else None for x, is_number in marked])
 
     def whole(*args: PyTree) -> PyTree:
         full = list(args)
-        for i, (leaves, tree) in fixed.items():
+        for i, (marked, tree) in fixed.items():
             numbers = iter(jax.tree.leaves(full[i], is_leaf=_is_node))
-            full[i] = tree.unflatten([next(numbers) if _is_number(x) else x for x in leaves])
+            full[i] = tree.unflatten([next(numbers) if is_number else x for x, is_number in marked])
         return f(*full[:-1], **full[-1])
 
     argnums = chosen if isinstance(argnums, Sequence) else chosen[0]

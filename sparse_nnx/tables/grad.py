@@ -20,7 +20,7 @@ from sparse_nnx.storage.stack import Stack
 from sparse_nnx.tables.layout import HasLayout, Layout, layout_of
 from sparse_nnx.tables.sealed import Seal, unseal
 
-_SEAL = Seal("sparse_nnx_ids", "SparseGrad ids")
+_SEAL = Seal("sparse_nnx_ids", "SparseGrad ids: use snx.Optimizer, or tree.map with is_leaf")
 
 
 @jax.custom_jvp

@@ -166,6 +166,7 @@ def tied(model, ids):
         inside_custom_vjp,
     ],
 )
+@pytest.mark.filterwarnings("ignore:The gradient of")
 def test_what_cannot_stay_sparse_is_right_and_reported(loss):
     check_against_dense(loss, sparse=False)
     with pytest.raises(AssertionError, match="dense|copy of table"):
@@ -355,3 +356,59 @@ def test_changes_to_a_model_outlive_the_call():
     _, returned = snx.grad(loss, has_aux=True)(model)
     assert returned is model and model.calls == 1 and not hasattr(model, "seen")
     assert_close(model.cache[...], TABLE[IDS])
+
+
+def test_an_equinox_train_state():
+    class Net(eqx.Module):
+        tables: snx.EmbeddingTables
+        mlp: eqx.nn.MLP
+        scale: float = 2.0
+
+    def loss(net):
+        return net.scale * net.mlp(net.tables({"t": 3})["t"])
+
+    def step(state):
+        return state.apply_gradients(grads=snx.grad(loss)(state.params))
+
+    net = Net(init(holding(TABLE))[0], eqx.nn.MLP(WIDTH, "scalar", 4, 1, key=jax.random.key(0)))
+    expected = eqx.apply_updates(net, jax.tree.map(lambda x: -0.1 * x, eqx.filter_grad(loss)(net)))
+    state = snx.linen.TrainState.create(apply_fn=None, params=net, tx=optax.sgd(0.1))
+    snx.assert_in_place(eqx.filter_jit(step, donate="all"), state)
+    with pytest.raises(AssertionError, match="does not donate"):
+        snx.assert_in_place(eqx.filter_jit(step), state)
+    new = eqx.filter_jit(step)(state).params
+    assert_close(*(eqx.filter(x, eqx.is_array) for x in (new, expected)))
+    assert new.scale == 2
+
+
+def test_a_dense_part_may_be_allowed():
+    args = make_step(tied), *with_optimizer(Model(SGD)), IDS
+    snx.assert_in_place(*args, allow_dense=True)
+    snx.assert_in_place(*args, allow_dense=["embedding"])
+    with pytest.raises(ValueError, match="names among"):
+        snx.assert_in_place(*args, allow_dense=["other"])
+
+
+@pytest.mark.parametrize("members", [(), (3,)])
+def test_a_copied_per_row_slot_is_reported(members):
+    def step(tables, state, ok):
+        new = state.update(tables, tables.grad({"t": [1]}, {"t": np.ones((1, 4))}))
+        return new[0], jax.tree.map(lambda a, b: jnp.where(ok, a, b), new[1], state)
+
+    both = init(feature(rows=9999, optimizer=snx.RowwiseAdagradOptimizerSpec()))
+    both = jax.tree.map(lambda x: jnp.broadcast_to(x, members + x.shape), both)
+    step = jax.jit(jax.vmap(step, (0, 0, None)) if members else step, donate_argnums=(0, 1))
+    with pytest.raises(AssertionError, match="^The compiled step copies the slots of table 't'"):
+        snx.assert_in_place(step, *both, True)
+
+
+@pytest.mark.parametrize("use", [lambda m: m([1, 1]) / 2, lambda m: m.get_table()[1]])
+def test_the_norm_has_a_derivative_and_the_update_says_that_it_has_none(use):
+    """The loss is w**3 at w = 2, so its gradient's norm is 3 w**2, with derivative 12."""
+    model = snx.Embed.from_weights(np.array([[1.0], [2.0]]), optimizer=SGD)
+    inner = snx.grad(lambda m: use(m).sum() ** 3)
+    grads = snx.grad(lambda m: snx.global_norm(inner(m)))(model)
+    assert_close(grads["embedding"].get_value().to_dense("embedding"), [[0], [12]])
+    tables, state = init(feature())
+    with pytest.raises(NotImplementedError, match="update has no derivative"):
+        jax.grad(lambda t: state.update(t, t)[0].get_table("t").sum())(tables)

@@ -339,3 +339,26 @@ def test_flax_partition_specs_keep_tables_split():
         placed = jax.lax.with_sharding_constraint(state, nnx.get_partition_spec(state))
     shards = [x.addressable_shards[0].data.size for x in jax.tree.leaves(placed) if x.ndim]
     assert shards == [512 * 8 // 4] * 2
+
+
+def test_replicas_of_a_table_that_is_cast_to_varying_stay_equal():
+    weights = normal(10, 4)
+    tables, state = init(holding(weights, ADAGRAD))
+
+    def step(tables, state, scale, cast):
+        local = jax.lax.pcast(tables, "x", to="varying")
+        grad = snx.grad(lambda t: (t.get_table("t") * scale).sum())(local)
+        return state.update(local if cast else tables, grad)[0], snx.global_norm(grad)
+
+    def run(cast):
+        specs = {"in_specs": (jax.P(), jax.P(), jax.P("x")), "out_specs": jax.P()}
+        mapped = jax.shard_map(lambda *args: step(*args, cast), mesh=mesh_of(4), **specs)
+        return jax.jit(mapped)(tables, state, jnp.arange(4.0).reshape(4, 1))
+
+    new, norm = run(cast=False)
+    assert (
+        len({np.asarray(x.data).tobytes() for x in jax.tree.leaves(new)[0].addressable_shards}) == 1
+    )
+    assert_close((new.get_table("t"), norm), (weights - 0.1 * 6 / 36.1**0.5, 6 * 40**0.5))
+    with pytest.raises(ValueError, match="not ones cast to varying"):
+        run(cast=True)
