@@ -10,6 +10,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
@@ -105,6 +106,6 @@ def test_public_names():
 )
 def test_docstring_examples(file):
     module = importlib.import_module(".".join(file.relative_to(ROOT).with_suffix("").parts))
-    names = {"jax": jax, "jnp": jnp, "nnx": nnx, "np": np, "snx": snx}
+    names = {"jax": jax, "jnp": jnp, "nnx": nnx, "np": np, "optax": optax, "snx": snx}
     result = doctest.testmod(module, extraglobs=names)
     assert result.attempted and not result.failed

@@ -68,6 +68,7 @@ class Embed(TablesModule):
         rngs: nnx.Rngs,
         embedding_metadata: Mapping[str, Any] = types.MappingProxyType({}),
     ) -> None:
+        mesh, axis_name, metadata = single.take_sharding(mesh, axis_name, embedding_metadata)
         tables = single.make_table(
             rngs.params(),
             param_dtype,
@@ -82,7 +83,7 @@ class Embed(TablesModule):
             combiner=combiner,
         )
         param = UnnamedTableParam if name is None else TableParam
-        self.embedding = param(tables, **embedding_metadata)
+        self.embedding = param(tables, **metadata)
         self.num_embeddings = num_embeddings
         self.features = features
         self.dtype = dtype or jnp.dtype(COMPUTE_DTYPE)
@@ -93,7 +94,18 @@ class Embed(TablesModule):
     def from_weights(
         cls, array: ArrayInput, *, optimizer: OptimizerSpec | None, **kwargs: Any
     ) -> "Embed":
-        """A module that starts from `array`, `[V, D]`. It takes the constructor's keywords."""
+        """A module that starts from pretrained weights.
+
+        Args:
+          array: `[V, D]`. From a NumPy array, each device is sent only its own rows.
+          optimizer, **kwargs: as for the constructor. `rngs` is not needed.
+
+        Raises:
+          ValueError: unless `array` has two axes.
+
+        >>> snx.Embed.from_weights(np.eye(2), optimizer=None)([1]).tolist()
+        [[0.0, 1.0]]
+        """
         if np.ndim(array) != 2:
             raise ValueError(f"from_weights needs an array [V, D], got shape {np.shape(array)}.")
         rows, width = np.shape(array)
@@ -104,7 +116,20 @@ class Embed(TablesModule):
     def __call__(
         self, inputs: Ids, out_sharding: OutSharding = None, *, combiner: Combiner | None = None
     ) -> jax.Array:
-        """Looks up an array of ids, `Bags` or `RaggedBags`. `combiner` overrides the module's."""
+        """Looks up rows.
+
+        Args:
+          inputs: an integer array, `Bags` or `RaggedBags`. -1 is padding.
+          out_sharding: how to split the result over Explicit axes.
+          combiner: overrides the module's.
+
+        Returns:
+          `[*ids.shape, D]` or, with a combiner, the same without the last axis of the ids.
+
+        Raises:
+          ValueError: for an id outside the table. Under `jit` it is padding, and is counted.
+          TypeError: if the ids are not integers.
+        """
         rows = single.look_up(self.embedding.get_value(), inputs, combiner)
         (rows,) = self.promote_dtype((rows,), dtype=self.dtype, inexact=False)
         return rows if out_sharding is None else jax.sharding.reshard(rows, out_sharding)
@@ -118,8 +143,20 @@ class Embed(TablesModule):
     ) -> jax.Array:
         """The dot products of queries `[..., D]` with rows, for tied weights.
 
-        Without `ids` it scores every row, giving `[..., V]` and a dense gradient. With `ids`,
-        `[K]` for all queries or `[..., K]` for each, it gives `[..., K]` and a sparse one.
+        Args:
+          query: `[..., D]`.
+          ids: the rows to score, `[K]` for all queries or `[..., K]` for each. They keep the
+            gradient sparse. Without them every row is scored, and the gradient is dense.
+          out_sharding: how to split the result over Explicit axes.
+
+        Returns:
+          `[..., K]`, or `[..., V]`.
+
+        Raises:
+          ValueError: if the shapes don't fit.
+
+        >>> snx.Embed.from_weights(np.eye(3), optimizer=None).attend(np.arange(3.0), [2]).tolist()
+        [2.0]
         """
         (query,) = self.promote_dtype((query,), dtype=self.dtype)
         scores = single.attend(self.embedding.get_value(), query, ids)
@@ -137,7 +174,18 @@ class Embed(TablesModule):
 
 
 class EmbedCollection(TablesModule):
-    """Many tables, stacked: `EmbeddingTables` as a module, with the arguments of its `init`."""
+    """Many tables, stacked: `EmbeddingTables` as a module.
+
+    Args:
+      features, mesh, axis_name, backend: as for `EmbeddingTables.init`, which has the errors too.
+      rngs: gives the key for the initial values.
+
+    >>> table = snx.TableSpec(name="t", vocabulary_size=9, embedding_dim=4, optimizer=None)
+    >>> feature = snx.FeatureSpec(name="f", table_spec=table)
+    >>> module = snx.EmbedCollection([feature], rngs=nnx.Rngs(0))
+    >>> module({"f": [[1, 2]]})["f"].shape
+    (1, 4)
+    """
 
     def __init__(
         self,

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import linen, struct
+from flax.linen import dtypes
 from jax.typing import DTypeLike
 
 from sparse_nnx._arrays import without_derivative
@@ -23,11 +24,13 @@ from sparse_nnx._types import (
 )
 from sparse_nnx.inputs.bags import Ids
 from sparse_nnx.nn import mixed, single
+from sparse_nnx.nn.tx_checks import checked_init
 from sparse_nnx.ops.processor import GradientProcessor
 from sparse_nnx.optim.base import OptimizerSpec
 from sparse_nnx.storage.slots import Initializer
 from sparse_nnx.tables.state import OptimizerState, as_flag, next_step
 from sparse_nnx.tables.tables import EmbeddingTables
+from sparse_nnx.tables.trainable import trainable
 from sparse_nnx.tables.trees import is_tables
 
 
@@ -44,6 +47,10 @@ class Embed(linen.Module):
     """A replacement for `flax.linen.Embed`, with the arguments of `snx.Embed`.
 
     Its parameter `embedding` is `EmbeddingTables` with one table, named after the module's path.
+
+    >>> embed, ids = snx.linen.Embed(9, 4, snx.SGDOptimizerSpec()), jnp.array([1, 2])
+    >>> embed.apply(embed.init(jax.random.key(0), ids), ids).shape
+    (2, 4)
     """
 
     num_embeddings: int
@@ -56,6 +63,7 @@ class Embed(linen.Module):
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
     embedding_init: Initializer | ArrayInput = None
+    promote_dtype: Callable[..., Any] = dtypes.promote_dtype
 
     def setup(self) -> None:
         def make() -> EmbeddingTables:
@@ -101,28 +109,28 @@ class Embed(linen.Module):
     def __call__(self, inputs: Ids, *, combiner: Combiner | None = None) -> jax.Array:
         """Looks up an array of ids, `Bags` or `RaggedBags`."""
         rows = single.look_up(self.embedding, inputs, combiner or self.combiner)
-        return rows.astype(self.dtype or COMPUTE_DTYPE)
+        return self.promote_dtype(rows, dtype=self.dtype or COMPUTE_DTYPE, inexact=False)[0]
 
     def attend(self, query: ArrayInput, ids: Ids = None) -> jax.Array:
         """As `snx.Embed.attend`."""
-        return single.attend(self.embedding, jnp.asarray(query, self.dtype or COMPUTE_DTYPE), ids)
+        (query,) = self.promote_dtype(query, dtype=self.dtype or COMPUTE_DTYPE)
+        return single.attend(self.embedding, query, ids)
 
     def get_table(self) -> jax.Array:
         """The table as an array `[V, D]`."""
         return self.embedding.get_table(single.table_name(self.embedding))
 
 
-def _split(tree: PyTree) -> tuple[dict[str, Any], Any]:
-    """A tree's tables by path, and the tree with `None` in their place."""
-    tables = {}
+def _split(tree: PyTree, like: PyTree) -> tuple[dict[str, Any], PyTree]:
+    """A tree's tables by path, and the tree with `None` for all but the dense weights of `like`."""
+    tables, is_trained = {}, iter(trainable(like, EmbeddingTables))
 
-    def take(path: jax.tree_util.KeyPath, x: Any) -> Any:
-        if not is_tables(x):
-            return x
-        tables[jax.tree_util.keystr(path, simple=True, separator="/")] = x
-        return None
+    def take(path: jax.tree_util.KeyPath, original: object, x: PyTree) -> PyTree:
+        if is_tables(original):
+            tables[jax.tree_util.keystr(path, simple=True, separator="/")] = x
+        return x if next(is_trained) and not is_tables(original) else None
 
-    return tables, jax.tree.map_with_path(take, tree, is_leaf=is_tables)
+    return tables, jax.tree.map_with_path(take, like, tree, is_leaf=is_tables)
 
 
 class TrainState(struct.PyTreeNode):
@@ -130,6 +138,11 @@ class TrainState(struct.PyTreeNode):
 
     `tx` sees only the dense parameters. `table_states` has an `OptimizerState` for each set of
     tables, by its path.
+
+    >>> params = {"bias": jnp.zeros(())}
+    >>> state = snx.linen.TrainState.create(apply_fn=None, params=params, tx=optax.sgd(0.5))
+    >>> state.apply_gradients(grads={"bias": jnp.ones(())}).params["bias"].item()
+    -0.5
     """
 
     step: jax.Array
@@ -150,28 +163,28 @@ class TrainState(struct.PyTreeNode):
         **kwargs: Any,
     ) -> "TrainState":
         """The state before the first step. `kwargs` fill the fields that a subclass adds."""
-        tables, dense = _split(params)
+        tables, dense = _split(params, params)
         states = {path: OptimizerState.init(x, processor) for path, x in tables.items()}
-        opt_state = mixed.init_dense(tx, dense)
+        opt_state = checked_init(tx, dense, params)
         return cls(jnp.zeros((), jnp.int32), apply_fn, params, tx, opt_state, states, **kwargs)
 
     def apply_gradients(self, *, grads: PyTree, where: Flag = True, **kwargs: Any) -> "TrainState":
         """The state after one step. If `where` is false, only the fields in `kwargs` change."""
-        (tables, dense), (table_grads, dense_grads) = _split(self.params), _split(grads)
+        tables, dense = _split(self.params, self.params)
+        table_grads, dense_grads = _split(grads, self.params)
         updated = {
             path: mixed.update_tables(
                 path, self.table_states[path], x, table_grads.get(path), where
             )
             for path, x in tables.items()
         }
-        dense, opt_state = mixed.update_dense(self.tx, dense, dense_grads, self.opt_state, where)
+        _, dense, opt_state = mixed.update_dense(self.tx, dense, dense_grads, self.opt_state, where)
         new_tables = (x for x, _ in updated.values())
-        params = jax.tree.map(
-            lambda old, new: next(new_tables) if is_tables(old) else new,
-            self.params,
-            dense,
-            is_leaf=is_tables,
-        )
+
+        def latest(old: PyTree, new: PyTree) -> PyTree:
+            return next(new_tables) if is_tables(old) else old if new is None else new
+
+        params = jax.tree.map(latest, self.params, dense, is_leaf=is_tables)
         return self.replace(
             step=next_step(self.step, as_flag(where)),
             params=params,

@@ -1,7 +1,6 @@
 """The two halves of a training step: optax for dense weights, and their own rules for tables."""
 
 import functools
-import warnings
 from typing import Any
 
 import jax
@@ -14,11 +13,6 @@ from sparse_nnx.tables.layout import batch_shape_of, layout_of
 from sparse_nnx.tables.state import OptimizerState, as_flag
 from sparse_nnx.tables.tables import EmbeddingTables
 from sparse_nnx.tables.trees import is_tables
-
-_WRAPPERS = {
-    optax.MultiStepsState: ("MultiSteps", "Accumulate with `+` or snx.sum_grads instead"),
-    optax.ApplyIfFiniteState: ("apply_if_finite", "Skip a step with `where=` instead"),
-}
 
 
 def update_tables(
@@ -41,24 +35,6 @@ def update_tables(
     return state.update(tables, grad, where)
 
 
-def init_dense(tx: optax.GradientTransformation, params: PyTree) -> optax.OptState:
-    """`tx.init`, with a warning for wrappers that seem to control the whole step."""
-    if not hasattr(tx, "init"):
-        raise TypeError(
-            f"tx must be an optax transform for the dense weights, got a {type(tx).__name__}. A "
-            "table gets its rule when it is made, as in snx.Embed(..., optimizer=...)."
-        )
-    state = tx.init(params)
-    for node in jax.tree.leaves(state, is_leaf=lambda x: type(x) in _WRAPPERS):
-        if type(node) in _WRAPPERS:
-            name, fix = _WRAPPERS[type(node)]
-            warnings.warn(
-                f"optax.{name} acts on the dense weights only: tables take every step. {fix}.",
-                stacklevel=3,
-            )
-    return state
-
-
 def update_dense(
     tx: optax.GradientTransformation,
     params: PyTree,
@@ -66,11 +42,11 @@ def update_dense(
     state: optax.OptState,
     where: Flag,
     **extra: Any,
-) -> tuple[PyTree, optax.OptState]:
-    """The new weights and optax state or, if `where` is false, the old ones."""
+) -> tuple[optax.Updates, PyTree, optax.OptState]:
+    """The updates, new weights and new optax state; unless `where`, zeros and the old ones."""
     updates, new_state = tx.update(grads, state, params, **extra)
-    new = optax.apply_updates(params, updates), new_state
+    new = updates, optax.apply_updates(params, updates), new_state
     if where is True:
         return new
-    flag = as_flag(where)
-    return jax.tree.map(lambda new, old: jnp.where(flag, new, old), new, (params, state))
+    flag, old = as_flag(where), (optax.tree.zeros_like(updates), params, state)
+    return jax.tree.map(lambda new, old: jnp.where(flag, new, old), new, old)

@@ -10,6 +10,7 @@ from flax import nnx
 from sparse_nnx._types import Flag, PyTree
 from sparse_nnx.inputs.counting import saturating_sum
 from sparse_nnx.nn import mixed
+from sparse_nnx.nn.tx_checks import checked_init
 from sparse_nnx.nn.variables import TableState, UnnamedTableParam, UnnamedTableState
 from sparse_nnx.ops.processor import GradientProcessor
 from sparse_nnx.tables.layout import layout_of
@@ -26,9 +27,11 @@ def _holds_tables(_: object, x: nnx.Variable) -> bool:
     return _is_variable(x) and is_tables(x.get_value())
 
 
-def _split(node: PyTree, wrt: nnx.filterlib.Filter) -> tuple[dict[str, Any], Any]:
+def _split(
+    node: PyTree, wrt: nnx.filterlib.Filter, graph: bool | None
+) -> tuple[dict[str, Any], Any]:
     """The variables that hold tables, by path, and the dense ones."""
-    tables, dense = nnx.split_state(nnx.state(node, wrt), _holds_tables, ...)
+    tables, dense = nnx.split_state(nnx.state(node, wrt, graph=graph), _holds_tables, ...)
     by_path = {"/".join(map(str, path)): x for path, x in nnx.to_flat_state(tables)}
     return by_path, dense
 
@@ -56,11 +59,21 @@ class Optimizer(nnx.Pytree):
       tx: the optax transform. It sees only the dense weights.
       wrt: which variables to train.
       processor: acts on each table's gradient. For dense weights, chain its `as_optax()`.
+      graph: as for `nnx.Optimizer`.
+
+    Warns:
+      UserWarning: if `tx` seems to be meant for the tables too, as `optax.MultiSteps` would be.
 
     Attributes:
       step: the number of updates so far.
       opt_state: the state of `tx`.
       tables: for each table's variable, by its path, a variable holding its `OptimizerState`.
+
+    >>> embed = snx.Embed.from_weights(np.zeros((2, 1)), optimizer=snx.SGDOptimizerSpec(0.5))
+    >>> optimizer = snx.Optimizer(embed, optax.adam(0.01))
+    >>> _ = optimizer.update(embed, snx.grad(lambda m: m([1]).sum())(embed))
+    >>> embed.get_table().tolist()
+    [[0.0], [-0.5]]
     """
 
     def __init__(
@@ -70,11 +83,15 @@ class Optimizer(nnx.Pytree):
         *,
         wrt: nnx.filterlib.Filter = nnx.Param,
         processor: GradientProcessor | None = None,
+        graph: bool | None = None,
     ) -> None:
-        tables, dense = _split(model, wrt)
-        self.tx, self.wrt = tx, wrt
+        tables, dense = _split(model, wrt, graph)
+        self.tx, self.wrt, self.graph = tx, wrt, graph
         self.step = nnx.OptState(jnp.zeros((), jnp.uint32))
-        self.opt_state = nnx.data(_as_variables(mixed.init_dense(tx, nnx.as_pure(dense)), dense))
+        params = nnx.as_pure(nnx.state(model, wrt, graph=graph))
+        self.opt_state = nnx.data(
+            _as_variables(checked_init(tx, nnx.as_pure(dense), params), dense)
+        )
         states = {}
         for path, param in tables.items():
             variable = UnnamedTableState if isinstance(param, UnnamedTableParam) else TableState
@@ -89,10 +106,25 @@ class Optimizer(nnx.Pytree):
         """How many ids so far were outside their table, and so acted as padding."""
         return saturating_sum(x.get_value().invalid_ids for x in self.tables.values())
 
-    def update(self, model: PyTree, grads: PyTree, where: Flag = True, **kwargs: Any) -> None:
-        """One step, in place. If `where` is false nothing changes. `kwargs` go to `tx.update`."""
-        tables, dense = _split(model, self.wrt)
-        table_grads, dense_grads = _split(grads, self.wrt)
+    def update(
+        self, model: PyTree, grads: PyTree, where: Flag = True, **kwargs: Any
+    ) -> optax.Updates:
+        """One step, in place.
+
+        Args:
+          model: the module that this optimizer was made for.
+          grads: its gradients, from `snx.grad` or, at the cost of the whole table, `nnx.grad`.
+          where: one boolean. If it is false nothing changes.
+          **kwargs: go to `tx.update`.
+
+        Returns:
+          The updates of the dense weights.
+
+        Raises:
+          ValueError: if the model has other tables, or `grads` lacks a trained one.
+        """
+        tables, dense = _split(model, self.wrt, self.graph)
+        table_grads, dense_grads = _split(grads, self.wrt, self.graph)
         if set(tables) != set(self.tables):
             raise ValueError(
                 f"This optimizer was made for tables at {sorted(self.tables)}, but the model has "
@@ -106,7 +138,7 @@ class Optimizer(nnx.Pytree):
             state = adopt_state(layout, self._processor, self.tables[path].get_value())
             updated[path] = mixed.update_tables(path, state, param.get_value(), grad, where)
         dense, dense_grads, opt_state = map(nnx.as_pure, (dense, dense_grads, self.opt_state))
-        dense, opt_state = mixed.update_dense(
+        updates, dense, opt_state = mixed.update_dense(
             self.tx, dense, dense_grads, opt_state, where, **nnx.as_pure(kwargs)
         )
         for path, (new_tables, new_state) in updated.items():
@@ -117,3 +149,4 @@ class Optimizer(nnx.Pytree):
         for variable, value in zip(variables, jax.tree.leaves(opt_state), strict=True):
             variable.set_value(value)
         self.step[...] += as_flag(where).astype(jnp.uint32)
+        return updates

@@ -9,7 +9,17 @@ from flax import linen, nnx
 
 import sparse_nnx as snx
 from tests import reference
-from tests.helpers import ADAGRAD, ADAM, SGD, assert_close, feature, normal, random_ids
+from tests.helpers import (
+    ADAGRAD,
+    ADAM,
+    OPTIMIZERS,
+    SGD,
+    assert_close,
+    feature,
+    mesh_of,
+    normal,
+    random_ids,
+)
 
 RATE = snx.AdamOptimizerSpec(0.05)
 
@@ -280,3 +290,93 @@ def test_linen():
         params["Dense_0"]["kernel"],
         kernel - 0.1 * reference.lookup(table, ids, None, "mean").sum(0)[:, None],
     )
+
+
+def with_bias():
+    embed = snx.Embed.from_weights(np.zeros((2, 1)), optimizer=snx.SGDOptimizerSpec(1.0))
+    return nnx.Dict(embed=embed, bias=nnx.Param(jnp.zeros((1, 1))))
+
+
+def by_path(on_table, elsewhere):
+    def label(path, _):
+        return on_table if "embed" in jax.tree_util.keystr(path) else elsewhere
+
+    return lambda params: jax.tree.map_with_path(label, params)
+
+
+@pytest.mark.parametrize(
+    "tx, message",
+    [
+        (optax.chain(optax.sgd(1.0), optax.contrib.reduce_on_plateau()), "reduce_on_plateau"),
+        (optax.inject_hyperparams(optax.sgd)(1.0), "inject_hyperparams"),
+        (optax.masked(optax.set_to_zero(), by_path(True, False)), "names the tables.*embed"),
+        (
+            optax.multi_transform({0: optax.sgd(1.0), 1: optax.sgd(0.1)}, by_path(1, 0)),
+            "names the tables.*embed",
+        ),
+    ],
+)
+def test_a_tx_that_is_meant_for_the_tables_warns(tx, message):
+    with pytest.warns(UserWarning, match=message):
+        snx.Optimizer(with_bias(), tx)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("graph", [None, False])
+def test_flax_arguments_and_results(graph):
+    model = with_bias()
+    tx = optax.chain(optax.masked(optax.scale(2.0), by_path(True, True)), optax.sgd(0.25))
+    optimizer = snx.Optimizer(model, tx, graph=graph)
+    grads = snx.grad(lambda m: (m.embed([1]) + m.bias[...]).sum(), graph=graph)(m=model)
+    assert_close(optimizer.update(model, grads)["bias"], [[-0.5]])
+    assert_close(model.embed.get_table(), [[0], [-1]])
+    with pytest.raises(TypeError, match="out_sharding="):
+        model.embed.attend(np.ones(1), jax.P())
+    halved = snx.linen.Embed(
+        2, 1, None, embedding_init=np.ones((2, 1)), promote_dtype=lambda x, **_: [x / 2]
+    )
+    assert halved.init_with_output(jax.random.key(0), jnp.array([0]))[0] == 0.5
+
+
+def test_nnx_optimizer_fails_with_the_name_of_ours():
+    model = with_bias()
+    grads = snx.grad(lambda m: m.embed([1]).sum())(model)
+    with pytest.raises(TypeError, match="snx.Optimizer"):
+        nnx.Optimizer(model, optax.sgd(1.0), wrt=nnx.Param).update(model, grads)
+
+
+def test_sharding_metadata_shards_the_rows_or_warns():
+    def make(spec):
+        options = {"optimizer": SGD, "embedding_metadata": {"out_sharding": spec}}
+        return snx.Embed.from_weights(normal(64, 4), **options)
+
+    with jax.set_mesh(mesh_of(2)):
+        for embed in (make(("x", None)), nnx.jit(lambda: make(("x", None)))()):
+            assert "2 shards over x" in embed.embedding.get_value().summary()
+            assert_close(embed(jnp.array([5])), normal(64, 4)[5:6])
+        with pytest.warns(UserWarning, match="mesh= and axis_name="):
+            make((None, "x"))
+
+
+@pytest.mark.parametrize("backend, shards", [("cpu", None), ("xla", None), ("cpu", 2)])
+def test_an_ensemble_trains_in_place(backend, shards):
+    rule, table = OPTIMIZERS["rowwise"], normal(2, 5000, 8)
+    options = {"optimizer": rule[0], "backend": backend, "mesh": shards and mesh_of(shards)}
+    model = nnx.vmap(lambda x: snx.Embed.from_weights(x, **options))(jnp.asarray(table))
+    optimizer, ids = snx.Optimizer(model, optax.sgd(1.0)), random_ids(5000, 2, 6)
+
+    @nnx.jit(donate_argnums=(0, 1))
+    def step(model, optimizer):
+        squares = nnx.vmap(lambda m, ids: (m(ids) ** 2).sum() / 2)
+        optimizer.update(model, snx.grad(lambda m: squares(m, ids).sum())(model))
+
+    snx.assert_in_place(step, model, optimizer)
+    assert step.lower(model, optimizer).compile().memory_analysis().temp_size_in_bytes < 20_000
+    step(model, optimizer)
+    for old, own, new in zip(table, ids, model.get_table(), strict=True):
+        grads = reference.gradient(old.shape, own[:, None], old[own])
+        assert_close(
+            new, reference.step(rule[1], old, {"accumulator": np.zeros(5000)}, *grads, 1)[0]
+        )
+    with pytest.raises(ValueError, match="batch axes"):
+        model.set_table(table[0])
