@@ -91,6 +91,10 @@ class OptimizerSpec(metaclass=_Sealing):
     `get_hyperparameters` as it needs. Specs are frozen once made, and are equal when their
     classes and attributes are.
 
+    Args:
+      learning_rate: a number, or a function of the 0-based step such as an optax schedule. A
+        function without arguments is read only once, when the step is traced.
+
     >>> class SignSGD(snx.OptimizerSpec):
     ...     def update_row(self, g, w, lr):
     ...         return (w - lr * jnp.sign(g),)

@@ -30,6 +30,12 @@ class FeatureSpec:
       output_shape: `(batch, ..., columns)`. It gives the sample count, keeps the leading
         `columns` of the table, and folds a flat batch of results into its middle axes.
       combiner: overrides the table's.
+
+    Raises:
+      ValueError, TypeError: naming the field that is wrong.
+
+    >>> user = snx.TableSpec(name="user", vocabulary_size=100, embedding_dim=8, optimizer=None)
+    >>> friends = snx.FeatureSpec(name="friends", table_spec=user, combiner="mean")
     """
 
     name: str

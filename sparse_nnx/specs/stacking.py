@@ -160,6 +160,15 @@ def stack_tables(
       stack_name: by default the tables' names, joined by `_`.
       fail_on_excess_padding: raise, instead of warning, if widths differ.
       activation_mem_bytes_limit: recorded in the stack's spec.
+
+    Raises:
+      KeyError: if no feature reads one of the tables.
+      ValueError: if the tables can't share a stack, or one is in another already.
+
+    >>> table = snx.TableSpec(name="t", vocabulary_size=100, embedding_dim=8, optimizer=None)
+    >>> (feature,) = snx.stack_tables([snx.FeatureSpec(name="f", table_spec=table)], ["t"], 2)
+    >>> feature.table_spec.setting_in_stack.padded_vocab_size
+    112
     """
     shards = _shards(global_device_count, num_sc_per_device)
     tables = list_tables(features)

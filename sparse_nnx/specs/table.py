@@ -78,6 +78,12 @@ class TableSpec:
       suggested_coo_buffer_size_per_device: the most rows that a device sends in all in a round.
       quantization_config: simulated quantization of looked-up values.
       weight_bounds: `(low, high)`, either of which may be `None`; clips a row after its update.
+
+    Raises:
+      ValueError, TypeError: naming the field that is wrong.
+
+    >>> snx.TableSpec(name="user", vocabulary_size=100, embedding_dim=8, optimizer=None).combiner
+    'sum'
     """
 
     name: str
