@@ -172,18 +172,11 @@ def _parse(text: str) -> pd.DataFrame:
         if number != line:
             logging.warning("Skipping line %d as a title: %s", number, [x for x in row if x])
     user, item, rating = (cells[column] for column in columns)
-    beyond = cells.loc[:, cells.columns > max(used)]
-    _fail_at(
-        (beyond != "").any(axis=1),
-        cells,
-        "it has more fields than the others. Quote ids and ratings that hold the delimiter.",
-    )
+    beyond = (cells.loc[:, cells.columns > max(used)] != "").any(axis=1)
+    _fail_at(beyond, cells, "it has more fields than the others. Quote any with the delimiter.")
     _fail_at(user.isin(_MISSING) | item.isin(_MISSING), cells, "the user or the item is missing.")
-    _fail_at(
-        rating.str.fullmatch(r"[1-9]\d{0,2},\d{3}"),
-        cells,
-        "the comma in the rating could mark decimals or thousands. Use a point.",
-    )
+    unclear = rating.str.fullmatch(r"[1-9]\d{0,2},\d{3}")
+    _fail_at(unclear, cells, "the rating's comma could mark decimals or thousands. Use a point.")
     values = _numbers(rating)
     if "rating" not in named and values.min() >= 1e8:
         raise _Problem(
