@@ -14,9 +14,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from sparse_nnx._arrays import pad_to, round_up
+from sparse_nnx.kernels.pallas.dma import Index, Ref
 from sparse_nnx.kernels.program import Program
 from sparse_nnx.kernels.sparsecore.launch import Launcher, can_skip
-from sparse_nnx.kernels.tpu.dma import Index, Ref
 from sparse_nnx.storage.quantization import QuantizationConfig, quantize
 
 _Vector = tuple[Array, pl.Slice]  # A row of a buffer, and one register's worth of its columns.

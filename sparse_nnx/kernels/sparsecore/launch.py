@@ -16,8 +16,8 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas import tpu_sc as plsc
 
 from sparse_nnx._types import PyTree
-from sparse_nnx.kernels.tpu.backend import result_type
-from sparse_nnx.kernels.tpu.dma import Ref
+from sparse_nnx.kernels.pallas.dma import Ref
+from sparse_nnx.kernels.pallas.launch import result_type
 from sparse_nnx.storage.array import LANES
 
 Arrays = Sequence[Array]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jax.typing import DTypeLike
 
-from sparse_nnx._types import COMPUTE_DTYPE, Arrays, PyTree, Rows, Stored
-from sparse_nnx.kernels.backend import Values, put_scalars, take_scalars
+from sparse_nnx._types import COMPUTE_DTYPE, Arrays, Rows, Stored
+from sparse_nnx.kernels.backend import put_scalars, take_scalars
 from sparse_nnx.kernels.entries import Entries
 from sparse_nnx.kernels.long_sums import SequentialBackend, Sorted
+from sparse_nnx.kernels.pallas.launch import UNLOWERED, Launcher, result_type, too_wide
 from sparse_nnx.kernels.program import Program
 from sparse_nnx.kernels.rule import Rule
 from sparse_nnx.kernels.tpu.gather import gather_kernel
@@ -24,40 +24,24 @@ from sparse_nnx.kernels.tpu.update import UpdateBuffers, scalar_places, update_k
 from sparse_nnx.storage.array import LANES, Storage
 from sparse_nnx.storage.quantization import QuantizationConfig
 
-_MIB = 2**20
 _BLOCKS_TO_OVERLAP = 8
-_UNLOWERED = {"expm1"}  # By Mosaic.
-
-
-def result_type(shape: Sequence[int], dtype: DTypeLike = jnp.float32) -> jax.ShapeDtypeStruct:
-    """The type of a kernel's result, complete enough for use inside `shard_map`."""
-    return jax.ShapeDtypeStruct(shape, dtype, manual_axis_type=jax.sharding.ManualAxisType())
 
 
 @dataclasses.dataclass(frozen=True)
-class TpuBackend(SequentialBackend):
-    """The defaults suit the chip with the least memory.
+class TpuBackend(Launcher, SequentialBackend):
+    """Kernels that add one row at a time, on one core.
 
     Attributes:
-      interpret: `True` or `InterpretParams` runs the kernels on the host.
       block: fixes the entries in a block, instead of sizing it by memory.
       least_block: the smallest block to use otherwise.
     """
 
-    vmem_bytes: int = 16 * _MIB
-    smem_bytes: int = _MIB
-    unroll: int = 16
-    interpret: bool | pltpu.InterpretParams = False
     block: int | None = None
     least_block: int = LANES
 
     @classmethod
     def for_current_chip(cls) -> "TpuBackend":
-        if not pltpu.is_tpu_device():  # Compiling ahead of time, without a mesh to name the chip.
-            return cls()
-        chip = pltpu.get_tpu_info()
-        # XLA keeps its own operands in VMEM too, so the kernels claim a quarter.
-        return cls(chip.vmem_capacity_bytes // 4, chip.smem_capacity_bytes)
+        return cls(**cls.memory_of_current_chip())
 
     @classmethod
     def on_host(cls) -> "TpuBackend":
@@ -70,45 +54,9 @@ class TpuBackend(SequentialBackend):
         by_vmem = self.vmem_bytes // 2 // (4 * lines * plan.storage.line_width)
         by_smem = self.smem_bytes // 2 // (4 * (3 * plan.fields + 2))
         if by_vmem < LANES // 2:
-            raise ValueError(
-                f"Rows of {plan.storage.width} columns are too wide for this TPU's vector memory. "
-                "Split the table by columns, or pass backend='xla'."
-            )
+            raise too_wide(plan.storage.width)
         block = max(self.least_block, min(by_vmem, by_smem, entries // _BLOCKS_TO_OVERLAP))
         return dataclasses.replace(plan, block=self.block or 1 << (block.bit_length() - 1))
-
-    def _launch(
-        self,
-        kernel: Callable[..., None],
-        name: str,
-        scalars: Values,
-        inputs: Values,
-        aliased: Values,
-        extra: Sequence[jax.ShapeDtypeStruct],
-        scratch: PyTree,
-        cost: pl.CostEstimate,
-    ) -> list[Array]:
-        """Runs a kernel once. `aliased` are updated in place, and `extra` are further results."""
-        in_hbm = pl.BlockSpec(memory_space=pl.ANY)
-        results = [*(result_type(x.shape) for x in aliased), *extra]
-        first = len(scalars) + len(inputs)
-        with jax.enable_x64(False):  # Mosaic has no 64-bit types.
-            return pl.pallas_call(
-                kernel,
-                name=name,
-                out_shape=results,
-                in_specs=[pl.BlockSpec(memory_space=pltpu.SMEM)] * len(scalars)
-                + [in_hbm] * (len(inputs) + len(aliased)),
-                out_specs=[in_hbm] * len(results),
-                scratch_shapes=scratch,
-                input_output_aliases={first + i: i for i in range(len(aliased))},
-                # Every row was checked against its table before it became an entry.
-                compiler_params=pltpu.CompilerParams(
-                    disable_bounds_checks=True, vmem_limit_bytes=self.vmem_bytes
-                ),
-                cost_estimate=cost,
-                interpret=self.interpret,
-            )(*scalars, *inputs, *aliased)
 
     def pool(
         self,
@@ -123,7 +71,7 @@ class TpuBackend(SequentialBackend):
         )
         counts, blocks = in_blocks(plan, entries.rows, entries.bag_of_entry(), *weights)
         zeros = jnp.zeros(storage.shape(entries.count), COMPUTE_DTYPE)
-        (pooled,) = self._launch(
+        (pooled,) = self.launch(
             functools.partial(gather_kernel, plan),
             "sparse_nnx_gather",
             [counts],
@@ -140,7 +88,7 @@ class TpuBackend(SequentialBackend):
         return storage.decode(pooled)
 
     def fuses(self, program: Program, rule: Rule, storage: Storage) -> bool:
-        return not program.vector_ops & _UNLOWERED
+        return not program.vector_ops & UNLOWERED
 
     def run_sorted(
         self,
@@ -171,7 +119,7 @@ class TpuBackend(SequentialBackend):
         ]
         counts, blocks = in_blocks(plan, jnp.where(rows < 0, -1, bags), *fields)
         elements = len(rows) * storage.line_width
-        results = self._launch(
+        results = self.launch(
             functools.partial(update_kernel, plan, rule, program),
             f"sparse_nnx_update_{rule.name}",
             [counts, words],

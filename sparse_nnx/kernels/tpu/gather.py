@@ -1,8 +1,8 @@
 """The pooled gather: a stream whose sums are written out as they are."""
 
 from sparse_nnx._types import Count
-from sparse_nnx.kernels.tpu import dma
-from sparse_nnx.kernels.tpu.dma import Ref
+from sparse_nnx.kernels.pallas import dma
+from sparse_nnx.kernels.pallas.dma import Ref
 from sparse_nnx.kernels.tpu.stream import Buffers, Plan, Stream
 
 

@@ -27,8 +27,8 @@ from jax.typing import DTypeLike
 
 from sparse_nnx._arrays import pad_to, round_up
 from sparse_nnx._types import Count
-from sparse_nnx.kernels.tpu import dma
-from sparse_nnx.kernels.tpu.dma import Position, Ref
+from sparse_nnx.kernels.pallas import dma
+from sparse_nnx.kernels.pallas.dma import Position, Ref
 from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.quantization import QuantizationConfig, quantize
 

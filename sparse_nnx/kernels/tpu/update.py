@@ -7,7 +7,7 @@ A per-row slot is too narrow for DMA. XLA reads its values into the entries, and
 ones, which the kernel leaves in an array `[block, row of the line, place in the block]`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -17,17 +17,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from sparse_nnx._types import Count
-from sparse_nnx.kernels import program as programs
 from sparse_nnx.kernels.entries import run_numbers, run_starts
+from sparse_nnx.kernels.pallas import dma
+from sparse_nnx.kernels.pallas.dma import Ref
+from sparse_nnx.kernels.pallas.lanes import RowLanes, lines_at_a_time, write_row_values
 from sparse_nnx.kernels.program import Program
 from sparse_nnx.kernels.rule import Rule
-from sparse_nnx.kernels.tpu import dma
-from sparse_nnx.kernels.tpu.dma import Ref
 from sparse_nnx.kernels.tpu.stream import Plan, Stream
 from sparse_nnx.storage.array import LANES
-
-_CHUNK_FLOATS = 64 * LANES  # What the rule works on at a time: eight vector registers an array.
-_FOLDS: dict[str, Callable[..., Array]] = {"add": jnp.sum, "max": jnp.max, "min": jnp.min}
 
 
 class UpdateBuffers(NamedTuple):
@@ -100,8 +97,7 @@ class _Update(Stream):
 
     def finish(self, block: Count) -> None:
         self._wait(block, self._own.read_semaphores)
-        most = max(8, _CHUNK_FLOATS // pl.next_power_of_2(self.plan.storage.line_width))
-        step = min(self.plan.block, most)
+        step = min(self.plan.block, lines_at_a_time(self.plan.storage))
 
         def chunk(i: Array, _: None) -> None:
             self._apply((block & 1, pl.ds(pl.multiple_of(i * step, step), step), slice(None)))
@@ -110,33 +106,17 @@ class _Update(Stream):
         jax.lax.fori_loop(jnp.int32(0), chunks, chunk, None)
         self._move(block, write=True)
         for row_values, out in zip(self.buffers.spread, self._scalars, strict=False):
-            self._write_scalars(row_values[block & 1, : self.plan.block, :LANES].T, out.at[block])
+            by_lane = row_values[block & 1, : self.plan.block, :LANES].T
+            write_row_values(by_lane, self.plan.storage, self._own.scalars[0], out.at[block])
 
     def wait_for_writes(self, block: Count) -> None:
         self._wait(block, self._own.write_semaphores)
 
-    def _write_scalars(self, by_lane: Array, out: Ref) -> None:
-        (buffer,), stride = self._own.scalars, self.plan.storage.stride
-        for row in range(buffer.shape[0]):
-            buffer[row : row + 1, :] = by_lane[row * stride : row * stride + 1, :]
-        pltpu.sync_copy(buffer, out)
-
     def _apply(self, where: tuple[Count, pl.Slice, slice]) -> None:
         """Runs the rule on some lines, in place."""
-        stride, width, specs = self.plan.storage.stride, self._rule.width, self._rule.array_specs
-        gradient = self.buffers.sums[where]
-        lanes = jax.lax.broadcasted_iota(jnp.int32, gradient.shape, 1)
-        real = (lanes if stride >= LANES else lanes & (stride - 1)) < width
-
-        def reduce(op: str, x: Array) -> Array:
-            x = jnp.where(real, x, programs.identity(op))
-            if stride >= LANES:
-                return jnp.broadcast_to(_FOLDS[op](x, axis=1, keepdims=True), x.shape)
-            for bit in range(stride.bit_length() - 1):  # A butterfly within each row's lanes.
-                down, up = (pltpu.roll(x, shift, 1) for shift in (1 << bit, LANES - (1 << bit)))
-                x = programs.combine(op, x, jnp.where(lanes & (1 << bit) != 0, down, up))
-            return x
-
+        gradient, specs = self.buffers.sums[where], self._rule.array_specs
+        lanes = RowLanes(gradient.shape, self.plan.storage.stride, self._rule.width)
+        real = lanes.real
         lines, row_values = iter(self._own.lines), iter(self.buffers.spread)
         refs = [next(row_values if spec.per_row else lines) for spec in specs]
         old = [
@@ -144,7 +124,7 @@ class _Update(Stream):
             for ref, spec in zip(refs, specs, strict=True)
         ]
         words = [jnp.full(gradient.shape, self._words[j]) for j in range(self._words.shape[0])]
-        new = self._program.trace([gradient, *old], words, reduce)
+        new = self._program.trace([gradient, *old], words, lanes.reduce)
         touched = real & (next(row_values)[where] != 0) if self.plan.flags_rows else real
         for ref, before, after in zip(refs, old, new, strict=True):
             ref[where] = jax.lax.bitcast_convert_type(jnp.where(touched, after, before), ref.dtype)
