@@ -12,7 +12,9 @@ COMPUTE_DTYPE = jnp.float32
 """The type of lookups' results, of gradients and of rules, however a table is stored."""
 
 Combiner: TypeAlias = Literal["sum", "mean", "sqrtn", "none"]
-BackendName: TypeAlias = Literal["auto", "xla", "cpu", "tpu", "sparsecore", "interpret"]
+BackendName: TypeAlias = Literal[
+    "auto", "xla", "cpu", "tpu", "tpu_vector", "sparsecore", "interpret"
+]
 Bounds: TypeAlias = tuple[float | None, float | None]
 """The least and the greatest value of a weight. `None` is no limit."""
 

@@ -12,7 +12,7 @@ import sparse_nnx as snx
 from tests import reference
 
 ROOT = pathlib.Path(__file__).parent.parent
-BACKENDS = {"cpu": ["xla", "cpu", "interpret"], "tpu": ["xla", "tpu"]}.get(
+BACKENDS = {"cpu": ["xla", "cpu", "interpret"], "tpu": ["xla", "tpu", "tpu_vector"]}.get(
     jax.default_backend(), ["xla"]
 )
 # Under the oldest JAX, CI leaves the backends that are slow to compile to tests/kernels.

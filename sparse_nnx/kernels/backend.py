@@ -45,6 +45,9 @@ class Backend(abc.ABC):
     ignores_shapes: ClassVar[bool] = False
     """Whether the kernels take a stored array as plain memory, whatever its shape."""
 
+    prefers_sorts: ClassVar[bool] = False
+    """Whether the device sorts faster than it moves single elements, as a TPU does."""
+
     @abc.abstractmethod
     def gather(
         self,

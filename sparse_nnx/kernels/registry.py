@@ -21,6 +21,7 @@ class _Registration:
       create: makes its kernels for a platform, while a program is being lowered for it.
       platform: the only platform that it serves, or `None` for any.
       automatic: whether `"auto"` picks it on that platform.
+      unserved: why it can't serve the device that is being compiled for, if it can't.
       problem: why it can't be used in this installation, if it can't.
       instead: what to suggest to whoever asks for it on another platform.
     """
@@ -29,6 +30,7 @@ class _Registration:
     platform: str | None = None
     automatic: bool = False
     problem: Callable[[], str | None] = lambda: None
+    unserved: Callable[[], str | None] = lambda: None
     instead: str = "'auto'"
 
 
@@ -44,6 +46,11 @@ def _sparsecore_problem() -> str | None:
     return f"It needs jax {version} or newer. Upgrade JAX."
 
 
+def _old_tpu() -> str | None:
+    return importlib.import_module("sparse_nnx.kernels.pallas.launch").too_old()
+
+
+_ON_HOST = "'auto', or 'interpret' to run the TPU kernels on the host"
 _REGISTRY: dict[BackendName, _Registration] = {
     "xla": _Registration(XlaBackend.for_platform),
     "cpu": _Registration(lambda _: cpu.CpuBackend(), "cpu", automatic=True, problem=cpu.problem),
@@ -51,12 +58,16 @@ _REGISTRY: dict[BackendName, _Registration] = {
         _pallas("tpu", "for_current_chip"),
         "tpu",
         automatic=True,
-        instead="'auto', or 'interpret' to run the TPU kernels on the host",
+        unserved=_old_tpu,
+        instead=_ON_HOST,
+    ),
+    "tpu_vector": _Registration(
+        _pallas("tpu_vector", "for_current_chip"), "tpu", unserved=_old_tpu, instead=_ON_HOST
     ),
     "sparsecore": _Registration(
         _pallas("sparsecore", "for_current_chip"), "tpu", problem=_sparsecore_problem
     ),
-    "interpret": _Registration(_pallas("tpu", "on_host")),
+    "interpret": _Registration(_pallas("tpu_vector", "on_host")),
 }
 BACKENDS: tuple[BackendName, ...] = ("auto", *_REGISTRY)
 
@@ -80,6 +91,8 @@ def resolve(name: BackendName, platform: str) -> BackendName:
         return name
     for candidate, registration in _REGISTRY.items():
         if registration.automatic and registration.platform == platform:
+            if registration.unserved():
+                continue
             if not (problem := registration.problem()):
                 return candidate
             _warn_once(problem)
@@ -94,4 +107,6 @@ def get_backend(name: BackendName, platform: str) -> Backend:
             f"backend={name!r} needs a {str(registration.platform).upper()}, but this program is "
             f"being compiled for {platform}. Pass backend={registration.instead}."
         )
+    if reason := registration.unserved():
+        raise ValueError(f"backend={name!r} {reason}. Pass backend='auto' or 'xla'.")
     return registration.create(platform)

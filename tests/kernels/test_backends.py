@@ -18,6 +18,7 @@ from sparse_nnx.kernels.registry import check_backend, get_backend
 from sparse_nnx.kernels.rule import Rule
 from sparse_nnx.kernels.sparsecore import SparseCoreBackend
 from sparse_nnx.kernels.sparsecore.launch import OnHost
+from sparse_nnx.kernels.tpu import TpuBackend
 from sparse_nnx.kernels.xla import XlaBackend
 from sparse_nnx.storage.array import Storage
 from tests import reference
@@ -31,7 +32,8 @@ def _backends():
         check_backend(name)
     found = {name: get_backend(name, platform) for name in BACKENDS}
     if platform == "cpu":
-        found["interpret"] = dataclasses.replace(found["interpret"], block=16)
+        found["interpret"] = dataclasses.replace(found["interpret"], cores=2)
+        found["tpu_on_host"] = dataclasses.replace(TpuBackend.on_host(), block=16)
         found["xla_by_line"] = XlaBackend(whole_lines=True)
         found["sparsecore_on_host"] = SparseCoreBackend(OnHost(workers=3, lanes=8, memory=2**18))
     if platform == "tpu" and _compat.supports_sparsecore():
@@ -96,7 +98,7 @@ def test_built_in_rules_are_fused(optimizer, width):
     rule = Rule(spec, width, (-1.0, None))
     program = compile_rule(rule, spec.get_hyperparameters(0))
     assert program is not None
-    for name in {"cpu", "interpret", "tpu"} & set(KERNELS):
+    for name in {"cpu", "interpret", "tpu", "tpu_vector"} & set(KERNELS):
         assert KERNELS[name].fuses(program, rule, Storage.of_width(width))
 
 

@@ -23,6 +23,13 @@ def result_type(shape: Sequence[int], dtype: DTypeLike = jnp.float32) -> jax.Sha
     return jax.ShapeDtypeStruct(shape, dtype, manual_axis_type=jax.sharding.ManualAxisType())
 
 
+def too_old() -> str | None:
+    """Why the chip that is being compiled for can't run the kernels, if it can't."""
+    if pltpu.is_tpu_device() and (generation := pltpu.get_tpu_info().generation) < 4:
+        return f"needs a TPU v4 or later, since a v{generation} can't DMA a single line"
+    return None
+
+
 def too_wide(width: int) -> ValueError:
     return ValueError(
         f"Rows of {width} columns are too wide for this TPU's vector memory. Split the table by "

@@ -1,7 +1,7 @@
-"""The `tpu` and `interpret` backends: Pallas kernels for the TensorCore."""
+"""The `tpu` backend: the pinned Pallas kernels, which add one row at a time."""
 
 from sparse_nnx.kernels.tpu.backend import TpuBackend
 
-for_current_chip, on_host = TpuBackend.for_current_chip, TpuBackend.on_host
+for_current_chip = TpuBackend.for_current_chip
 
-__all__ = ["TpuBackend", "for_current_chip", "on_host"]
+__all__ = ["TpuBackend", "for_current_chip"]

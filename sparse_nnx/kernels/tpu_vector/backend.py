@@ -1,0 +1,221 @@
+"""Chooses among the kernels, sizes their blocks and launches them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from sparse_nnx._arrays import pad_to, round_up
+from sparse_nnx._types import COMPUTE_DTYPE, Arrays, Flag, PyTree, Rows, Stored
+from sparse_nnx.kernels.backend import Backend, Groups, Values, put_scalars, take_scalars
+from sparse_nnx.kernels.entries import Entries, join, only_if, run_starts, sort_by_row, split
+from sparse_nnx.kernels.pallas.launch import UNLOWERED, Launcher, result_type, too_wide
+from sparse_nnx.kernels.program import Program
+from sparse_nnx.kernels.rule import Rule
+from sparse_nnx.kernels.tpu_vector import blocks, gather
+from sparse_nnx.kernels.tpu_vector.blocks import SUBLANES, Blocks, Plan
+from sparse_nnx.kernels.tpu_vector.pipeline import RING, Buffers, ring
+from sparse_nnx.kernels.tpu_vector.runs import Sums
+from sparse_nnx.kernels.tpu_vector.update import UpdateBuffers, update_kernel
+from sparse_nnx.storage.array import LANES, Storage
+from sparse_nnx.storage.quantization import QuantizationConfig
+
+_SLAB_BLOCKS = 4  # A block of slabs needs no rolls, so it may be this many times as large.
+_LINES_AN_ENTRY = 8  # Sources, columns, sums, and values that the compiler spills.
+
+
+def _padding_last(entries: Entries) -> Entries:
+    """Moves padding that lies among the ids to the end, so that it costs no DMA."""
+
+    def sort() -> Entries:
+        payload, structure = jax.tree.flatten(entries)
+        key = (entries.rows < 0).astype(jnp.int32)
+        return jax.tree.unflatten(structure, jax.lax.sort([key, *payload], is_stable=True)[1:])
+
+    has_gaps = ((entries.rows[:-1] < 0) & (entries.rows[1:] >= 0)).any()
+    return jax.lax.cond(has_gaps, sort, lambda: entries)
+
+
+@dataclasses.dataclass(frozen=True)
+class TpuVectorBackend(Launcher, Backend):
+    """The TensorCore kernels.
+
+    Attributes:
+      cores: 1 or 2.
+      block: the entries in a block of runs, a power of two, unless memory allows only fewer.
+    """
+
+    cores: int = 1
+    block: int = 256
+
+    prefers_sorts = True
+
+    @classmethod
+    def for_current_chip(cls) -> "TpuVectorBackend":
+        cores = min(2, pltpu.get_tpu_info().num_cores) if pltpu.is_tpu_device() else 1
+        return cls(**cls.memory_of_current_chip(), cores=cores)
+
+    @classmethod
+    def on_host(cls) -> "TpuVectorBackend":
+        return cls(unroll=1, interpret=True, block=16)  # Small blocks compile sooner there.
+
+    def _fitting(self, wanted: int, storage: Storage, buffers: int) -> int:
+        """The largest block, up to `wanted`, whose buffers of lines fit VMEM."""
+        most = self.vmem_bytes // (4 * storage.line_width * (_LINES_AN_ENTRY + buffers))
+        if most < min(wanted, LANES):  # Only whole tiles can be transposed.
+            raise too_wide(storage.width)
+        return min(wanted, 1 << (most.bit_length() - 1))
+
+    def _stream(
+        self,
+        kernel: Callable[..., None],
+        name: str,
+        plan: Plan,
+        entries: Blocks,
+        source: Array,
+        scratch: Sequence[PyTree],
+        words: Sequence[Array] = (),
+        aliased: Sequence[Array] = (),
+        extra: Sequence[jax.ShapeDtypeStruct] = (),
+    ) -> list[Array]:
+        elements = len(entries.fields) * plan.block * plan.storage.line_width
+        moved = 4 * elements * (1 + 2 * len(aliased))
+        return self.launch(
+            kernel,
+            f"sparse_nnx_vector_{name}",
+            [*words, entries.bounds],
+            [entries.records, entries.fields, source],
+            aliased,
+            extra,
+            [Buffers.shapes(plan), *scratch],
+            pl.CostEstimate(flops=8 * elements, transcendentals=0, bytes_accessed=moved),
+            self.cores,
+        )
+
+    def _pool_slabs(self, stored: Stored, plan: Plan, entries: Entries) -> Rows:
+        """`plan.block` is the most entries that a block may have."""
+        length, width = entries.rows.shape[1], plan.storage.line_width
+        fitting = plan.block // length // SUBLANES * SUBLANES
+        bags = min(fitting, round_up(-(-entries.count // self.cores), SUBLANES))
+        plan = dataclasses.replace(plan, block=round_up(bags * length, min(self.block, LANES)))
+        (pooled,) = self._stream(
+            functools.partial(gather.slab_kernel, plan, length),
+            "gather_slabs",
+            plan,
+            blocks.of_slabs(plan, self.cores, bags, entries.rows, entries.weights),
+            stored,
+            [pltpu.VMEM((RING, bags, width), COMPUTE_DTYPE), pltpu.SemaphoreType.DMA((RING,))],
+            extra=[result_type((round_up(entries.count, bags), width))],
+        )
+        return pooled[:, : plan.storage.width]
+
+    def _pool_runs(self, stored: Stored, plan: Plan, entries: Entries) -> Rows:
+        entries, storage = _padding_last(entries), plan.storage
+        lines, parts = jnp.divmod(jnp.maximum(entries.rows, 0), storage.rows_per_line)
+        bags = jnp.where(entries.rows < 0, -1, entries.bag_of_entry())
+        (pooled,) = self._stream(
+            functools.partial(gather.run_kernel, plan),
+            "gather_runs",
+            plan,
+            blocks.of_runs(plan, self.cores, lines, bags, parts, entries.weights).blocks,
+            stored,
+            [ring(plan), pltpu.SemaphoreType.DMA((RING,)), Sums.shapes(plan)],
+            aliased=[jnp.zeros((entries.count, storage.line_width), COMPUTE_DTYPE)],
+        )
+        return pooled[:, : storage.width]
+
+    def gather(
+        self,
+        stored: Stored,
+        storage: Storage,
+        groups: Groups,
+        quantization: QuantizationConfig | None = None,
+    ) -> list[Rows]:
+        def plan(block: int, entries: Entries) -> Plan:
+            return Plan(storage, block, self.unroll, entries.weights is not None, 0, quantization)
+
+        def as_runs(chosen: Sequence[int]) -> dict[int, Rows]:
+            if not (own := [groups[i] for i in chosen]):
+                return {}
+            entries, block = join(own), self._fitting(self.block, storage, RING)
+            pooled = self._pool_runs(stored, plan(block, entries), entries)
+            return dict(zip(chosen, split(pooled, own), strict=True))
+
+        most = self._fitting(_SLAB_BLOCKS * self.block, storage, RING)
+        alike: dict[tuple[int, bool], list[int]] = {}
+        for i, group in enumerate(groups):
+            if group.bags is None and SUBLANES * group.rows.shape[1] <= most:
+                alike.setdefault((group.rows.shape[1], group.weights is None), []).append(i)
+
+        def as_slabs() -> dict[int, Rows]:
+            found: dict[int, Rows] = {}
+            for chosen in alike.values():
+                own = [groups[i] for i in chosen]
+                fields = ((group.rows, group.weights) for group in own)
+                rows, weights = jax.tree.map(lambda *xs: jnp.concatenate(xs), *fields)
+                entries = Entries(rows, weights, None, len(rows))
+                pooled = self._pool_slabs(stored, plan(most, entries), entries)
+                found.update(zip(chosen, split(pooled, own), strict=True))
+            return found
+
+        padded = [i for chosen in alike.values() for i in chosen]
+        if (size := sum(groups[i].rows.size for i in padded)) <= most:
+            found = as_slabs()
+        else:  # Slabs pay a DMA for each pad, and runs for none.
+            real = sum((groups[i].rows >= 0).sum(dtype=jnp.int32) for i in padded)
+            found = jax.lax.cond(real >= size // 2, as_slabs, lambda: as_runs(padded))
+        found |= as_runs([i for i in range(len(groups)) if i not in found])
+        return [found[i] for i in range(len(groups))]
+
+    def fuses(self, program: Program, rule: Rule, storage: Storage) -> bool:
+        return not program.vector_ops & UNLOWERED
+
+    def run(
+        self,
+        arrays: Sequence[Stored],
+        storage: Storage,
+        groups: Groups,
+        values: Values,
+        rule: Rule,
+        program: Program,
+        words: Array,
+        enabled: Flag,
+    ) -> Arrays:
+        rows, bags, weights = sort_by_row(join(only_if(enabled, groups)))
+        per_row, k = [spec.per_row for spec in rule.array_specs], storage.rows_per_line
+        lines = [x for x, is_per_row in zip(arrays, per_row, strict=True) if not is_per_row]
+        slots = [x for x, is_per_row in zip(arrays, per_row, strict=True) if is_per_row]
+        block = self._fitting(self.block, storage, RING * len(lines) + 2 * (len(slots) + (k > 1)))
+        plan = Plan(storage, block, self.unroll, weights is not None, len(slots))
+        # The kernel sums these over each row's entries, so only the first brings its value.
+        row_values = [jnp.where(run_starts(rows), take_scalars(x, rows), 0) for x in slots]
+        runs = blocks.of_runs(
+            plan, self.cores, bags, rows // k, rows % k, weights, row_values, [rows]
+        )
+        gradients = jnp.concatenate(values)
+        results = self._stream(
+            functools.partial(update_kernel, plan, rule, program),
+            f"update_{rule.name}",
+            plan,
+            runs.blocks,
+            jnp.tile(pad_to(gradients, (len(gradients), storage.stride)), (1, k)),
+            [UpdateBuffers.shapes(plan, len(lines))],
+            [words],
+            lines,
+            [result_type((len(runs.ends), k, block), jnp.int32)] * len(slots),
+        )
+        new_lines, new_slots = iter(results), iter(results[len(lines) :])
+
+        def updated(array: Stored, is_per_row: bool) -> Stored:
+            if not is_per_row:
+                return next(new_lines)
+            rows, (block, run) = jnp.where(runs.targets < 0, -1, runs.extra[0]), runs.places()
+            bits = next(new_slots).at[block, rows % k, run].get(mode="promise_in_bounds")
+            return put_scalars(array, rows, jax.lax.bitcast_convert_type(bits, array.dtype))
+
+        return tuple(map(updated, arrays, per_row))
