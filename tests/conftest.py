@@ -1,11 +1,16 @@
 """Sets the environment before JAX is imported: eight CPU devices, and libtpu kept offline."""
 
+import collections
 import gc
+import importlib.metadata
 import os
 
 import pytest
 
 from benchmarks import tpu_target
+
+# Each case compiles a kernel's interpreter, which takes seconds.
+EMULATED = ["interpret", "tpu_on_host", "sparsecore_on_host", "xla_by_line"]
 
 
 def pytest_addoption(parser):
@@ -20,12 +25,24 @@ def pytest_report_header(config):
         return "TPU kernels are lowered and interpreted. To compile them too, pass --tpu-compiler."
 
 
+def _beyond_the_sample(items):
+    """Of a test's cases on an emulated backend, all but every fourth. Backends take turns."""
+    seen = collections.Counter()
+    for item in items:
+        params = getattr(getattr(item, "callspec", None), "params", {})
+        if (backend := params.get("backend")) in EMULATED and len(params) > 1:
+            seen[item.function, backend] += 1
+            if seen[item.function, backend] % 4 != 1 + EMULATED.index(backend) % 2:
+                yield item
+
+
 def pytest_collection_modifyitems(config, items):
-    """Tests that need libtpu are reported as deselected, unless they were asked for."""
+    """Tests that need libtpu, or --exhaustive, are reported as deselected without their flag."""
+    left_out = set() if config.getoption("--exhaustive") else set(_beyond_the_sample(items))
     if not config.getoption("--tpu-compiler"):
-        left_out = [item for item in items if item.get_closest_marker("tpu_compiler")]
-        config.hook.pytest_deselected(items=left_out)
-        items[:] = [item for item in items if not item.get_closest_marker("tpu_compiler")]
+        left_out |= {item for item in items if item.get_closest_marker("tpu_compiler")}
+    config.hook.pytest_deselected(items=[item for item in items if item in left_out])
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_configure(config):
@@ -38,6 +55,8 @@ def pytest_configure(config):
         tpu_target.prepare()
         # The tests' programs are tiny, so their time goes to compiling them.
         os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+        if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones lack the flag.
+            os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     gc.set_threshold(100_000)  # Tracing makes many short-lived objects.
     import hypothesis
