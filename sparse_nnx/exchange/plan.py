@@ -6,9 +6,12 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Int32
 
-from sparse_nnx.inputs.batch import Batch, check_size
-from sparse_nnx.kernels.entries import Entries, run_numbers, run_starts
+from sparse_nnx._arrays import pad_to
+from sparse_nnx.inputs.batch import Batch
+from sparse_nnx.kernels.entries import Entries, join, run_numbers, run_starts
 from sparse_nnx.storage.stack import Stack
 
 END = 2**31  # Above every hash.
@@ -59,33 +62,52 @@ class RowHash:
         return self._times(hashes, pow(self._factor, -1, 2**self.bits)).astype(jnp.int32)
 
 
+def windows(x: Array, starts: Int32[Array, " shards"], size: int) -> Array:
+    """`x[start : start + size]` for each start, as slices. Past the end of `x` are any values."""
+    padded = pad_to(x, (len(x) + size,))
+    return jax.vmap(lambda start: jax.lax.dynamic_slice_in_dim(padded, start, size))(starts)
+
+
 @dataclasses.dataclass(frozen=True)
 class Routes:
     """The distinct rows of a device's ids, in order of shard and then of hash.
 
     Attributes:
       order: the permutation that sorts the ids.
+      bags, weights: those of the sorted ids, with all the batches' bags in a row.
       places: for each sorted id, the place of its row in `hashes`; -1 for padding.
       hashes: the hash of each distinct row.
       starts: `[shards + 1]`, where each shard's rows begin in `hashes`.
     """
 
-    order: jax.Array
-    places: jax.Array
-    hashes: jax.Array
-    starts: jax.Array
+    order: Array
+    bags: Array
+    weights: Array | None
+    places: Array
+    hashes: Array
+    starts: Array
 
-    def hashes_at(self, places: jax.Array) -> jax.Array:
-        """The hashes at `places[shard, i]`, and `END` past the shard's last row."""
-        hashes = self.hashes.at[places].get(mode="clip")
-        return jnp.where(places < self.starts[1:, None], hashes, jnp.uint32(END))
+    def hashes_from(self, cursors: Int32[Array, " shards"], size: int) -> Array:
+        """`[shards, size]`: the hashes from each cursor on, and `END` past the shard's last row."""
+        left = (self.starts[1:] - cursors)[:, None] > jnp.arange(size, dtype=jnp.int32)[None]
+        return jnp.where(left, windows(self.hashes, cursors, size), jnp.uint32(END))
+
+    def unsorted_places(self, by_sorting: bool) -> Array:
+        """`places`, in the order in which the ids were given."""
+        if by_sorting:
+            return jax.lax.sort([self.order, self.places], is_stable=False)[1]
+        return jnp.zeros_like(self.places).at[self.order].set(self.places, unique_indices=True)
 
 
-def find_routes(stack: Stack, batches: Sequence[Batch]) -> Routes:
-    """Deduplicates the ids of flat batches. A lookup and its update share this sort."""
+def find_routes(stack: Stack, batches: Sequence[Batch], by_sorting: bool) -> Routes:
+    """Deduplicates the ids of flat batches. A lookup and its update share this work.
+
+    Args:
+      by_sorting: move values as the payloads of sorts, and never gather or scatter single ones.
+    """
     shards, row_hash = stack.shards, RowHash.of(stack)
-    rows = jnp.concatenate([local_entries(stack, batch).rows.ravel() for batch in batches])
-    check_size(len(rows))
+    joined = join([local_entries(stack, batch) for batch in batches])
+    rows, carried = joined.rows, (joined.bag_of_entry(), joined.weights)
     owners = [(batch.ids.ravel() % shards + batch.table.rotation) % shards for batch in batches]
     owner = jnp.where(rows < 0, shards, jnp.concatenate(owners)).astype(jnp.uint32)
     keys = [owner, row_hash.encode(jnp.maximum(rows, 0))]
@@ -94,15 +116,19 @@ def find_routes(stack: Stack, batches: Sequence[Batch]) -> Routes:
     if one_key:
         keys = [(keys[0] << row_hash.bits) | keys[1]]
     position = jnp.arange(len(rows), dtype=jnp.int32)
-    *keys, order = jax.lax.sort([*keys, position], num_keys=len(keys), is_stable=False)
-    number = run_numbers(run_starts(*keys))
+    operands, structure = jax.tree.flatten((keys, position, carried if by_sorting else None))
+    operands = list(jax.lax.sort(operands, num_keys=len(keys), is_stable=False))
+    keys, order, moved = jax.tree.unflatten(structure, operands)
+    bags, weights = moved or jax.tree.map(lambda x: x[order], carried)
+    is_first = run_starts(*keys)
+    number = run_numbers(is_first)
     owner, hashes = (
         (keys[0] >> row_hash.bits, keys[0] & (2**row_hash.bits - 1)) if one_key else keys
     )
+    if by_sorting:
+        _, hashes = jax.lax.sort([jnp.where(is_first, number, len(rows)), hashes], is_stable=False)
+    else:
+        hashes = jnp.zeros_like(hashes).at[number].set(hashes, indices_are_sorted=True)
     firsts = jnp.searchsorted(owner, jnp.arange(shards + 1, dtype=jnp.uint32))
-    return Routes(
-        order=order,
-        places=jnp.where(owner < shards, number, -1),
-        hashes=jnp.zeros_like(hashes).at[number].set(hashes, indices_are_sorted=True),
-        starts=jnp.append(number, number[-1] + 1)[firsts],
-    )
+    starts = jnp.append(number, number[-1] + 1)[firsts]
+    return Routes(order, bags, weights, jnp.where(owner < shards, number, -1), hashes, starts)

@@ -14,9 +14,9 @@ from sparse_nnx._arrays import pad_to
 from sparse_nnx._types import COMPUTE_DTYPE, Count, RowIndices, Rows, Stored
 from sparse_nnx.exchange.context import Context
 from sparse_nnx.exchange.plan import END, RowHash, find_routes, local_entries, round_size
-from sparse_nnx.inputs.batch import Batch
+from sparse_nnx.inputs.batch import Batch, check_size
 from sparse_nnx.inputs.terms import DenseTerm, Terms
-from sparse_nnx.kernels.entries import Entries, join
+from sparse_nnx.kernels.entries import Entries
 from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.quantization import QuantizationConfig
 
@@ -34,24 +34,27 @@ def fetch(
     groups = [local_entries(stack, batch) for batch in batches]
     if stack.shards == 1:
         return kernels.gather(stored, storage, groups, quantization)
-    routes, row_hash = find_routes(stack, batches), RowHash.of(stack)
+    routes, row_hash = find_routes(stack, batches, kernels.prefers_sorts), RowHash.of(stack)
     count = len(routes.order)
     size = round_size(stack, count)
+    check_size(count + stack.shards * size)
     longest = context.over(jax.lax.pmax, jnp.diff(routes.starts).max(), context.axes)
 
     def one_round(number: Count, rows: Rows) -> Rows:
-        places = routes.starts[:-1, None] + number * size + jnp.arange(size, dtype=jnp.int32)[None]
-        hashes = routes.hashes_at(places)
+        cursors = routes.starts[:-1] + number * size
+        hashes = routes.hashes_from(cursors, size)
         sent = hashes != jnp.uint32(END)
         wanted = context.swap(jnp.where(sent, row_hash.decode(hashes), -1))
         (found,) = kernels.gather(stored, storage, [Entries.single(wanted)], quantization)
         found = context.swap(found.reshape(stack.shards, size, storage.width))
-        return rows.at[jnp.where(sent, places, count)].set(found, mode="drop")
+        index = jnp.arange(sent.size, dtype=jnp.int32).reshape(sent.shape)
+        places = jnp.where(sent, cursors[:, None] + index[:1], count + index)
+        return rows.at[places].set(found, mode="drop", unique_indices=True)
 
     rows = jnp.zeros((count, storage.width), COMPUTE_DTYPE)
     rows = jax.lax.fori_loop(jnp.int32(0), -(-longest // size), one_round, rows)
     # The fetched rows now serve as a small table, in which each id has its row's place.
-    places = jnp.zeros_like(routes.places).at[routes.order].set(routes.places, unique_indices=True)
+    places = routes.unsorted_places(kernels.prefers_sorts)
     shares = jax.lax.split(places, [group.rows.size for group in groups])
     groups = [group.with_rows(share) for group, share in zip(groups, shares, strict=True)]
     fetched = Storage.of_width(storage.width)
@@ -84,11 +87,9 @@ def deliver(
         groups += map(Entries.single, dense_rows)
         return consume(carry, groups, values + dense_values) if groups else carry
 
-    routes = find_routes(stack, [term.batch for term in terms.sparse])
-    row_hash, joined = RowHash.of(stack), join(groups)
-    weights = None if joined.weights is None else joined.weights[routes.order]
-    bags = joined.bag_of_entry()[routes.order]
-    sums = context.kernels.sum_runs(routes.places, bags, weights, jnp.concatenate(values))
+    kernels, row_hash = context.kernels, RowHash.of(stack)
+    routes = find_routes(stack, [term.batch for term in terms.sparse], kernels.prefers_sorts)
+    sums = kernels.sum_runs(routes.places, routes.bags, routes.weights, jnp.concatenate(values))
     size, shard = round_size(stack, len(routes.order)), context.index(stack.axes)
 
     def arrive(x: Array) -> Array:
@@ -97,12 +98,12 @@ def deliver(
     def one_round(state: tuple[Array, Array, Carry]) -> tuple[Array, Array, Carry]:
         # A shard's round covers the hashes from `low` up to the first that any sender can't fit.
         cursors, low, carry = state
-        places = cursors[:, None] + jnp.arange(size + 1, dtype=jnp.int32)[None]
-        hashes = routes.hashes_at(places)
+        hashes = routes.hashes_from(cursors, size + 1)
         high = context.over(jax.lax.pmin, hashes[:, -1], context.axes)
         sent = hashes[:, :-1] < high[:, None]
         rows = arrive(jnp.where(sent, row_hash.decode(hashes[:, :-1]), -1))
-        grads = arrive(sums.at[places[:, :-1]].get(mode="clip")).reshape(rows.size, width)
+        places = cursors[:, None] + jnp.arange(size, dtype=jnp.int32)[None]
+        grads = arrive(sums.at[places].get(mode="clip")).reshape(rows.size, width)
         due = [
             jnp.where((hashed >= low[shard]) & (hashed < high[shard]), x, -1)
             for x, hashed in zip(dense_rows, map(row_hash.encode, dense_rows), strict=True)

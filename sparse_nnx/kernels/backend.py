@@ -45,8 +45,10 @@ class Backend(abc.ABC):
     ignores_shapes: ClassVar[bool] = False
     """Whether the kernels take a stored array as plain memory, whatever its shape."""
 
-    prefers_sorts: ClassVar[bool] = False
-    """Whether the device sorts faster than it moves single elements, as a TPU does."""
+    @property
+    def prefers_sorts(self) -> bool:
+        """Whether the device sorts faster than it moves single elements, as a TPU does."""
+        return False
 
     @abc.abstractmethod
     def gather(

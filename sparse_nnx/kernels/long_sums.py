@@ -75,6 +75,8 @@ class _LongRuns(NamedTuple):
 class SequentialBackend(Backend):
     """A backend whose kernels take sorted entries, and add them up one at a time."""
 
+    prefers_sorts = True
+
     @abc.abstractmethod
     def pool(
         self,

@@ -31,6 +31,10 @@ class MemberBackend(Backend):
     batch_shape: tuple[int, ...]
     first_row: Count
 
+    @property
+    def prefers_sorts(self) -> bool:
+        return self.kernels.prefers_sorts
+
     def _joined(self, x: Stored) -> Stored:
         if self.kernels.ignores_shapes:  # XLA copies what is reshaped around a foreign call.
             return x

@@ -59,6 +59,10 @@ class XlaBackend(Backend):
     def for_platform(cls, platform: str) -> "XlaBackend":
         return cls(platform == "tpu", _compat.fuses_across_barriers(platform))
 
+    @property
+    def prefers_sorts(self) -> bool:
+        return self.whole_lines
+
     def finished(self, rows: Array, read: Callable[[], Result]) -> Result:
         if not self.weak_barriers:
             return super().finished(rows, read)

@@ -39,8 +39,6 @@ class TpuBackend(Launcher, SequentialBackend):
     block: int | None = None
     least_block: int = LANES
 
-    prefers_sorts = True
-
     @classmethod
     def for_current_chip(cls) -> "TpuBackend":
         return cls(**cls.memory_of_current_chip())
