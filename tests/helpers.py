@@ -3,13 +3,12 @@
 import json
 import pathlib
 
-import chex
 import jax
 import numpy as np
 import pytest
 
 import sparse_nnx as snx
-from tests import reference
+from sparse_nnx.check.cases import OPTIMIZERS, assert_close, normal, random_ids  # noqa: F401
 
 ROOT = pathlib.Path(__file__).parent.parent
 BACKENDS = {"cpu": ["xla", "cpu", "interpret"], "tpu": ["xla", "tpu", "tpu_vector"]}.get(
@@ -21,29 +20,6 @@ every_backend = pytest.mark.parametrize(
     [pytest.param(name, marks=[pytest.mark.once] * (name != "cpu")) for name in BACKENDS],
 )
 
-_ADAM = {"learning_rate": 0.1, "beta_2": 0.99, "epsilon": 1e-2}
-# Each spec, with the function in `reference` that has the same hyperparameters written in.
-OPTIMIZERS = {
-    "sgd": (snx.SGDOptimizerSpec(0.1), reference.sgd),
-    "nesterov": (
-        snx.SGDOptimizerSpec(0.1, momentum=0.9, nesterov=True, weight_decay=0.01),
-        reference.nesterov,
-    ),
-    "adagrad": (snx.AdagradOptimizerSpec(0.1), reference.adagrad),
-    "rowwise": (snx.RowwiseAdagradOptimizerSpec(0.1, epsilon=1e-3), reference.rowwise),
-    "adagrad_momentum": (
-        snx.AdagradMomentumOptimizerSpec(0.1, beta2=0.9, exponent=3.0),
-        reference.adagrad_momentum,
-    ),
-    "adam": (snx.AdamOptimizerSpec(**_ADAM), reference.adam),
-    "dormancy": (
-        snx.AdamOptimizerSpec(**_ADAM, mode=snx.LazyAdamMode.DORMANCY_DECAY),
-        reference.adam,
-    ),
-    "ftrl": (snx.FTRLOptimizerSpec(0.1, -0.5, 0.1, 0.2), reference.ftrl),
-    "laprop": (snx.LaPropOptimizerSpec(0.1, eps=1e-3, rms_clip_threshold=0.7), reference.laprop),
-    "f2a": (snx.F2AOptimizerSpec(0.1, l1_regularization_strength=0.01), reference.f2a),
-}
 SGD, ADAGRAD, ADAM = (OPTIMIZERS[name][0] for name in ("sgd", "adagrad", "adam"))
 
 
@@ -56,16 +32,6 @@ def cases(pattern):
         for file in files
         for case in json.loads(file.read_text())["cases"]
     ]
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
-
-
-def random_ids(rows, *shape, seed=0):
-    """Ids with repeats and about a fifth padding."""
-    rng = np.random.default_rng(seed)
-    return np.where(rng.random(shape) < 0.2, -1, rng.integers(0, rows, shape)).astype(np.int32)
 
 
 def feature(name="t", rows=20, width=4, optimizer=SGD, **fields):
@@ -100,20 +66,19 @@ def contents(tables, state):
     return jax.device_get((values, state.step, state.invalid_ids))
 
 
-def assert_close(actual, expected, tolerance=1e-5):
-    def as_arrays(tree):
-        return jax.tree.map(
-            lambda x: np.asarray(x, np.float64), tree, is_leaf=lambda x: isinstance(x, list)
-        )
-
-    actual, expected = as_arrays(actual), as_arrays(expected)
-    chex.assert_trees_all_equal_shapes(actual, expected)
-    chex.assert_tree_all_finite(actual)
-    chex.assert_trees_all_close(actual, expected, rtol=tolerance, atol=tolerance)
-
-
 def mesh_of(*shape, explicit=False):
     """A mesh with axis "x", or with axes "data" and "x"."""
     kind = jax.sharding.AxisType.Explicit if explicit else jax.sharding.AxisType.Auto
     devices = np.array(jax.devices("cpu")[: np.prod(shape)]).reshape(shape)
     return jax.sharding.Mesh(devices, ("data", "x")[-len(shape) :], axis_types=(kind,) * len(shape))
+
+
+def processed(x, low=None, high=None, l2=None, l1=None, center=False, threshold=None):
+    """A `GradientProcessor`, in NumPy."""
+    x = np.clip(x, -np.inf if low is None else low, np.inf if high is None else high)
+    if l2 is not None and np.sqrt((x * x).sum()) > l2:
+        x = x * l2 / np.sqrt((x * x).sum())
+    if l1 is not None and np.abs(x).sum() > l1:
+        x = x * l1 / np.abs(x).sum()
+    x = x - x.mean() if center and x.size else x
+    return x if threshold is None else np.where(np.abs(x) < threshold, 0, x)

@@ -21,7 +21,7 @@ PACKAGE = ROOT / "sparse_nnx"
 SOURCES = sorted(PACKAGE.rglob("*.py"))
 LAYERS = """
     _types _checks _compat _arrays _meshes storage inputs kernels exchange ops optim specs tables
-    autodiff nn linen checkpoint __init__ examples
+    autodiff nn linen checkpoint __init__ check examples
 """.split()
 PUBLIC = """
     AdagradMomentumOptimizerSpec AdagradOptimizerSpec AdamOptimizerSpec Bags CustomOptimizerSpec

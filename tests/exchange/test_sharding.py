@@ -12,7 +12,7 @@ import pytest
 from flax import nnx
 
 import sparse_nnx as snx
-from tests import reference
+from sparse_nnx.check import reference
 from tests.helpers import (
     ADAGRAD,
     ADAM,

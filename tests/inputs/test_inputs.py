@@ -11,8 +11,8 @@ import xxhash
 from hypothesis import strategies
 
 import sparse_nnx as snx
+from sparse_nnx.check import reference
 from sparse_nnx.inputs.counting import saturating_sum
-from tests import reference
 from tests.helpers import (
     BACKENDS,
     assert_close,

@@ -12,6 +12,7 @@ from hypothesis import strategies
 
 import sparse_nnx as snx
 from sparse_nnx import _compat
+from sparse_nnx.check import cases, reference
 from sparse_nnx.kernels.entries import Entries
 from sparse_nnx.kernels.program import compile_rule
 from sparse_nnx.kernels.registry import check_backend, get_backend
@@ -21,9 +22,7 @@ from sparse_nnx.kernels.sparsecore.launch import OnHost
 from sparse_nnx.kernels.tpu import TpuBackend
 from sparse_nnx.kernels.xla import XlaBackend
 from sparse_nnx.storage.array import Storage
-from tests import reference
 from tests.helpers import BACKENDS, OPTIMIZERS, assert_close, normal
-from tests.kernels import suite
 
 
 def _backends():
@@ -58,12 +57,12 @@ def backend(request):
 
 @pytest.mark.parametrize("width", [1, 3, 16, 48, 128, 200])
 def test_gather(backend, width):
-    suite.check_gather(backend, width, bags=40, weighted=width != 16, quantized=width in (3, 48))
+    cases.check_gather(backend, width, bags=40, weighted=width != 16, quantized=width in (3, 48))
 
 
 @pytest.mark.parametrize("width", [2, 32, 129])
 def test_scatter_add(backend, width):
-    suite.check_scatter_add(backend, width, bags=40)
+    cases.check_scatter_add(backend, width, bags=40)
 
 
 @pytest.mark.parametrize(
@@ -71,14 +70,14 @@ def test_scatter_add(backend, width):
     [*zip(OPTIMIZERS, WIDTHS, strict=True), ("rowwise", 1), ("rowwise", 200), ("laprop", 24)],
 )
 def test_update(backend, optimizer, width):
-    suite.check_update(backend, width, optimizer, bags=40, weighted=width != 64)
+    cases.check_update(backend, width, optimizer, bags=40, weighted=width != 64)
 
 
 def _unfusable(xp, g, w, a):
     return w - xp.cumsum(g, axis=-1) * xp.arange(g.shape[-1])[None], a + g[:, ::-1]
 
 
-@pytest.mark.parametrize("function, fused", [(suite.busy, True), (_unfusable, False)])
+@pytest.mark.parametrize("function, fused", [(cases.busy, True), (_unfusable, False)])
 def test_user_rules(backend, function, fused):
     slots = collections.namedtuple("Slots", "a")(snx.SlotSpec())
     spec = snx.CustomOptimizerSpec(0.1, lambda g, w, a, _: function(jnp, g, w, a), None, slots)
@@ -88,7 +87,7 @@ def test_user_rules(backend, function, fused):
         return w, {"a": a}
 
     assert (compile_rule(Rule(spec, 20), spec.get_hyperparameters(0)) is not None) == fused
-    suite.check_update(backend, 20, (spec, expected), tolerance=1e-4)
+    cases.check_update(backend, 20, (spec, expected), tolerance=1e-4)
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
@@ -102,21 +101,6 @@ def test_built_in_rules_are_fused(optimizer, width):
         assert KERNELS[name].fuses(program, rule, Storage.of_width(width))
 
 
-def test_a_nan_stays_in_its_row(backend):
-    table, values = normal(256, 8), normal(3, 8)
-    table[[0, 5]], values[[0, 2]] = np.nan, np.inf
-    groups = [Entries(np.array([[-1], [4], [6]], np.int32), None, None, 3)]
-    (found,) = jax.jit(lambda t: backend.gather(t, Storage.of_width(8), groups))(
-        suite.stored(table)
-    )
-    assert_close(found, np.stack([0 * table[4], table[4], table[6]]))
-    added = jax.jit(lambda t: backend.scatter_add(t, Storage.of_width(8), groups, [values]))(
-        suite.stored(table)
-    )
-    table[[4, 6]] += values[1:]
-    np.testing.assert_allclose(added, suite.stored(table), rtol=1e-6)
-
-
 @pytest.mark.parametrize("name", KERNELS)
 def test_any_pattern_of_ids(name):
     """Runs that end at, before and after a block's edge; padding anywhere; nothing at all."""
@@ -125,7 +109,7 @@ def test_any_pattern_of_ids(name):
 
     @jax.jit
     def run(ids):
-        groups, arrays = [Entries(ids, None, None, 16)], [suite.stored(table), jnp.ones(256)]
+        groups, arrays = [Entries(ids, None, None, 16)], [cases.stored(table), jnp.ones(256)]
         new = backend.update(
             arrays, storage, groups, [values], Rule(spec, 16), spec.get_hyperparameters()
         )
@@ -142,25 +126,21 @@ def test_any_pattern_of_ids(name):
         grads = reference.gradient(table.shape, ids, values)
         new, slots = reference.step(expected_rule, table, {"accumulator": np.ones(256)}, *grads, 1)
         assert_close(
-            run(ids), (reference.lookup(table, ids), suite.stored(new), slots["accumulator"])
+            run(ids), (reference.lookup(table, ids), cases.stored(new), slots["accumulator"])
         )
 
     check()
 
 
-@pytest.mark.parametrize("ragged", [False, True])
+def test_a_nan_stays_in_its_row(backend):
+    cases.check_nan_stays_in_its_row(backend)
+
+
+@pytest.mark.parametrize("ragged", [True, False])
 def test_long_sums_are_accurate(backend, ragged):
-    """Adding 0.1 in float32, 6,000 times in a row, is 6e-5 off."""
-    count, storage = 6000, Storage.of_width(2)
-    lengths = np.array([3, 700, count, 1500, 0, 1]) if ragged else np.array([count])
-    bags = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
-    group = Entries(bags, None, bags, 6) if ragged else Entries(bags[None], None, None, 1)
-    tenths = np.full((256, 2), 0.1, np.float32)
+    cases.check_long_sums(backend, ragged)
 
-    @jax.jit
-    def both(group):
-        added = backend.scatter_add(jnp.zeros((4, 128)), storage, [group], [tenths[: group.count]])
-        return backend.gather(suite.stored(tenths), storage, [group])[0], storage.decode(added)
 
-    for sums in both(group):
-        np.testing.assert_allclose(sums[: len(lengths), 0], 0.1 * lengths, rtol=1.5e-5)
+@pytest.mark.parametrize("width, real", [(16, 0.1), (128, 0.8)])
+def test_bags_with_much_or_little_padding(backend, width, real):
+    cases.check_sparse_bags(backend, width, real)

@@ -10,12 +10,11 @@ import numpy as np
 import pytest
 
 import sparse_nnx as snx
+from sparse_nnx.check import cases, reference
 from sparse_nnx.kernels import cpu
 from sparse_nnx.kernels.entries import Entries
 from sparse_nnx.storage.array import Storage
-from tests import reference
 from tests.helpers import OPTIMIZERS, ROOT, assert_close, holding, init, normal, train
-from tests.kernels import suite
 
 
 @pytest.fixture
@@ -46,8 +45,8 @@ def test_every_index_is_checked(backend, rows, bags, message):
 
 @pytest.mark.parametrize("width", [1, 24, 64, 320])
 def test_batches_large_enough_for_threads(backend, width):
-    suite.check_gather(backend, width, bags=3000)
-    suite.check_update(backend, width, "laprop", bags=3000, tolerance=1e-4)
+    cases.check_gather(backend, width, bags=3000)
+    cases.check_update(backend, width, "laprop", bags=3000, tolerance=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -111,11 +110,12 @@ def test_the_same_bits_from_run_to_run_and_on_one_core(tmp_path):
 @pytest.mark.parametrize("lanes", ["4", "8"])
 def test_narrower_instruction_sets(lanes):
     code = """
-from tests.kernels import suite, test_backends, test_cpu
+from sparse_nnx.check import cases
+from tests.kernels import test_backends, test_cpu
 backend = test_backends.KERNELS["cpu"]
 test_cpu.large_step()
-suite.check_update(backend, 2, "dormancy")
-test_backends.test_user_rules(backend, suite.busy, True)
+cases.check_update(backend, 2, "dormancy")
+test_backends.test_user_rules(backend, cases.busy, True)
 """
     python(code, SPARSE_NNX_CPU_LANES=lanes)
 

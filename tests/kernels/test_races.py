@@ -3,15 +3,15 @@
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
+from sparse_nnx.check import cases
 from sparse_nnx.kernels.sparsecore import SparseCoreBackend
 from sparse_nnx.kernels.sparsecore.launch import OnHost
 from sparse_nnx.kernels.tpu import TpuBackend
-from tests.kernels import suite
 
 CHECKS = {
-    "gather": lambda backend: suite.check_gather(backend, 32, bags=6),
-    "scatter_add": lambda backend: suite.check_scatter_add(backend, 128, bags=6),
-    "update": lambda backend: suite.check_update(backend, 32, "dormancy", bags=6),
+    "gather": lambda backend: cases.check_gather(backend, 32, bags=6),
+    "scatter_add": lambda backend: cases.check_scatter_add(backend, 128, bags=6),
+    "update": lambda backend: cases.check_update(backend, 32, "dormancy", bags=6),
 }
 
 
@@ -31,7 +31,7 @@ def strict(**options):
 @pytest.mark.parametrize("mode", ["eager", "on_wait"])
 @pytest.mark.parametrize("kernel", CHECKS)
 def test_tensorcore(kernel, mode):
-    groups, _ = suite.problem(6)
+    groups, _ = cases.problem(6)
     real = sum((group.rows >= 0).sum() for group in groups)
     assert real > 3 * 8 and real % 8, "The ids must fill several blocks, and the last in part."
     CHECKS[kernel](TpuBackend(block=8, unroll=2, interpret=strict(dma_execution_mode=mode)))
@@ -42,6 +42,6 @@ def test_tensorcore(kernel, mode):
 def test_sparsecore(kernel):
     backend = SparseCoreBackend(OnHost(2, 16, 2**12, strict(num_cores_or_threads=2)))
     if kernel == "gather":
-        suite.check_gather(backend, 16, bags=6)
+        cases.check_gather(backend, 16, bags=6)
     else:
-        suite.check_update(backend, 16, "adagrad", bags=6)
+        cases.check_update(backend, 16, "adagrad", bags=6)

@@ -15,8 +15,8 @@ import pytest
 
 import sparse_nnx as snx
 from benchmarks import tpu_lowering, tpu_target
+from sparse_nnx.check.cases import busy
 from tests.helpers import ADAGRAD, OPTIMIZERS, feature, init, train
-from tests.kernels.suite import busy
 
 WIDTHS = [1, 8, 16, 48, 64, 128, 200, 512]
 CHIPS = {"tpu": ["v5e", "v5p", "v6e", "tpu7x"], "sparsecore": ["v5p", "v6e", "tpu7x"]}

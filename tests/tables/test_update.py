@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import sparse_nnx as snx
-from tests import reference
+from sparse_nnx.check import reference
 from tests.helpers import (
     ADAGRAD,
     ADAM,

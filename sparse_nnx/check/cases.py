@@ -1,0 +1,213 @@
+"""The checks that every backend's kernels pass, against NumPy."""
+
+import types
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import sparse_nnx as snx
+from sparse_nnx._types import PyTree, Stored
+from sparse_nnx.check import reference
+from sparse_nnx.check.reference import Array, RowRule
+from sparse_nnx.kernels.backend import Backend
+from sparse_nnx.kernels.entries import Entries
+from sparse_nnx.kernels.rule import Rule
+from sparse_nnx.storage.array import Storage
+from sparse_nnx.storage.slots import slot_specs
+
+ROWS = 256
+Padded: TypeAlias = tuple[Array, Array | None]
+"""Bags as ids and weights."""
+
+_ADAM: dict[str, Any] = {"learning_rate": 0.1, "beta_2": 0.99, "epsilon": 1e-2}
+# Each spec, with the function in `reference` that has the same hyperparameters written in.
+OPTIMIZERS: dict[str, tuple[snx.OptimizerSpec, RowRule]] = {
+    "sgd": (snx.SGDOptimizerSpec(0.1), reference.sgd),
+    "nesterov": (
+        snx.SGDOptimizerSpec(0.1, momentum=0.9, nesterov=True, weight_decay=0.01),
+        reference.nesterov,
+    ),
+    "adagrad": (snx.AdagradOptimizerSpec(0.1), reference.adagrad),
+    "rowwise": (snx.RowwiseAdagradOptimizerSpec(0.1, epsilon=1e-3), reference.rowwise),
+    "adagrad_momentum": (
+        snx.AdagradMomentumOptimizerSpec(0.1, beta2=0.9, exponent=3.0),
+        reference.adagrad_momentum,
+    ),
+    "adam": (snx.AdamOptimizerSpec(**_ADAM), reference.adam),
+    "dormancy": (
+        snx.AdamOptimizerSpec(**_ADAM, mode=snx.LazyAdamMode.DORMANCY_DECAY),
+        reference.adam,
+    ),
+    "ftrl": (snx.FTRLOptimizerSpec(0.1, -0.5, 0.1, 0.2), reference.ftrl),
+    "laprop": (snx.LaPropOptimizerSpec(0.1, eps=1e-3, rms_clip_threshold=0.7), reference.laprop),
+    "f2a": (snx.F2AOptimizerSpec(0.1, l1_regularization_strength=0.01), reference.f2a),
+}
+
+
+def normal(*shape: int, seed: int = 0) -> Array:
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def random_ids(rows: int, *shape: int, seed: int = 0) -> Array:
+    """Ids with repeats and about a fifth padding."""
+    rng = np.random.default_rng(seed)
+    return np.where(rng.random(shape) < 0.2, -1, rng.integers(0, rows, shape)).astype(np.int32)
+
+
+def assert_close(actual: PyTree, expected: PyTree, tolerance: float = 1e-5) -> None:
+    def as_arrays(tree: PyTree) -> PyTree:
+        return jax.tree.map(
+            lambda x: np.asarray(x, np.float64), tree, is_leaf=lambda x: isinstance(x, list)
+        )
+
+    actual, expected = as_arrays(actual), as_arrays(expected)
+    chex.assert_trees_all_equal_shapes(actual, expected)
+    chex.assert_tree_all_finite(actual)
+    chex.assert_trees_all_close(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def stored(values: Array) -> Stored:
+    """Rows as the kernels keep them, with 7s in the padding columns."""
+    if values.ndim == 1:
+        return jnp.asarray(values)
+    storage = Storage.of_width(values.shape[1])
+    padded = np.pad(values, ((0, 0), (0, storage.stride - storage.width)), constant_values=7)
+    return jnp.asarray(padded.reshape(storage.shape(len(values))), jnp.float32)
+
+
+def problem(
+    bags: int, weighted: bool = True, rows: int = ROWS, seed: int = 0
+) -> tuple[PyTree, list[Padded]]:
+    """Three groups, as entries and as padded `(ids, weights)`: padded, one id a bag, and ragged.
+
+    The first has two rows of one line, the table's last row, and a run of one row.
+    """
+    ids: PyTree = [random_ids(rows, bags, length, seed=seed + length) for length in (3, 1, 4)]
+    ids[0][0], ids[0][1:, 0], ids[2][1] = (2, 3, rows - 1), 5, -1
+    weights: PyTree = [
+        normal(*x.shape, seed=seed) if weighted and i != 1 else None for i, x in enumerate(ids)
+    ]
+    groups = [Entries(x, w, None, bags) for x, w in zip(ids[:2], weights, strict=False)]
+    kept = ids[2] >= 0
+    ragged = Entries(
+        ids[2][kept],
+        weights[2][kept] if weighted else None,
+        np.nonzero(kept)[0].astype(np.int32),
+        bags,
+    )
+    return [*groups, ragged], list(zip(ids, weights, strict=True))
+
+
+def busy(xp: types.ModuleType, g: Any, w: Any, a: Any) -> tuple[Any, Any]:
+    """Uses most of what a program can hold."""
+    peak, low = xp.max(xp.abs(g), axis=-1, keepdims=True), xp.min(w, axis=-1, keepdims=True)
+    x = xp.tanh(g) + xp.exp(-a) * xp.log(a) + xp.log1p(a) - g**2 + a**-2 + a**1.5
+    x = x + xp.floor(a) - xp.ceil(w) + xp.clip(g, -0.5, 0.5) + xp.sign(w) * (g > 0) + low
+    keep = ((g <= w) | (a >= 2)) & ~(w < -1) & xp.isfinite(g) & (g != 0)
+    return xp.where(keep, x, w) / (1 + peak), xp.minimum(a, peak)
+
+
+def summed(shape: tuple[int, ...], padded: Sequence[Padded], values: Sequence[Array]) -> PyTree:
+    terms = [
+        reference.gradient(shape, ids, d, w) for (ids, w), d in zip(padded, values, strict=True)
+    ]
+    return sum(dense for dense, _ in terms), np.any([touched for _, touched in terms], axis=0)
+
+
+def check_gather(
+    backend: Backend, width: int, bags: int = 9, weighted: bool = True, quantized: bool = False
+) -> None:
+    table, (groups, padded) = normal(ROWS, width), problem(bags, weighted)
+    config = (
+        snx.QuantizationConfig(min_value=-1, max_value=1.5, num_buckets=7) if quantized else None
+    )
+    found = jax.jit(lambda t, g: backend.gather(t, Storage.of_width(width), g, config))(
+        stored(table), groups
+    )
+    table = reference.quantize(table, -1, 1.5, 7) if quantized else table
+    assert_close(tuple(found), tuple(reference.lookup(table, *each) for each in padded))
+
+
+def check_scatter_add(backend: Backend, width: int, bags: int = 9) -> None:
+    table, (groups, padded) = normal(ROWS, width), problem(bags)
+    values = [normal(bags, width, seed=i) for i in range(3)]
+    add = jax.jit(lambda t, g, v: backend.scatter_add(t, Storage.of_width(width), g, v))
+    expected = table + summed(table.shape, padded, values)[0]
+    assert_close(add(stored(table), groups, values), stored(expected))
+
+
+def check_update(
+    backend: Backend,
+    width: int,
+    optimizer: str | tuple[snx.OptimizerSpec, RowRule],
+    bags: int = 9,
+    weighted: bool = True,
+    tolerance: float = 1e-5,
+) -> None:
+    """`optimizer` is a name in `OPTIMIZERS`, or such a pair."""
+    spec, expected_rule = OPTIMIZERS[optimizer] if isinstance(optimizer, str) else optimizer
+    rule, table, (groups, padded) = Rule(spec, width), normal(ROWS, width), problem(bags, weighted)
+    values = [normal(bags, width, seed=i) for i in range(3)]
+    slots = {
+        name: (0.5 + np.abs(normal(*(ROWS, width)[: 2 - form.per_row], seed=9))).astype(form.dtype)
+        for name, form in slot_specs(spec).items()
+    }
+
+    def update(arrays: PyTree, groups: PyTree, values: PyTree) -> PyTree:
+        return backend.update(
+            arrays, Storage.of_width(width), groups, values, rule, spec.get_hyperparameters(6)
+        )
+
+    before = [stored(x) for x in (table, *slots.values())]
+    after = jax.jit(update)(before, groups, values)
+    dense, touched = summed(table.shape, padded, values)
+    table, slots = reference.step(expected_rule, table, slots, dense, touched, 7)
+    assert_close(tuple(after), tuple(stored(x) for x in (table, *slots.values())), tolerance)
+    for old, new in zip(before, after, strict=True):
+        old_rows, new_rows = (np.reshape(x, (ROWS, -1))[~touched] for x in (old, new))
+        np.testing.assert_array_equal(new_rows, old_rows)
+
+
+def check_nan_stays_in_its_row(backend: Backend) -> None:
+    table, values = normal(256, 8), normal(3, 8)
+    table[[0, 5]], values[[0, 2]] = np.nan, np.inf
+    groups: PyTree = [Entries(jnp.array([[-1], [4], [6]], np.int32), None, None, 3)]
+    (found,) = jax.jit(lambda t: backend.gather(t, Storage.of_width(8), groups))(stored(table))
+    assert_close(found, np.stack([0 * table[4], table[4], table[6]]))
+    added = jax.jit(lambda t: backend.scatter_add(t, Storage.of_width(8), groups, [values]))(
+        stored(table)
+    )
+    table[[4, 6]] += values[1:]
+    np.testing.assert_allclose(added, stored(table), rtol=1e-6)
+
+
+def check_long_sums(backend: Backend, ragged: bool) -> None:
+    """Adding 0.1 in float32, 6,000 times in a row, is 6e-5 off."""
+    count, storage = 6000, Storage.of_width(2)
+    lengths = np.array([3, 700, count, 1500, 0, 1]) if ragged else np.array([count])
+    bags = jnp.asarray(np.repeat(np.arange(len(lengths)), lengths), jnp.int32)
+    group = Entries(bags, None, bags, 6) if ragged else Entries(bags[None], None, None, 1)
+    tenths: PyTree = np.full((256, 2), 0.1, np.float32)
+
+    @jax.jit
+    def both(group: Entries) -> PyTree:
+        added = backend.scatter_add(jnp.zeros((4, 128)), storage, [group], [tenths[: group.count]])
+        return backend.gather(stored(tenths), storage, [group])[0], storage.decode(added)
+
+    for sums in both(group):
+        np.testing.assert_allclose(sums[: len(lengths), 0], 0.1 * lengths, rtol=1.5e-5)
+
+
+def check_sparse_bags(backend: Backend, width: int, real: float) -> None:
+    """Bags of which only a share is not padding. The pads' weights, and row 0, are NaN."""
+    rng, table = np.random.default_rng(0), normal(ROWS, width)
+    ids = np.where(rng.random((200, 7)) < real, rng.integers(1, ROWS, (200, 7)), -1)
+    weights = np.where(ids < 0, np.nan, normal(200, 7))
+    expected, table[0] = reference.lookup(table, ids, weights), np.nan
+    groups = [Entries(jnp.asarray(ids, jnp.int32), jnp.asarray(weights, jnp.float32), None, 200)]
+    gather = jax.jit(lambda t, g: backend.gather(t, Storage.of_width(width), g)[0])
+    assert_close(gather(stored(table), groups), expected)
