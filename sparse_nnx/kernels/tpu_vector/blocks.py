@@ -20,8 +20,8 @@ from sparse_nnx.storage.quantization import QuantizationConfig
 
 SUBLANES = 8
 _TILE = 1024  # A DMA moves whole tiles of a 1-D array.
-COUNT, SIZE, REPEATS = range(3)
-"""A record's header: its entries, the runs that end in it, and whether any run has two entries."""
+COUNT, SIZE, FARTHEST = range(3)
+"""A record's header: its entries, the runs that end in it, and how far an entry must move."""
 PART, WEIGHT, MOVES, ROW_VALUES = range(4)
 """The fields. `PART` is which of a line's rows an entry is for, or -1 for padding."""
 

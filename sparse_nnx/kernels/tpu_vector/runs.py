@@ -7,6 +7,7 @@ have the same way left to go, and they are then added. That takes `log2(block)` 
 pairs, which keeps long sums accurate.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from jax.typing import DTypeLike
 
 from sparse_nnx._types import Count
 from sparse_nnx.kernels.pallas.dma import Ref
-from sparse_nnx.kernels.tpu_vector.blocks import MOVES, REPEATS, SIZE, SUBLANES, Plan
+from sparse_nnx.kernels.tpu_vector.blocks import FARTHEST, MOVES, SIZE, SUBLANES, Plan
 from sparse_nnx.kernels.tpu_vector.pipeline import Pipeline
 
 
@@ -66,19 +67,20 @@ def add_up(pipeline: Pipeline, block: Count, sums: Sequence[Sums], values: Seque
     for each, x in zip(sums, values, strict=True):
         each.lines[...] = x
 
-    @pl.when(pipeline.header(block, REPEATS) > 0)
-    def _() -> None:
-        xs, size = [each.lines[...] for each in sums], pipeline.plan.block
-        moves, zeros = jnp.broadcast_to(pipeline.field(MOVES), xs[0].shape), map(jnp.zeros_like, xs)
-        pairs = list(zip(xs, zeros, strict=True))
-        for bit in range((size - 1).bit_length()):
+    def move(bits: range) -> None:
+        lines, size = [each.lines[...] for each in sums], pipeline.plan.block
+        moves = jnp.broadcast_to(pipeline.field(MOVES), lines[0].shape)
+        for bit in bits:
             moving, up = moves & (1 << bit) != 0, size - (1 << bit)
-            pairs = [
-                (jnp.where(moving, zero, x) + pltpu.roll(jnp.where(moving, x, zero), up, 0), zero)
-                for x, zero in pairs
+            lines = [
+                jnp.where(moving, 0, x) + pltpu.roll(jnp.where(moving, x, 0), up, 0) for x in lines
             ]
-        for each, (x, _) in zip(sums, pairs, strict=True):
+        for each, x in zip(sums, lines, strict=True):
             each.lines[...] = x
+
+    bits = range((pipeline.plan.block - 1).bit_length())
+    for some in filter(None, (bits[:2], bits[2:4], bits[4:])):  # Few repeats need few rolls.
+        pl.when(pipeline.header(block, FARTHEST) >> some[0] > 0)(functools.partial(move, some))
 
     for each in sums:
         _carry_over(each, pipeline.header(block, SIZE))
