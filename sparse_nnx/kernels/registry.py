@@ -6,6 +6,8 @@ import importlib
 import warnings
 from collections.abc import Callable
 
+import jax
+
 from sparse_nnx import _compat
 from sparse_nnx._types import BackendName
 from sparse_nnx.kernels import cpu
@@ -50,6 +52,12 @@ def _old_tpu() -> str | None:
     return importlib.import_module("sparse_nnx.kernels.pallas.launch").too_old()
 
 
+def _no_sparsecore() -> str | None:
+    tpu = importlib.import_module("jax.experimental.pallas.tpu")
+    lacks = tpu.is_tpu_device() and not tpu.get_tpu_info().sparse_core
+    return "needs a chip with SparseCores: v5p, v6e or TPU7x" if lacks else None
+
+
 _ON_HOST = "'auto', or 'interpret' to run the TPU kernels on the host"
 _REGISTRY: dict[BackendName, _Registration] = {
     "xla": _Registration(XlaBackend.for_platform),
@@ -65,7 +73,10 @@ _REGISTRY: dict[BackendName, _Registration] = {
         _pallas("tpu_vector", "for_current_chip"), "tpu", unserved=_old_tpu, instead=_ON_HOST
     ),
     "sparsecore": _Registration(
-        _pallas("sparsecore", "for_current_chip"), "tpu", problem=_sparsecore_problem
+        _pallas("sparsecore", "for_current_chip"),
+        "tpu",
+        problem=_sparsecore_problem,
+        unserved=_no_sparsecore,
     ),
     "interpret": _Registration(_pallas("tpu_vector", "on_host")),
 }
@@ -110,3 +121,10 @@ def get_backend(name: BackendName, platform: str) -> Backend:
     if reason := registration.unserved():
         raise ValueError(f"backend={name!r} {reason}. Pass backend='auto' or 'xla'.")
     return registration.create(platform)
+
+
+def serving(device: jax.Device) -> list[BackendName]:
+    """The backends that are meant for an attached device, working or not."""
+    platform = "cuda" if "cuda" in device.client.platform_version.lower() else device.platform
+    own = [name for name, x in _REGISTRY.items() if x.platform == platform and not x.unserved()]
+    return ["xla", *own]
