@@ -10,12 +10,8 @@ import dataclasses
 import functools
 import importlib.util
 import json
-import os
-import pathlib
-import re
 import subprocess
 import sys
-import tempfile
 import time
 
 from benchmarks import tpu_target
@@ -30,7 +26,7 @@ from absl import app, flags  # noqa: E402
 import sparse_nnx as snx  # noqa: E402
 from benchmarks.jax_peers import features_of, pure_step  # noqa: E402
 from benchmarks.report import markdown  # noqa: E402
-from benchmarks.workloads import RATE, WORKLOADS, Workload  # noqa: E402
+from benchmarks.workloads import RATE, WORKLOADS  # noqa: E402
 
 flags.DEFINE_list("chips", list(tpu_target.CHIPS), "Which chips to compile for.")
 flags.DEFINE_string("job", None, "Internal: one compilation, as JSON.")
@@ -158,31 +154,6 @@ def compile_step(name, chip, workload, parts):
     return f"{memory.temp_size_in_bytes / 2**20:.2f} / {copies} / {seconds:.0f}"
 
 
-def count_bundles(chip):
-    """Instruction bundles for each DMA, in the unrolled loops of the width-128 kernels."""
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["LIBTPU_INIT_ARGS"] = f"--xla_jf_dump_to={folder} --xla_jf_dump_llo_text=true"
-        mesh = tpu_target.mesh_of(chip, 1)
-        step, args = ours(Workload(128, 1024, (4,)), mesh)
-        tpu_target.compile_for(mesh, step, *tpu_target.placed(args, mesh))
-        found = {}
-        for kernel in ("gather", "update"):
-            (file,) = pathlib.Path(folder).glob(f"*sparse_nnx_{kernel}*[0-9]-final_bundles.txt")
-            found[kernel] = [*_loops(file.read_text())]
-    return [", ".join(f"{x:.1f}" for x in loops) for loops in found.values()]
-
-
-def _loops(text):
-    """A bundle's line has a `>` for each loop around it, and `LB` where a loop's body begins."""
-    loops = []
-    for label, depth, body in re.findall(r"^ *\w+ +(\w*) *: (>*) *\{(.*)", text, re.MULTILINE):
-        if label == "LB" or not loops or len(depth) != loops[-1][0]:
-            loops.append([len(depth), 0, 0])
-        loops[-1][1] += 1
-        loops[-1][2] += len(re.findall(r"dma\.(?:hbm_to_vmem|vmem_to_hbm)", body))
-    return [bundles / dmas for _, bundles, dmas in loops if dmas >= 8]
-
-
 def in_process(*job):
     command = [sys.executable, "-m", "benchmarks.tpu_report", "--job", json.dumps(job)]
     done = subprocess.run(command, capture_output=True, text=True)
@@ -213,9 +184,7 @@ def main(_):
         for workload in list(WORKLOADS)[:4]
     ]
     print(f"jax {jax.__version__}. Temporary MiB / table copies / seconds to compile:\n")
-    print(markdown(["chip", "workload", *names], rows), "\n\nBundles for each DMA, by loop:\n")
-    rows = [[chip, *in_process("count_bundles", chip)] for chip in flags.FLAGS.chips]
-    print(markdown(["chip", "gather", "update"], rows))
+    print(markdown(["chip", "workload", *names], rows))
 
 
 if __name__ == "__main__":
