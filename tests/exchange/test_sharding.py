@@ -98,7 +98,7 @@ def test_keys_too_wide_for_one_word():
     (stack,) = jax.eval_shape(lambda: init(*features, mesh=mesh_of(8))[0])._layout.stacks
     ids = np.array([[2**31 - 2], [7], [-1], [7]], np.int32)
     routes = find_routes(
-        stack, [Batch(jnp.array(ids), None, None, table) for table in stack.tables]
+        stack, [Batch(jnp.array(ids), None, None, table) for table in stack.tables], by_sorting=True
     )
     rows, starts = RowHash.of(stack).decode(routes.hashes).tolist(), routes.starts.tolist()
     found = {(shard, row) for shard in range(8) for row in rows[starts[shard] : starts[shard + 1]]}

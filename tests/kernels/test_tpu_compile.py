@@ -14,7 +14,8 @@ PODS = {8: "v6e:2x4", 256: "v6e:16x16"}
 
 def pytest_generate_tests(metafunc):
     if "step" in metafunc.fixturenames:
-        steps = [step for backend in CHIPS for step in every_rule(backend)] + tpu_cases.USER_RULES
+        steps = [*every_rule("tpu"), *every_rule("sparsecore"), *tpu_cases.USER_RULES]
+        steps += [step for step in tpu_cases.VECTOR if step.name != "many-ids"]
         tpu_cases.parametrize(metafunc, filter(tpu_cases.is_supported, steps))
 
 

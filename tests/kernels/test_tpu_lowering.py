@@ -4,13 +4,18 @@ tpu_pins/ has, for each version of JAX, the fingerprints of the modules that the
 accepted. A kernel with the same module still compiles. Of any other, nothing is known.
 """
 
+import dataclasses
 import json
+import math
 import pathlib
 import re
 
 import jax
 import pytest
 
+from benchmarks import tpu_cost, tpu_lowering
+from benchmarks.tpu_count import KINDS
+from sparse_nnx.storage.array import Storage
 from tests.helpers import feature
 from tests.kernels import tpu_cases
 from tests.kernels.tpu_cases import COMPILED, Step, every_rule, ids_of
@@ -21,8 +26,12 @@ LOWERED_ONLY = [*every_rule("tpu", devices=4), *every_rule("sparsecore", devices
 
 def pytest_generate_tests(metafunc):
     if "step" in metafunc.fixturenames:
-        pinned = metafunc.function is test_compiled_kernels_are_unchanged
-        tpu_cases.parametrize(metafunc, COMPILED if pinned else LOWERED_ONLY)
+        steps = {
+            test_compiled_kernels_are_unchanged: COMPILED,
+            test_sharded_steps_lower: LOWERED_ONLY,
+            test_vector_kernels_lower_and_fit_the_chip: tpu_cases.VECTOR,
+        }
+        tpu_cases.parametrize(metafunc, steps[metafunc.function])
 
 
 def checked(step):
@@ -70,3 +79,51 @@ def test_v5e_has_no_sparsecore():
     error = ValueError if tpu_cases.is_supported(step) else RuntimeError
     with pytest.raises(error, match="backend='sparsecore'.* needs"):
         step.lower()
+
+
+def test_vector_kernels_lower_and_fit_the_chip(step):
+    backend = tpu_cost.backend_for("tpu_vector", step.chip)
+    assert backend.cores == tpu_lowering.DEVICES[step.chip][1]
+    for module in tpu_lowering.modules(checked(step)):
+        used = {"vmem": 0, "smem": 0}
+        for argument in module.body.operations[0].regions[0].blocks[0].arguments:
+            if found := re.match(
+                r"memref<([\dx]+)x\w+, #tpu.memory_space<([vs]mem)", str(argument.type)
+            ):
+                *outer, lanes = map(int, found[1].split("x"))
+                tiled = [*outer[:-1], -(-outer[-1] // 8) * 8] if outer else []
+                used[found[2]] += 4 * math.prod(tiled) * -(-lanes // 128) * 128
+        assert 0 < used["vmem"] <= backend.vmem_bytes and 0 < used["smem"] <= backend.smem_bytes
+
+
+def test_before_v4_auto_gives_xla_and_a_named_backend_raises():
+    step = Step("old", "auto", "v3", feature(), ids_of(8))
+    assert "tpu_custom_call" not in step.lower().as_text()
+    assert "tpu_custom_call" in dataclasses.replace(step, chip="v4").lower().as_text()
+    for backend in ("tpu", "tpu_vector"):
+        with pytest.raises(ValueError, match="needs a TPU v4 or later"):
+            dataclasses.replace(step, backend=backend).lower()
+
+
+def test_the_sharded_step_moves_no_single_elements():
+    text = dataclasses.replace(tpu_cases.SHARDED, backend="tpu_vector").lower().as_text()
+    singles = re.findall(r"gather.*slice_sizes = array<i64: 1>.*-> tensor<([\dx]+)x", text)
+    assert all(math.prod(map(int, shape.split("x"))) <= 9 for shape in singles)  # One a shard.
+    scatters = re.findall(r'"stablehlo.scatter".*', text)
+    assert len(scatters) == 1 and "unique_indices = true" in scatters[0]
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    "batch, dmas",
+    [
+        ("gather, full bags of 8", 1),
+        ("gather, nine tenths padding", 2),
+        ("update, distinct rows", 5),
+    ],
+)
+def test_vector_kernels_touch_no_single_row_and_skip_padding(batch, dmas):
+    backend = tpu_cost.backend_for("tpu_vector", "v5p")
+    loops, ids = tpu_cost.loops_of(backend, batch, Storage.of_width(32), "v5p")
+    assert sum(loop[KINDS[2]] for loop in loops) == 0
+    assert 0.8 * dmas < sum(loop[KINDS[0]] for loop in loops) / ids < 1.02 * dmas

@@ -16,10 +16,14 @@ import pytest
 import sparse_nnx as snx
 from benchmarks import tpu_lowering, tpu_target
 from sparse_nnx.check.cases import busy
-from tests.helpers import ADAGRAD, OPTIMIZERS, feature, init, train
+from tests.helpers import ADAGRAD, ADAM, OPTIMIZERS, feature, init, train
 
 WIDTHS = [1, 8, 16, 48, 64, 128, 200, 512]
-CHIPS = {"tpu": ["v5e", "v5p", "v6e", "tpu7x"], "sparsecore": ["v5p", "v6e", "tpu7x"]}
+CHIPS = {
+    "tpu": ["v5e", "v5p", "v6e", "tpu7x"],
+    "tpu_vector": ["v5e", "v5p", "v6e", "tpu7x"],
+    "sparsecore": ["v5p", "v6e", "tpu7x"],
+}
 QUANTIZED = snx.QuantizationConfig(min_value=-1, max_value=1, num_buckets=256)
 
 
@@ -45,7 +49,8 @@ class Step:
 
     @property
     def kernel_prefix(self):
-        return "sparse_nnx_sparsecore" if self.backend == "sparsecore" else "sparse_nnx"
+        suffixes = {"sparsecore": "_sparsecore", "tpu_vector": "_vector"}
+        return "sparse_nnx" + suffixes.get(self.backend, "")
 
     def arguments(self, mesh):
         """Abstract tables, state, ids and gradients, placed on the mesh."""
@@ -106,6 +111,15 @@ USER_RULES = [
 ]
 MANY_IDS = Step("many-ids", "auto", "v6e", feature("t", 2**24, 128, ADAGRAD), ids_of(2**16, 64))
 SHARDED = Step("sharded", "auto", "v6e", feature("t", 2**26, 64, ADAGRAD), ids_of(512, 4), 8)
+
+VECTOR = [
+    *every_rule("tpu_vector"),
+    Step("padded", "tpu_vector", "v6e", feature("t", 2**24, 32, ADAGRAD), ids_of(4096, 20)),
+    Step("wide", "tpu_vector", "v5p", feature("t", 2**18, 1024, ADAM), ids_of(4096, 20)),
+    dataclasses.replace(USER_RULES[0], backend="tpu_vector"),
+    dataclasses.replace(MANY_IDS, backend="tpu_vector", routine=False),
+    dataclasses.replace(SHARDED, backend="tpu_vector"),
+]
 
 # The steps that the real compiler accepted at commit 30bfa13.
 COMPILED = [
