@@ -113,7 +113,7 @@ class Backend(abc.ABC):
 
     def merge(self, groups: Groups, values: Values) -> tuple[RowIndices, Rows]:
         """The distinct rows in rising order, then -1s, and the summed gradient of each."""
-        rows, bags, weights = sort_by_row(join(groups))
+        rows, bags, weights = sort_by_row(join(groups), self.prefers_sorts)
         unique, number = distinct_rows(rows)
         targets = jnp.where(rows < 0, -1, number)
         return unique, self.sum_runs(targets, bags, weights, jnp.concatenate(values))

@@ -72,12 +72,27 @@ def split(pooled: Array, groups: Sequence[Entries]) -> list[Array]:
     return list(jax.lax.split(pooled[: sum(counts)], counts))
 
 
-def sort_by_row(entries: Entries) -> tuple[Array, Array, Array | None]:
-    """The rows, bags and weights of ragged entries, in order of row, with padding last."""
-    key = jax.lax.bitcast_convert_type(entries.rows, jnp.uint32)
-    payload = [entries.bag_of_entry()] + ([] if entries.weights is None else [entries.weights])
-    key, bags, *weights = jax.lax.sort([key, *payload], num_keys=1, is_stable=False)
-    return jax.lax.bitcast_convert_type(key, jnp.int32), bags, weights[0] if weights else None
+def sort_by_key(rows: Array, payloads: Sequence[Array], stable: bool = False) -> list[Array]:
+    """The rows and the payloads, in order of row, with padding last."""
+    key = jax.lax.bitcast_convert_type(rows, jnp.uint32)
+    key, *moved = jax.lax.sort([key, *payloads], num_keys=1, is_stable=stable)
+    return [jax.lax.bitcast_convert_type(key, jnp.int32), *moved]
+
+
+def sort_by_row(entries: Entries, by_sorting: bool = True) -> tuple[Array, Array, Array | None]:
+    """The rows, bags and weights of ragged entries, in order of row, with padding last.
+
+    Unless `by_sorting`, the sort has one payload: only then does a GPU use a radix sort.
+    """
+    bags, weights = entries.bag_of_entry(), entries.weights
+    if weights is None:
+        rows, bags = sort_by_key(entries.rows, [bags])
+    elif by_sorting:
+        rows, bags, weights = sort_by_key(entries.rows, [bags, weights])
+    else:
+        rows, order = sort_by_key(entries.rows, [jnp.arange(len(bags), dtype=jnp.int32)])
+        bags, weights = (x.at[order].get(mode="promise_in_bounds") for x in (bags, weights))
+    return rows, bags, weights
 
 
 def run_starts(*keys: Array) -> Array:

@@ -1,4 +1,4 @@
-"""The reference backend, in plain JAX. It runs on every platform, and is the one for GPUs."""
+"""The reference backend, in plain JAX. It runs on every platform, and is the default on GPUs."""
 
 import dataclasses
 import functools
@@ -96,7 +96,7 @@ class XlaBackend(Backend):
     def scatter_add(
         self, stored: Stored, storage: Storage, groups: Groups, values: Values
     ) -> Array:
-        # Merging first leaves no two threads of a GPU adding to one address.
+        # On a GPU `merge` adds by atomics, so the last bits may differ from run to run.
         rows, sums = self.merge(groups, values)
         return self.put(stored, storage, rows, self.take(stored, storage, rows) + sums)
 
