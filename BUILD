@@ -25,7 +25,7 @@ cc_library(
     includes = ["include"],
 )
 
-# The name is the path at which sparse_nnx/kernels/cpu/library.py looks for it.
+# The name is the path at which sparse_nnx/kernels/native.py looks for it.
 cc_binary(
     name = "sparse_nnx/kernels/cpu/kernels.ffi.so",
     srcs = glob([
@@ -45,6 +45,15 @@ cc_binary(
     deps = [":ffi"],
 )
 
+cc_binary(
+    name = "sparse_nnx/kernels/cuda/kernels.ffi.so",
+    srcs = ["sparse_nnx/kernels/cuda/src/launcher.cc"],
+    copts = ["-std=c++17"],
+    linkopts = ["-ldl"],
+    linkshared = True,
+    deps = [":ffi"],
+)
+
 alias(
     name = "cpu_kernels",
     actual = ":sparse_nnx/kernels/cpu/kernels.ffi.so",
@@ -60,7 +69,8 @@ py_library(
     data = [
         "sparse_nnx/py.typed",
         ":cpu_kernels",
-    ],
+        ":sparse_nnx/kernels/cuda/kernels.ffi.so",
+    ] + glob(["sparse_nnx/kernels/cuda/src/*.cu*"]),
     imports = ["."],
     deps = [
         "@pypi//absl_py",
@@ -108,6 +118,7 @@ py_library(
         "docs/*",
         "tests/checkpoints/**",
         "tests/**/*.cc",
+        "tests/**/*.h",
         "tests/**/*.json",
     ]) + [
         "README.md",

@@ -9,7 +9,6 @@ from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
-SOURCES = pathlib.Path("sparse_nnx/kernels/cpu/src")
 JAXLIB = pathlib.Path(importlib.util.find_spec("jaxlib").origin).parent
 
 
@@ -34,19 +33,23 @@ class AnyPythonWheel(bdist_wheel):
         return "py315" if sys.version_info >= (3, 15) else "py3", "none", super().get_tag()[2]
 
 
+def library(backend, **options):
+    sources = pathlib.Path("sparse_nnx/kernels", backend, "src")
+    return Extension(
+        f"sparse_nnx.kernels.{backend}.kernels",
+        sources=sorted(map(str, sources.glob("*.cc"))),
+        depends=sorted(map(str, [*sources.glob("*.h"), *sources.glob("*.inc")])),
+        language="c++",
+        extra_compile_args=[
+            *("-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-math-errno"),
+            *("-fvisibility=hidden", "-Wno-psabi", "-isystem", str(JAXLIB / "include")),
+        ],
+        optional=True,
+        **options,
+    )
+
+
 setup(
-    ext_modules=[
-        Extension(
-            "sparse_nnx.kernels.cpu.kernels",
-            sources=sorted(map(str, SOURCES.glob("*.cc"))),
-            depends=sorted(map(str, [*SOURCES.glob("*.h"), *SOURCES.glob("*.inc")])),
-            language="c++",
-            extra_compile_args=[
-                *("-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-math-errno"),
-                *("-fvisibility=hidden", "-Wno-psabi", "-isystem", str(JAXLIB / "include")),
-            ],
-            optional=True,
-        )
-    ],
+    ext_modules=[library("cpu"), library("cuda", libraries=["dl"])],
     cmdclass={"build_ext": BuildPlainLibrary, "bdist_wheel": AnyPythonWheel},
 )

@@ -13,7 +13,7 @@ COMPUTE_DTYPE = jnp.float32
 
 Combiner: TypeAlias = Literal["sum", "mean", "sqrtn", "none"]
 BackendName: TypeAlias = Literal[
-    "auto", "xla", "cpu", "tpu", "tpu_vector", "sparsecore", "interpret"
+    "auto", "xla", "cpu", "cuda", "tpu", "tpu_vector", "sparsecore", "interpret"
 ]
 Bounds: TypeAlias = tuple[float | None, float | None]
 """The least and the greatest value of a weight. `None` is no limit."""

@@ -16,6 +16,7 @@ EMULATED = ["interpret", "tpu_on_host", "sparsecore_on_host", "xla_by_line"]
 def pytest_addoption(parser):
     parser.addoption("--accelerator", action="store_true", help="use the attached GPU or TPU")
     parser.addoption("--tpu-compiler", action="store_true", help="also compile with libtpu")
+    parser.addoption("--cuda-compiler", action="store_true", help="also compile for NVIDIA cards")
     parser.addoption("--exhaustive", action="store_true", help="every case, not a seeded sample")
     parser.addoption("--all-chips", action="store_true", help="take every rule to every TPU")
 
@@ -37,10 +38,11 @@ def _beyond_the_sample(items):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Tests that need libtpu, or --exhaustive, are reported as deselected without their flag."""
+    """Tests that need a flag are reported as deselected without it."""
     left_out = set() if config.getoption("--exhaustive") else set(_beyond_the_sample(items))
-    if not config.getoption("--tpu-compiler"):
-        left_out |= {item for item in items if item.get_closest_marker("tpu_compiler")}
+    for marker in ("tpu_compiler", "cuda_compiler"):
+        if not config.getoption(marker):
+            left_out |= {item for item in items if item.get_closest_marker(marker)}
     config.hook.pytest_deselected(items=[item for item in items if item in left_out])
     items[:] = [item for item in items if item not in left_out]
 

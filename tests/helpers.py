@@ -11,9 +11,11 @@ import sparse_nnx as snx
 from sparse_nnx.check.cases import OPTIMIZERS, assert_close, normal, random_ids  # noqa: F401
 
 ROOT = pathlib.Path(__file__).parent.parent
-BACKENDS = {"cpu": ["xla", "cpu", "interpret"], "tpu": ["xla", "tpu", "tpu_vector"]}.get(
-    jax.default_backend(), ["xla"]
-)
+BACKENDS = {
+    "cpu": ["xla", "cpu", "interpret"],
+    "gpu": ["xla", "cuda"],
+    "tpu": ["xla", "tpu", "tpu_vector"],
+}.get(jax.default_backend(), ["xla"])
 # Under the oldest JAX, CI leaves the backends that are slow to compile to tests/kernels.
 every_backend = pytest.mark.parametrize(
     "backend",

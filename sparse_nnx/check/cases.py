@@ -2,7 +2,7 @@
 
 import types
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import chex
 import jax
@@ -173,7 +173,7 @@ def check_update(
 
 
 def check_nan_stays_in_its_row(backend: Backend) -> None:
-    table, values = normal(256, 8), normal(3, 8)
+    table, values = normal(256, 8), cast(PyTree, normal(3, 8))
     table[[0, 5]], values[[0, 2]] = np.nan, np.inf
     groups: PyTree = [Entries(jnp.array([[-1], [4], [6]], np.int32), None, None, 3)]
     (found,) = jax.jit(lambda t: backend.gather(t, Storage.of_width(8), groups))(stored(table))

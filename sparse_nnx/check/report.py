@@ -12,7 +12,7 @@ import sparse_nnx as snx
 from sparse_nnx._types import BackendName, PyTree
 from sparse_nnx.check import cases
 from sparse_nnx.kernels.backend import Backend
-from sparse_nnx.kernels.registry import check_backend, get_backend
+from sparse_nnx.kernels.registry import check_backend, get_backend, platform_of
 
 _case = functools.partial
 CASES: dict[str, Callable[[Backend], None]] = {
@@ -76,7 +76,7 @@ def check(name: BackendName, timed: bool) -> bool:
     def run(case: Callable[[Backend], None]) -> None:
         check_backend(name)
         with jax.default_matmul_precision("highest"):
-            case(get_backend(name, jax.default_backend()))
+            case(get_backend(name, platform_of(jax.devices()[0])))
 
     def timing() -> str:
         own, plain = _milliseconds_a_step([name, "xla"])

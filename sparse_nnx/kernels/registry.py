@@ -10,7 +10,7 @@ import jax
 
 from sparse_nnx import _compat
 from sparse_nnx._types import BackendName
-from sparse_nnx.kernels import cpu
+from sparse_nnx.kernels import cpu, cuda
 from sparse_nnx.kernels.backend import Backend
 from sparse_nnx.kernels.xla import XlaBackend
 
@@ -62,6 +62,7 @@ _ON_HOST = "'auto', or 'interpret' to run the TPU kernels on the host"
 _REGISTRY: dict[BackendName, _Registration] = {
     "xla": _Registration(XlaBackend.for_platform),
     "cpu": _Registration(lambda _: cpu.CpuBackend(), "cpu", automatic=True, problem=cpu.problem),
+    "cuda": _Registration(lambda _: cuda.CudaBackend(), "cuda", problem=cuda.problem),
     "tpu": _Registration(
         _pallas("tpu", "for_current_chip"),
         "tpu",
@@ -80,6 +81,7 @@ _REGISTRY: dict[BackendName, _Registration] = {
     ),
     "interpret": _Registration(_pallas("tpu_vector", "on_host")),
 }
+_DEVICES: dict[str | None, str] = {"cpu": "a CPU", "cuda": "an NVIDIA GPU", "tpu": "a TPU"}
 BACKENDS: tuple[BackendName, ...] = ("auto", *_REGISTRY)
 
 
@@ -115,7 +117,7 @@ def get_backend(name: BackendName, platform: str) -> Backend:
     registration = _REGISTRY[resolve(name, platform)]
     if registration.platform not in (None, platform):
         raise ValueError(
-            f"backend={name!r} needs a {str(registration.platform).upper()}, but this program is "
+            f"backend={name!r} needs {_DEVICES[registration.platform]}, but this program is "
             f"being compiled for {platform}. Pass backend={registration.instead}."
         )
     if reason := registration.unserved():
@@ -123,8 +125,13 @@ def get_backend(name: BackendName, platform: str) -> Backend:
     return registration.create(platform)
 
 
+def platform_of(device: jax.Device) -> str:
+    """The platform that programs for a device are lowered for. JAX calls any card a "gpu"."""
+    return "cuda" if "cuda" in device.client.platform_version.lower() else device.platform
+
+
 def serving(device: jax.Device) -> list[BackendName]:
     """The backends that are meant for an attached device, working or not."""
-    platform = "cuda" if "cuda" in device.client.platform_version.lower() else device.platform
+    platform = platform_of(device)
     own = [name for name, x in _REGISTRY.items() if x.platform == platform and not x.unserved()]
     return ["xla", *own]

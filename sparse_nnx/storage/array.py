@@ -41,6 +41,11 @@ class Storage:
             width, round_up(width, LANES) if width > LANES else 1 << (width - 1).bit_length()
         )
 
+    @staticmethod
+    def padded_width(width: int) -> int:
+        """The columns that vector code moves for a row: a multiple of 16, or a power of two."""
+        return round_up(width, 16) if width > 16 else 1 << (width - 1).bit_length()
+
     def for_slot(self, slot: SlotSpec) -> "Storage":
         """The storage of a slot that goes with weights stored like this."""
         if slot.per_row:

@@ -15,7 +15,7 @@ from sparse_nnx import _compat
 from sparse_nnx.check import cases, reference
 from sparse_nnx.kernels.entries import Entries
 from sparse_nnx.kernels.program import compile_rule
-from sparse_nnx.kernels.registry import check_backend, get_backend
+from sparse_nnx.kernels.registry import check_backend, get_backend, platform_of
 from sparse_nnx.kernels.rule import Rule
 from sparse_nnx.kernels.sparsecore import SparseCoreBackend
 from sparse_nnx.kernels.sparsecore.launch import OnHost
@@ -23,16 +23,18 @@ from sparse_nnx.kernels.tpu import TpuBackend
 from sparse_nnx.kernels.xla import XlaBackend
 from sparse_nnx.storage.array import Storage
 from tests.helpers import BACKENDS, OPTIMIZERS, assert_close, normal
+from tests.kernels import cuda_host
 
 
 def _backends():
-    platform = jax.default_backend()
+    platform = platform_of(jax.devices()[0])
     for name in BACKENDS:
         check_backend(name)
     found = {name: get_backend(name, platform) for name in BACKENDS}
     if platform == "cpu":
         found["interpret"] = dataclasses.replace(found["interpret"], cores=2)
         found["tpu_on_host"] = dataclasses.replace(TpuBackend.on_host(), block=16)
+        found["cuda_on_host"] = cuda_host.BACKEND
         found["xla_by_line"] = XlaBackend(whole_lines=True)
         found["sparsecore_on_host"] = SparseCoreBackend(OnHost(workers=3, lanes=8, memory=2**18))
     if platform == "tpu" and _compat.supports_sparsecore():
@@ -97,7 +99,7 @@ def test_built_in_rules_are_fused(optimizer, width):
     rule = Rule(spec, width, (-1.0, None))
     program = compile_rule(rule, spec.get_hyperparameters(0))
     assert program is not None
-    for name in {"cpu", "interpret", "tpu", "tpu_vector"} & set(KERNELS):
+    for name in {"cpu", "cuda", "cuda_on_host", "interpret", "tpu", "tpu_vector"} & set(KERNELS):
         assert KERNELS[name].fuses(program, rule, Storage.of_width(width))
 
 

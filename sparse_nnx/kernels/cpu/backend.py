@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sparse_nnx._arrays import pad_to, round_up
+from sparse_nnx._arrays import pad_to
 from sparse_nnx._types import COMPUTE_DTYPE, Arrays, Flag, Stored
 from sparse_nnx.kernels.backend import Backend, Groups, Values
 from sparse_nnx.kernels.cpu.assemble import assemble
@@ -18,15 +18,10 @@ from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.quantization import QuantizationConfig, quantization_step
 
 
-def _padded_width(width: int) -> int:
-    """The columns that the kernels move for a row: whole vectors, or a power of two below one."""
-    return min(Storage.of_width(width).stride, round_up(width, 16))
-
-
 def _operands(groups: Groups, values: Values = ()) -> tuple[list[Array], np.ndarray]:
     """The groups' arrays, and for each group which of the optional ones it has."""
     operands = [x for g in groups for x in (g.rows, g.weights, g.bags) if x is not None]
-    operands += [pad_to(x, (len(x), _padded_width(x.shape[1]))) for x in values]
+    operands += [pad_to(x, (len(x), Storage.padded_width(x.shape[1]))) for x in values]
     optionals = [(g.weights is not None) + 2 * (g.bags is not None) for g in groups]
     return operands, np.array(optionals, np.int32)
 
@@ -46,7 +41,7 @@ class CpuBackend(Backend):
     ) -> list[Array]:
         operands, optionals = _operands(groups)
         types = [
-            jax.ShapeDtypeStruct((g.count, _padded_width(storage.width)), COMPUTE_DTYPE)
+            jax.ShapeDtypeStruct((g.count, Storage.padded_width(storage.width)), COMPUTE_DTYPE)
             for g in groups
         ]
         levels = []
@@ -67,7 +62,7 @@ class CpuBackend(Backend):
         count, width = sum(group.rows.size for group in groups), values[0].shape[1]
         types = [
             jax.ShapeDtypeStruct((count,), jnp.int32),
-            jax.ShapeDtypeStruct((count, _padded_width(width)), COMPUTE_DTYPE),
+            jax.ShapeDtypeStruct((count, Storage.padded_width(width)), COMPUTE_DTYPE),
         ]
         rows, sums = jax.ffi.ffi_call("sparse_nnx_merge", types)(*operands, optionals=optionals)
         return rows, sums[:, :width]

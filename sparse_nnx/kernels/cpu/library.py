@@ -2,37 +2,19 @@
 
 import ctypes
 import functools
-import os
-import pathlib
-import sys
 
 import jax
 
-_FILE = "kernels.ffi.so"
+from sparse_nnx.kernels import native
+
 _INTERFACE = 2  # Equals kInterface in src/handlers.cc.
-
-
-def _find() -> pathlib.Path | None:
-    if override := os.environ.get("SPARSE_NNX_CPU_LIBRARY"):
-        return pathlib.Path(override)
-    # Run from the root of a clone, Python imports the sources there, not the installed package.
-    installed = (pathlib.Path(entry, "sparse_nnx", "kernels", "cpu") for entry in sys.path)
-    folders = (pathlib.Path(__file__).parent, *installed)
-    return next((folder / _FILE for folder in folders if (folder / _FILE).is_file()), None)
 
 
 @functools.cache
 def _load() -> ctypes.CDLL | str:
     """The library, or why there is none."""
-    fix = "Install a C++17 compiler and reinstall sparse-nnx with pip's --no-cache-dir."
-    if (path := _find()) is None:
-        return f"sparse_nnx was installed without its C++ kernels. {fix}"
-    try:
-        library = ctypes.CDLL(str(path.absolute()))
-    except OSError as error:
-        return f"sparse_nnx can't load its C++ kernels: {error}. {fix}"
-    if library.SparseNnxInterface() != _INTERFACE:
-        return f"{path} was built for another version of sparse_nnx. {fix}"
+    if isinstance(library := native.load("cpu", _INTERFACE), str):
+        return library
     for name in ("Gather", "Update", "Merge"):
         handler = jax.ffi.pycapsule(getattr(library, f"SparseNnx{name}"))
         jax.ffi.register_ffi_target(f"sparse_nnx_{name.lower()}", handler, platform="cpu")

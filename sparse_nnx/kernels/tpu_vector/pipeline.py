@@ -10,6 +10,7 @@ loop works on four blocks at once:
 """
 
 import abc
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -101,7 +102,7 @@ class Pipeline(abc.ABC):
 
         def turn(i: Array, _: None) -> None:
             for lag, stage in stages.items():
-                pl.when((i - lag >= first) & (i - lag < end))(lambda s=stage, b=i - lag: s(b))
+                pl.when((i - lag >= first) & (i - lag < end))(functools.partial(stage, i - lag))
 
         jax.lax.fori_loop(first, end + max(stages), turn, None)
 

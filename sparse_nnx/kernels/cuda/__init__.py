@@ -1,0 +1,6 @@
+"""The `cuda` backend: CUDA C++, compiled by NVRTC while lowering and launched by `jax.ffi`."""
+
+from sparse_nnx.kernels.cuda.backend import CudaBackend
+from sparse_nnx.kernels.cuda.launcher import problem
+
+__all__ = ["CudaBackend", "problem"]

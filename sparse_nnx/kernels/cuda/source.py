@@ -1,0 +1,175 @@
+"""Puts a kernel's text together: constants, the files in src/, and the code of a rule."""
+
+import dataclasses
+import functools
+import importlib.resources
+
+import numpy as np
+
+from sparse_nnx.kernels import program as programs
+from sparse_nnx.kernels.program import Kind, Program
+from sparse_nnx.kernels.rule import Rule
+from sparse_nnx.storage.array import Storage
+from sparse_nnx.storage.quantization import QuantizationConfig, quantization_step
+
+_TYPES = {"float32": "float", "int32": "int", "bool": "bool"}
+_SYMBOLS = "add + sub - mul * div / lt < le <= gt > ge >= eq == ne != and & or | xor ^".split()
+_EXPRESSIONS = {
+    **{op: f"{{0}} {x} {{1}}" for op, x in zip(_SYMBOLS[::2], _SYMBOLS[1::2], strict=True)},
+    **{op: op + "f({0})" for op in "sqrt rsqrt exp log log1p expm1 tanh floor ceil".split()},
+    "max": "{0} > {1} || {0} != {0} ? {0} : {1}",  # NaN wins, as in XLA.
+    "min": "{0} < {1} || {0} != {0} ? {0} : {1}",
+    "neg": "-{0}",
+    "abs": "fabsf({0})",
+    "sign": "{0} > 0 ? 1 : {0} < 0 ? -1 : {0}",
+    "logistic": "1 / (1 + expf(-{0}))",
+    "pow": "powf({0}, {1})",
+    "is_finite": "fabsf({0}) <= 3.402823466e38f",
+    "not": "!{0}",
+    "select_n": "{0} ? {2} : {1}",
+    "convert": "{0}",
+    "spread": "{0}",
+}
+_ON_INTEGERS = {  # Overflow wraps, as in XLA.
+    **{op: _EXPRESSIONS[op].format("unsigned({0})", "{1}") for op in ("add", "sub", "mul", "neg")},
+    "abs": "{0} < 0 ? -unsigned({0}) : {0}",
+    "not": "~{0}",
+}
+
+
+@functools.cache
+def read(name: str) -> str:
+    return (importlib.resources.files(__package__) / "src" / name).read_text()
+
+
+def _float(x: float) -> str:
+    return f"__int_as_float({np.float32(x).view(np.int32)})"
+
+
+def can_express(program: Program) -> bool:
+    """C++ leaves some divisions of integers and casts of floats undefined, and XLA does not."""
+    types = [i.dtype for i in program.instructions]
+    return not any(
+        i.kind != Kind.SCALAR
+        and i.dtype == "int32"
+        and (i.op == "div" or (i.op == "convert" and types[i.args[0]] == "float32"))
+        for i in program.instructions
+    )
+
+
+def rule_code(program: Program, rule: Rule) -> str:
+    """What src/update.cu needs of a rule. Value `v3` is the result of instruction 3."""
+    instructions, specs = program.instructions, rule.array_specs
+
+    def value(index: int, column: str = "i") -> str:
+        return f"v{index}[{column}]" if instructions[index].kind == Kind.ELEMENT else f"v{index}"
+
+    body = []
+    for word, index in enumerate(program.operands):
+        cast = "__int_as_float" if instructions[index].dtype == "float32" else ""
+        body.append(f"const {_TYPES[instructions[index].dtype]} v{index} = {cast}(words[{word}]);")
+    for index, i in enumerate(instructions):
+        if i.kind == Kind.SCALAR:
+            continue
+        if i.op in programs.REDUCTIONS:
+            op = programs.REDUCTIONS[i.op]
+            combine = f"[](float a, float b) {{ return {_EXPRESSIONS[op].format('a', 'b')}; }}"
+            result = f"Fold(v{i.args[0]}, {_float(programs.identity(op))}, {combine})"
+        elif i.op == "input":
+            array = int(i.value or 0) - 1
+            result = (
+                "gradient[i]" if array < 0 else f"old.x{array}" + "[i]" * (not specs[array].per_row)
+            )
+        else:
+            special = _ON_INTEGERS if i.dtype == "int32" else {}
+            result = (_EXPRESSIONS | special)[i.op].format(*map(value, i.args))
+        kind = _TYPES[i.dtype]
+        body.append(
+            f"Share<{kind}> v{index}; FOR_EACH_COLUMN(i) v{index}[i] = {result};"
+            if i.kind == Kind.ELEMENT
+            else f"const {kind} v{index} = {result};"
+        )
+    if any(spec.per_row for spec in specs):
+        body.append("__syncwarp(TeamMask());  // Every lane has read what the first overwrites.")
+    fields, loads = [], []
+    for a, (spec, output) in enumerate(zip(specs, program.outputs, strict=True)):
+        if spec.per_row:
+            kind = _TYPES[np.dtype(spec.dtype).name]
+            fields.append(f"{kind} x{a};")
+            loads.append(f"static_cast<{kind}*>(arrays[{a}])[row]")
+            body.append(f"if (Lane() == 0) {loads[-1]} = {value(output, '0')};")
+        else:
+            fields.append(f"Row x{a};")
+            loads.append(f"Float32<kStride>::Load(arrays[{a}], row)")
+            body.append(
+                f"FOR_EACH_COLUMN(i) if (Column(i) < kWidth) old.x{a}[i] = {value(output)};"
+            )
+            body.append(f"Float32<kStride>::Store(arrays[{a}], row, old.x{a});")
+    statements = "\n  ".join(body)
+    return f"""
+constexpr int kArrays = {len(specs)};
+struct State {{ {" ".join(fields)} }};
+INLINE State ReadState(void* const* arrays, Index row) {{ return {{{", ".join(loads)}}}; }}
+INLINE void RunRule(const int* words, const Row& gradient, State& old,
+                    void* const* arrays, Index row) {{
+  {statements}
+}}
+"""
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    """What the kernels of one operation are specialized for. The number of ids is not part of it.
+
+    Attributes:
+      width: the columns to work on.
+      reads_table: whether the rows that are summed are the table's, or gradients.
+      sorted: whether entries are reached through the permutation that sorted them.
+    """
+
+    storage: Storage
+    width: int
+    reads_table: bool
+    weighted: bool
+    sorted: bool = False
+    quantization: QuantizationConfig | None = None
+
+    @property
+    def padded(self) -> int:
+        return Storage.padded_width(self.width)
+
+    @property
+    def lanes(self) -> int:
+        """The lanes of a team. Each loads 16 bytes at a time."""
+        return min(32, 1 << (-(-self.padded // 4) - 1).bit_length())
+
+    def _read(self) -> str:
+        if (config := self.quantization) is None:
+            return "x"
+        step = quantization_step(config)
+        low, high = _float(config.min_value), _float(config.max_value)
+        clipped = f"(x < {low} ? {low} : x > {high} ? {high} : x)"
+        level = f"floorf(({clipped} - {low}) * {_float(1 / step)} + 0.5f)"
+        return f"{low} + {_float(step)} * {level}"
+
+    def text(self, kernel: str, buffers: int, levels: int, rule: str = "") -> str:
+        constants = {
+            "Width": self.width,
+            "Padded": self.padded,
+            "Stride": self.storage.stride,
+            "Team": self.lanes,
+            "Buffers": buffers,
+            "Levels": levels,
+            "Weighted": int(self.weighted),
+            "Sorted": int(self.sorted),
+        }
+        parts = [
+            *(f"constexpr int k{name} = {value};" for name, value in constants.items()),
+            read("rows.cuh"),
+            f"using Source = {'Float32<kStride>' if self.reads_table else 'Dense'};",
+            f"INLINE float Read(float x) {{ return {self._read()}; }}",
+            read("sums.cuh"),
+            rule,
+            read(f"{kernel}.cu"),
+        ]
+        return "\n".join(parts)

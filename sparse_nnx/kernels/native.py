@@ -1,0 +1,32 @@
+"""Finds and loads a library that `pip install` built."""
+
+import ctypes
+import functools
+import os
+import pathlib
+import sys
+
+_FIX = "Install a C++17 compiler and reinstall sparse-nnx with pip's --no-cache-dir."
+
+
+def _find(backend: str) -> pathlib.Path | None:
+    if override := os.environ.get(f"SPARSE_NNX_{backend.upper()}_LIBRARY"):
+        return pathlib.Path(override)
+    # Run from the root of a clone, Python imports the sources there, not the installed package.
+    installed = (pathlib.Path(entry, "sparse_nnx", "kernels") for entry in sys.path)
+    files = (x / backend / "kernels.ffi.so" for x in (pathlib.Path(__file__).parent, *installed))
+    return next((file for file in files if file.is_file()), None)
+
+
+@functools.cache
+def load(backend: str, interface: int) -> ctypes.CDLL | str:
+    """The library in a backend's folder, or why there is none with that interface number."""
+    if (path := _find(backend)) is None:
+        return f"sparse_nnx was installed without its C++ kernels. {_FIX}"
+    try:
+        library = ctypes.CDLL(str(path.absolute()))
+    except OSError as error:
+        return f"sparse_nnx can't load its C++ kernels: {error}. {_FIX}"
+    if library.SparseNnxInterface() != interface:
+        return f"{path} was built for another version of sparse_nnx. {_FIX}"
+    return library

@@ -1,0 +1,85 @@
+"""The kernels through NVRTC, and whole steps through XLA's GPU compiler. Nothing runs."""
+
+import re
+
+import jax
+import pytest
+
+import sparse_nnx as snx
+from benchmarks import gpu_target, tpu_target
+from sparse_nnx.check import cases
+from sparse_nnx.kernels import cuda
+from sparse_nnx.kernels.cuda import nvrtc
+from sparse_nnx.kernels.rule import Rule
+from sparse_nnx.storage.array import Storage
+from tests.helpers import OPTIMIZERS
+from tests.kernels.tpu_cases import BUSY, QUANTIZED
+
+pytestmark = pytest.mark.cuda_compiler
+
+
+def compiled_kernels(card, spec, storage):
+    """Those of a gather and of an update, with weights and partial sums."""
+    found, target = [], nvrtc.architecture([gpu_target.CARDS[card]])
+
+    def record(text):
+        found.append(nvrtc.compile_for(target, text))
+        return found[-1].image
+
+    backend, rule, groups = (
+        cuda.CudaBackend(record),
+        Rule(spec, storage.width),
+        cases.problem(40)[0],
+    )
+    storages = [storage, *map(storage.for_slot, rule.array_specs[1:])]
+    arrays = [jax.ShapeDtypeStruct(x.shape(256), x.dtype) for x in storages]
+
+    def both(arrays):
+        values = backend.gather(arrays[0], storage, groups, QUANTIZED)
+        return backend.update(arrays, storage, groups, values, rule, spec.get_hyperparameters(0))
+
+    jax.eval_shape(both, arrays)
+    assert len(found) == 3 and all(x.image.startswith(b"\x7fELF") for x in found)
+    return found
+
+
+@pytest.mark.parametrize("card", gpu_target.CARDS)
+@pytest.mark.parametrize("spec, width", [(BUSY, 20), (OPTIMIZERS["dormancy"][0], 1)])
+def test_every_card(card, spec, width):
+    compiled_kernels(card, spec, Storage.of_width(width))
+
+
+@pytest.mark.parametrize("rule", OPTIMIZERS)
+@pytest.mark.parametrize("width", [96, 256])
+def test_no_rule_spills(rule, width):
+    for kernel in compiled_kernels("H100", OPTIMIZERS[rule][0], Storage.of_width(width)):
+        assert set(re.findall(r"(\d+) bytes (?:spill|stack)", kernel.log)) == {"0"}, kernel.log
+
+
+def test_other_cards_get_ptx_or_a_message():
+    assert nvrtc.architecture([80, 90]) == "compute_80"
+    assert nvrtc.architecture([990]).startswith("compute_1")
+    with pytest.raises(RuntimeError, match="compute capability 7.5 or more.*has 7.0"):
+        nvrtc.architecture([70])
+
+
+def temporary_bytes(compiled, devices=1):
+    assert not tpu_target.table_copies(compiled, 64 * 10**6 // devices)
+    assert compiled.memory_analysis().alias_size_in_bytes >= 2 * 64 * 10**6 // devices
+    return compiled.memory_analysis().temp_size_in_bytes
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_step_is_in_place_with_one_sort(weighted):
+    compiled = gpu_target.compiled_step("cuda", weighted)
+    assert temporary_bytes(compiled) < 4 * 2**20
+    assert gpu_target.launches(compiled)["CUB sort"] == 1
+
+
+def test_a_step_on_eight_cards():
+    compiled = gpu_target.compiled_step("cuda", devices=8, optimizer=snx.AdamOptimizerSpec())
+    assert temporary_bytes(compiled, 8) < 2**25 and "sparse_nnx_cuda_launch" in compiled.as_text()
+
+
+def test_xla_keeps_the_radix_sort_with_weights():
+    assert gpu_target.launches(gpu_target.compiled_step("xla", weighted=True))["CUB sort"] == 1
