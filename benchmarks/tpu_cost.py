@@ -34,6 +34,7 @@ ROWS, ADAGRAD = 2**20, snx.AdagradOptimizerSpec()
 _FULL = np.random.default_rng(0).permutation(ROWS)[:8192].astype(np.int32).reshape(1024, 8)
 _PADDED = np.where(np.arange(8) < 4 + np.arange(1024)[:, None] % 5, _FULL, -1)
 _BAGS = np.sort(np.random.default_rng(0).integers(0, 1024, 8192, np.int32))
+STORAGES = [Storage.of_width(n, dtype) for dtype in (np.float32, jnp.bfloat16) for n in (128, 32)]
 BATCHES = {
     "gather, full bags of 8": Entries(_FULL, None, None, 1024),
     "gather, a quarter padding": Entries(_PADDED, None, None, 1024),
@@ -196,8 +197,6 @@ def main():
     header = ["batch", "width", "type", "`tpu`", "`tpu_vector`", "by loop", *KINDS, "around it"]
     print(markdown(header, table))
 
-
-STORAGES = [Storage.of_width(128), Storage.of_width(32)]
 
 if __name__ == "__main__":
     main()

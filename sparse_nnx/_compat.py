@@ -18,6 +18,11 @@ def fuses_across_barriers(platform: str) -> bool:
     return platform == "cpu" and jax.__version_info__ < (0, 12)
 
 
+def casts_bfloat16_on_cpu() -> bool:
+    """Whether XLA for CPUs moves bfloat16 data as float32, casting whole arrays to do so."""
+    return jax.__version_info__ < (0, 12)
+
+
 def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, list[Any], list[Any]]:
     """Splits a jaxpr, closed or not, into its body, constant variables and constants."""
     if isinstance(jaxpr, core.ClosedJaxpr):

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float32, Int32, PRNGKeyArray, Shaped, UInt32
 COMPUTE_DTYPE = jnp.float32
 """The type of lookups' results, of gradients and of rules, however a table is stored."""
 
-Combiner: TypeAlias = Literal["sum", "mean", "sqrtn", "none"]
+Combiner: TypeAlias = Literal["sum", "mean", "sqrtn", "max", "none"]
 BackendName: TypeAlias = Literal[
     "auto", "xla", "cpu", "cuda", "tpu", "tpu_vector", "sparsecore", "interpret"
 ]
@@ -41,6 +41,9 @@ Token: TypeAlias = UInt32[Array, "*batch"]
 
 Stored: TypeAlias = Shaped[Array, "..."]
 """A stack's weights or one of its slots, in the layout that a `Storage` describes."""
+
+Packed: TypeAlias = Shaped[Array, "..."]
+"""Rows as their stored elements: `[rows, stride]`, or `[rows]` for a per-row array."""
 
 Rows: TypeAlias = Float32[Array, "rows width"]
 RowIndices: TypeAlias = Int32[Array, " rows"]

@@ -20,8 +20,8 @@ from tests.helpers import ROOT
 PACKAGE = ROOT / "sparse_nnx"
 SOURCES = sorted(PACKAGE.rglob("*.py"))
 LAYERS = """
-    _types _checks _compat _arrays _meshes storage inputs kernels exchange ops optim specs tables
-    autodiff nn linen checkpoint __init__ check examples
+    _types _checks _compat _arrays _meshes storage inputs kernels exchange ops serving optim specs
+    tables autodiff nn linen checkpoint __init__ check examples
 """.split()
 PUBLIC = """
     AdagradMomentumOptimizerSpec AdagradOptimizerSpec AdamOptimizerSpec Bags CustomOptimizerSpec
@@ -77,7 +77,7 @@ def test_no_package_reads_the_private_attributes_of_another():
     def on_self(node):
         return getattr(node.value, "id", None) == "self"
 
-    own = collections.defaultdict(lambda: {"_replace", "_asdict", "_fields"})
+    own = collections.defaultdict(lambda: {"_replace", "_asdict", "_make", "_fields"})
     for file in SOURCES:
         own[package(file)] |= private(file, on_self) | set(
             re.findall(r"def (_\w+)", file.read_text())

@@ -157,7 +157,9 @@ def value_and_grad(
         token = ordering.token_after([value[0] if has_aux else value, *reads])
 
         def finish(x: PyTree) -> PyTree:
-            return _sparse_grad(x, token) if isinstance(x, EmbeddingTables) else _built(x)
+            if not isinstance(x, EmbeddingTables):
+                return _built(x)
+            return None if layout_of(x).is_integer else _sparse_grad(x, token)
 
         return value, jax.tree.map(finish, grads, is_leaf=is_tables)
 

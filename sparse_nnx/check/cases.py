@@ -211,3 +211,58 @@ def check_sparse_bags(backend: Backend, width: int, real: float) -> None:
     groups = [Entries(jnp.asarray(ids, jnp.int32), jnp.asarray(weights, jnp.float32), None, 200)]
     gather = jax.jit(lambda t, g: backend.gather(t, Storage.of_width(width), g)[0])
     assert_close(gather(stored(table), groups), expected)
+
+
+def check_narrow_gather(backend: Backend, width: int, kind: str, tight: bool) -> None:
+    """A gather from bfloat16, int8 or int4 rows, which NumPy lays out here."""
+    storage, rng = Storage.of_width(width, getattr(jnp, kind), tight), np.random.default_rng(0)
+    if not storage.bits:
+        packed = normal(ROWS, storage.stride).astype(storage.dtype)
+        table = packed[:, :width].astype(np.float64)
+    else:
+        packed, words = (
+            rng.integers(0, 2**32, (ROWS, storage.stride), np.uint32),
+            storage.code_words,
+        )
+        scale, offset = normal(2, ROWS, 1) * np.float32([[[2.0**-storage.bits]], [[1]]])
+        packed[:, words : words + 2] = np.hstack([scale, offset]).view(np.uint32)
+        codes = packed.view(np.uint8)
+        if storage.bits == 4:
+            codes = np.stack([codes % 16, codes // 16], axis=-1).reshape(ROWS, -1)
+        table = codes[:, :width] * scale + offset
+    groups, padded = problem(40)
+    found = jax.jit(lambda t, g: backend.gather(t, storage, g))(
+        packed.reshape(storage.shape(ROWS)), groups
+    )
+    assert_close(tuple(found), tuple(reference.lookup(table, *each) for each in padded))
+
+
+def check_bfloat16_update(backend: Backend, width: int, tight: bool, fused: bool = True) -> None:
+    """Rounding has NumPy's bits, the slot stays float32, and untouched rows keep their bits."""
+    storage, seed = Storage.of_width(width, jnp.bfloat16, tight), 12345
+    spec = snx.CustomOptimizerSpec(
+        0.0, lambda g, w, a, _: (w + (g if fused else g[:, ::-1]), a + g), None, (snx.SlotSpec(),)
+    )
+    rng, (groups, padded) = np.random.default_rng(0), problem(40, weighted=False)
+    # Sums of these are exact in float32, in any order.
+    table = (rng.integers(-255, 256, (ROWS, storage.stride)) / 64).astype(storage.dtype)
+    values = [np.float32(rng.integers(-999, 999, (40, width)) / 2**14) for _ in range(3)]
+    dense, touched = summed((ROWS, width), padded, values)
+    table[5, 0], table[2, 0], table[3, 0] = np.nan, np.inf, -np.inf
+    table.view(np.uint16)[np.argmin(touched), 0] = 0x7FC1
+
+    def update(*arrays: Stored) -> PyTree:
+        rule, scalars = Rule(spec, width), spec.get_hyperparameters()
+        return backend.update(
+            arrays, storage, groups, cast(PyTree, values), rule, scalars, True, seed
+        )
+
+    shape = storage.shape(ROWS)
+    new, slot = jax.device_get(jax.jit(update)(table.reshape(shape), np.zeros(shape, np.float32)))
+    old = table[touched, :width]
+    exact = old.astype(np.float32) + (dense if fused else dense[:, ::-1])[touched]
+    table[touched, :width] = reference.round_stochastically(exact, old, seed)
+    np.testing.assert_array_equal(
+        np.asarray(new).view(np.uint16), table.view(np.uint16).reshape(shape)
+    )
+    assert_close(np.reshape(slot, (ROWS, -1))[:, :width], dense)

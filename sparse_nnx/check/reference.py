@@ -116,3 +116,12 @@ def step(
     for name, slot in slots.items():
         slot[touched] = new[name]
     return table, slots
+
+
+def round_stochastically(new: Array, old: Array, seed: int) -> Array:
+    """`new` in the type of `old`, which is bfloat16."""
+    noise = old.view(np.uint16).astype(np.uint64) * 2**16 ^ np.arange(old.shape[1], dtype=np.uint64)
+    noise = (noise ^ seed) * 0x85EBCA6B % 2**32
+    noise = (noise ^ noise // 2**16) * 0xC2B2AE35 % 2**32 // 2**16
+    bits = (new.astype(np.float32).view(np.uint32) + noise) // 2**16
+    return np.where(np.isnan(new), 0x7FC0, bits).astype(np.uint16).view(old.dtype)

@@ -12,7 +12,7 @@ import sparse_nnx as snx
 from sparse_nnx._types import BackendName, PyTree
 from sparse_nnx.check import cases
 from sparse_nnx.kernels.backend import Backend
-from sparse_nnx.kernels.registry import check_backend, get_backend, platform_of
+from sparse_nnx.kernels.registry import check_backend, get_backend, is_float32_only, platform_of
 
 _case = functools.partial
 CASES: dict[str, Callable[[Backend], None]] = {
@@ -28,6 +28,11 @@ CASES: dict[str, Callable[[Backend], None]] = {
         )
         for rule, width in [("adagrad", 128), ("rowwise", 48), ("dormancy", 16), ("ftrl", 32)]
     },
+}
+NARROW_CASES: dict[str, Callable[[Backend], None]] = {
+    "int8 gather": _case(cases.check_narrow_gather, width=64, kind="int8", tight=False),
+    "bfloat16 gather": _case(cases.check_narrow_gather, width=32, kind="bfloat16", tight=False),
+    "bfloat16 update": _case(cases.check_bfloat16_update, width=128, tight=False),
 }
 STEP = "Adagrad on 10^6 x 64, with 4096 x 20 uniform ids"
 
@@ -83,7 +88,8 @@ def check(name: BackendName, timed: bool) -> bool:
         return f": {own:.3g} ms, and xla {plain:.3g} ms ({plain / own:.2f} times as long)"
 
     print(f"backend={name!r}", flush=True)
-    results = [_passes(what, functools.partial(run, case)) for what, case in CASES.items()]
+    chosen = CASES if is_float32_only(name) else CASES | NARROW_CASES
+    results = [_passes(what, functools.partial(run, case)) for what, case in chosen.items()]
     if timed and all(results) and name not in ("xla", "interpret"):
         results.append(_passes(STEP, timing))
     return all(results)

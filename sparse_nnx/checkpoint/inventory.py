@@ -7,7 +7,7 @@ import jax
 from flax import nnx
 
 from sparse_nnx._types import PyTree
-from sparse_nnx.nn.variables import UnnamedTableParam, UnnamedTableState
+from sparse_nnx.nn.variables import UNNAMED_TABLES, UnnamedTableState
 from sparse_nnx.storage.stack import Stack, Table
 from sparse_nnx.tables.access import StoredArray, arrays_of_stack
 from sparse_nnx.tables.grad import SparseGrad
@@ -116,6 +116,6 @@ class Inventory:
 def _alias(holder: object, path: Path) -> str | None:
     if isinstance(holder, UnnamedTableState):  # The optimizer keys it by its table's path.
         path = tuple(path[-1].split("/"))
-    elif not isinstance(holder, UnnamedTableParam):
+    elif not isinstance(holder, UNNAMED_TABLES):
         return None
     return "/".join(path[:-1])

@@ -36,7 +36,9 @@ BIAS_PENALTY = 0.02
 class Recommender(nnx.Module):
     """Predicts `mean + biases + user · (movie + its genres)`, in deviations of the ratings."""
 
-    def __init__(self, ratings: data.Ratings, backend: BackendName, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, ratings: data.Ratings, backend: BackendName, rngs: nnx.Rngs, dtype: str = "float32"
+    ) -> None:
         def table(rows: int, combiner: Combiner = "none") -> snx.Embed:
             # The last column is the bias.
             return snx.Embed(
@@ -46,6 +48,7 @@ class Recommender(nnx.Module):
                 combiner=combiner,
                 embedding_init=jax.nn.initializers.normal(0.03),
                 backend=backend,
+                param_dtype=dtype,
                 rngs=rngs,
             )
 
@@ -121,11 +124,31 @@ def find_film(ratings: data.Ratings, text: str | None) -> int:
 
 def neighbours(model: Recommender, ratings: data.Ratings, film: int, count: int = 5) -> list[str]:
     """The often rated films whose vectors are closest in angle."""
-    vectors = np.asarray(model.movie.get_table() + model.genre(ratings.genres))[:, :WIDTH]
+    vectors = np.asarray(model.movie.get_table().astype("float32") + model.genre(ratings.genres))[
+        :, :WIDTH
+    ]
     cosines = vectors @ vectors[film] / np.linalg.norm(vectors, axis=1)
     counts = np.bincount(ratings.items)
     common = counts >= min(20, np.quantile(counts, 0.75))
     return [str(ratings.titles[i]) for i in np.argsort(-cosines) if common[i] and i != film][:count]
+
+
+def converted(model: Recommender, dtype: str) -> Recommender:
+    """A copy of the model whose tables are stored in another type."""
+    copy = nnx.clone(model)
+    copy.user, copy.movie, copy.genre = (
+        table.astype(getattr(jnp, dtype)) for table in (model.user, model.movie, model.genre)
+    )
+    return copy
+
+
+def top_ten(model: Recommender, ratings: data.Ratings, user: int) -> list[str]:
+    """The films with the best predictions for a user, among those that they have not rated."""
+    movies = model.movie(np.arange(len(ratings.titles))) + model.genre(ratings.genres)
+    query = model.user(user).at[WIDTH].set(1.0)  # That picks up each film's bias.
+    index = snx.Embed.from_weights(movies, optimizer=None, param_dtype=model.movie.param_dtype)
+    _, ids = index.top_k(query, 10, exclude=ratings.items[ratings.users == user])
+    return [str(ratings.titles[i]) for i in ids.tolist() if i >= 0]
 
 
 @dataclasses.dataclass
@@ -159,11 +182,13 @@ def train(
     epochs: int = 30,
     seed: int = 0,
     checkpoint_dir: str | None = None,
+    dtype: str = "float32",
+    serve_dtype: str | None = None,
 ) -> Run:
     """Trains on 80% of the ratings, and tests on the rest."""
     seen, held_out = ratings.split(seed)
     mean, deviation = seen.values.mean(), seen.values.std() or 1.0
-    model = Recommender(ratings, backend, nnx.Rngs(seed))
+    model = Recommender(ratings, backend, nnx.Rngs(seed), dtype)
     optimizer = snx.Optimizer(model, optax.adagrad(0.01))
     progress: dict[str, Any] = {
         "model": model,
@@ -191,6 +216,7 @@ def train(
         clipped = np.clip(predictions, seen.values.min(), seen.values.max())
         return float(np.sqrt(np.mean((clipped - held_out.values) ** 2)))
 
+    model = converted(model, serve_dtype) if serve_dtype else model
     scores, _ = nnx.jit(Recommender.__call__)(
         model, held_out.users, held_out.items, ratings.genres[held_out.items]
     )
@@ -213,7 +239,15 @@ def main(argv: Sequence[str]) -> None:
         print(
             f"{len(ratings):,} ratings, {len(ratings.titles):,} items, {ratings.user_count:,} users"
         )
-        run = train(ratings, options.backend, options.epochs, options.seed, options.checkpoint_dir)
+        run = train(
+            ratings,
+            options.backend,
+            options.epochs,
+            options.seed,
+            options.checkpoint_dir,
+            options.dtype,
+            options.serve_dtype,
+        )
     except (ValueError, OSError, RuntimeError) as error:
         sys.exit(f"Error: {error}")
     print(f"Backend: {resolve(options.backend, jax.default_backend())}")
@@ -221,10 +255,13 @@ def main(argv: Sequence[str]) -> None:
         print(f"Speed: {run.examples_per_second:,.0f} examples per second")
     print(f"Held-out RMSE: {run.rmse:.4f} (biases only: {run.baseline_rmse:.4f})")
     print(f"Nearest to {ratings.titles[film]}:", *neighbours(run.model, ratings, film), sep="\n  ")
+    print("Top ten for the first user:", *top_ten(run.model, ratings, 0), sep="\n  ")
 
 
 if __name__ == "__main__":
     flags.DEFINE_enum("backend", "auto", BACKENDS, "The kernels to train through.")
+    flags.DEFINE_enum("dtype", "float32", ["float32", "bfloat16"], "The type to train tables in.")
+    flags.DEFINE_enum("serve_dtype", None, ["bfloat16", "int8", "int4"], "The type to evaluate in.")
     flags.DEFINE_string("ratings", None, "A file of user, item, rating and optional timestamp.")
     flags.DEFINE_string("checkpoint_dir", None, "Save here after each epoch, and resume from it.")
     flags.DEFINE_integer("epochs", 30, "Passes over the ratings, resumed ones included.", 0)

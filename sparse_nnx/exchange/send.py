@@ -34,7 +34,7 @@ def fetch(
     groups = [local_entries(stack, batch) for batch in batches]
     if stack.shards == 1:
         return kernels.gather(stored, storage, groups, quantization)
-    routes, row_hash = find_routes(stack, batches, kernels.prefers_sorts), RowHash.of(stack)
+    routes, row_hash = find_routes(stack, batches, kernels.is_tpu), RowHash.of(stack)
     count = len(routes.order)
     size = round_size(stack, count)
     check_size(count + stack.shards * size)
@@ -54,7 +54,7 @@ def fetch(
     rows = jnp.zeros((count, storage.width), COMPUTE_DTYPE)
     rows = jax.lax.fori_loop(jnp.int32(0), -(-longest // size), one_round, rows)
     # The fetched rows now serve as a small table, in which each id has its row's place.
-    places = routes.unsorted_places(kernels.prefers_sorts)
+    places = routes.unsorted_places(kernels.is_tpu)
     shares = jax.lax.split(places, [group.rows.size for group in groups])
     groups = [group.with_rows(share) for group, share in zip(groups, shares, strict=True)]
     fetched = Storage.of_width(storage.width)
@@ -88,7 +88,7 @@ def deliver(
         return consume(carry, groups, values + dense_values) if groups else carry
 
     kernels, row_hash = context.kernels, RowHash.of(stack)
-    routes = find_routes(stack, [term.batch for term in terms.sparse], kernels.prefers_sorts)
+    routes = find_routes(stack, [term.batch for term in terms.sparse], kernels.is_tpu)
     sums = kernels.sum_runs(routes.places, routes.bags, routes.weights, jnp.concatenate(values))
     size, shard = round_size(stack, len(routes.order)), context.index(stack.axes)
 

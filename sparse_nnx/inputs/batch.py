@@ -40,6 +40,7 @@ class Batch:
         in it, so that an update can count them.
       weights: a factor for each id, or `None` for ones.
       bags: if ragged, the bag of each id, non-decreasing along the last axis.
+      takes_max: whether the bags are to be pooled by `inputs.maximum`, and not by a lookup.
     """
 
     ids: Int32[Array, "*leading n"]
@@ -47,6 +48,7 @@ class Batch:
     bags: Int32[Array, "*leading n"] | None
     table: Table = dataclasses.field(metadata={"static": True})
     count: int = dataclasses.field(default=0, metadata={"static": True})
+    takes_max: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def pooled_shape(self) -> tuple[int, ...]:
@@ -108,15 +110,15 @@ class Batch:
             return x.sum(axis=-2)
 
         by_segment = functools.partial(sum_segments, count=self.count)
-        return self._for_each_buffer(by_segment, self.pooled_spec(_meshes.mesh_of(self)), x)
+        return self.for_each_buffer(by_segment, self.pooled_spec(_meshes.mesh_of(self)), x)
 
     def spread_bags(self, x: Float32[Array, "*pooled d"]) -> Float32[Array, "*leading #n d"]:
         """Gives each id the vector that `x` has for its bag."""
         if self.bags is None:
             return x[..., None, :]
-        return self._for_each_buffer(lambda x, bags: x[bags], (*_meshes.spec_of(self.ids), None), x)
+        return self.for_each_buffer(lambda x, bags: x[bags], (*_meshes.spec_of(self.ids), None), x)
 
-    def _for_each_buffer(
+    def for_each_buffer(
         self, function: Callable[[Array, Array], Array], spec: AxisSpec, x: Array
     ) -> Array:
         """`function(x, bags)`, mapped over the leading axes of a ragged batch."""

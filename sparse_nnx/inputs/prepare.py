@@ -150,7 +150,9 @@ def make_batch(
     owner = f"Feature {feature!r}"
     if isinstance(given, RaggedBags):
         if combiner == "none":
-            raise ValueError(f"{owner}: RaggedBags need a combiner: 'sum', 'mean' or 'sqrtn'.")
+            raise ValueError(
+                f"{owner}: RaggedBags need a combiner: 'sum', 'mean', 'sqrtn' or 'max'."
+            )
         batch = _ragged(owner, table, given, strict)
     else:
         bags = given if isinstance(given, Bags) else Bags(given)
@@ -160,6 +162,10 @@ def make_batch(
         )
         if combiner == "none" or ids.ndim < 2:
             batch = batch.unpooled()
+    if combiner == "max":
+        if batch.weights is not None:
+            raise ValueError(f"{owner}: 'max' takes no weights. Drop them, or use 'sum'.")
+        return batch.replace(takes_max=True)
     return batch.replace(weights=_factors(batch, combiner))
 
 

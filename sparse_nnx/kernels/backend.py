@@ -9,12 +9,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from sparse_nnx._types import Arrays, Flag, Hyperparameters, RowIndices, Rows, Stored
-from sparse_nnx.kernels.entries import Entries, distinct_rows, join, only_if, sort_by_row
+from sparse_nnx._types import Arrays, Count, Flag, Hyperparameters, Packed, RowIndices, Rows, Stored
+from sparse_nnx.kernels.entries import (
+    Entries,
+    distinct_rows,
+    in_units,
+    join,
+    only_if,
+    sort_by_row,
+    within_units,
+)
 from sparse_nnx.kernels.program import Program, compile_rule
 from sparse_nnx.kernels.rule import ADD, ASSIGN, Rule
-from sparse_nnx.storage.array import Storage
+from sparse_nnx.storage.array import BFLOAT16, Storage
 from sparse_nnx.storage.quantization import QuantizationConfig
+from sparse_nnx.storage.rounding import round_stochastically
+from sparse_nnx.storage.stack import MAX_ROWS
 
 Groups = Sequence[Entries]
 Values = Sequence[Rows]
@@ -34,6 +44,20 @@ def put_scalars(slot: Array, rows: RowIndices, values: Array) -> Array:
     )
 
 
+def _set_distinct(array: Array, rows: RowIndices, new: Array) -> Array:
+    """Overwrites the leading columns of rows that are distinct and rising, and then -1s.
+
+    Each -1 gets an index of its own past the end, so that all are still sorted and unique. They
+    must be positive int32, which JAX casts indices to. Where there are too few such numbers, they
+    share one, and XLA is not told that they are unique.
+    """
+    unique = len(array) + len(rows) <= MAX_ROWS
+    spare = len(array) + jnp.arange(len(rows), dtype=jnp.int32) * int(unique)
+    return array.at[jnp.where(rows < 0, spare, rows), : new.shape[1]].set(
+        new, mode="drop", indices_are_sorted=True, unique_indices=unique
+    )
+
+
 class Backend(abc.ABC):
     """Operations on the stored arrays of one shard.
 
@@ -46,8 +70,11 @@ class Backend(abc.ABC):
     """Whether the kernels take a stored array as plain memory, whatever its shape."""
 
     @property
-    def prefers_sorts(self) -> bool:
-        """Whether the device sorts faster than it moves single elements, as a TPU does."""
+    def is_tpu(self) -> bool:
+        """Whether the XLA operations around the kernels should suit a TPU.
+
+        It sorts faster than it moves single elements, and copies an array to view it by row.
+        """
         return False
 
     @abc.abstractmethod
@@ -75,32 +102,40 @@ class Backend(abc.ABC):
         rule: Rule,
         hyperparameters: Hyperparameters,
         enabled: Flag = True,
+        seed: Count | int = 0,
     ) -> Arrays:
         """Sums `weight * values[bag]` by row, and runs `rule` once on each row that has an entry.
 
-        Unless `enabled`, a boolean scalar, nothing changes.
+        Unless `enabled`, a boolean scalar, nothing changes. `seed` is for stochastic rounding.
         """
         for group, gradient in zip(groups, values, strict=True):
             chex.assert_shape(gradient, (group.count, rule.width))
         program = compile_rule(rule, hyperparameters)
         if program is not None and self.fuses(program, rule, storage):
             words = program.scalar_words(hyperparameters)
+            if storage.dtype == BFLOAT16:
+                words = jnp.append(words, jnp.int32(seed))
             return self.run(arrays, storage, groups, values, rule, program, words, enabled)
         rows, grads = self.merge(only_if(enabled, groups), values)
 
-        per_row = [spec.per_row for spec in rule.array_specs]
+        storages = [storage, *map(storage.for_slot, rule.array_specs[1:])]
 
-        def read(x: Stored, is_per_row: bool) -> Array:
-            if is_per_row:
-                return take_scalars(x, rows)
-            return self.take(x, storage, rows)[:, : rule.width]
+        def read(x: Stored, own: Storage) -> Array:
+            return (
+                take_scalars(x, rows) if own.per_row else self.take(x, own, rows)[:, : rule.width]
+            )
 
-        updated = self.finished(
-            rows, lambda: rule.on_rows(grads, [*map(read, arrays, per_row)], hyperparameters)
-        )
+        def apply() -> Arrays:
+            old = [*map(read, arrays, storages)]
+            weights, *slots = rule.on_rows(grads, old, hyperparameters)
+            if storage.dtype == BFLOAT16:
+                column = jax.lax.broadcasted_iota(jnp.int32, weights.shape, 1)
+                weights = round_stochastically(weights, old[0], column, jnp.int32(seed))
+            return weights, *slots
+
         return tuple(
-            put_scalars(x, rows, new) if is_per_row else self.put(x, storage, rows, new)
-            for x, new, is_per_row in zip(arrays, updated, per_row, strict=True)
+            put_scalars(x, rows, new) if own.per_row else self.put(x, own, rows, new)
+            for x, new, own in zip(arrays, self.finished(rows, apply), storages, strict=True)
         )
 
     def finished(self, rows: RowIndices, read: Callable[[], Result]) -> Result:
@@ -113,7 +148,7 @@ class Backend(abc.ABC):
 
     def merge(self, groups: Groups, values: Values) -> tuple[RowIndices, Rows]:
         """The distinct rows in rising order, then -1s, and the summed gradient of each."""
-        rows, bags, weights = sort_by_row(join(groups), self.prefers_sorts)
+        rows, bags, weights = sort_by_row(join(groups), self.is_tpu)
         unique, number = distinct_rows(rows)
         targets = jnp.where(rows < 0, -1, number)
         return unique, self.sum_runs(targets, bags, weights, jnp.concatenate(values))
@@ -133,6 +168,26 @@ class Backend(abc.ABC):
         rule = Rule(ASSIGN, new.shape[1])
         return self.update([stored], storage, [Entries.single(rows)], [new], rule, ())[0]
 
+    def read_packed(self, stored: Stored, storage: Storage, rows: RowIndices) -> Packed:
+        """Rows as they are stored. Padding gives any row."""
+        rows, k = jnp.maximum(rows, 0), storage.rows_per_line
+        if self.is_tpu and k > 1:
+            return within_units(stored.at[rows // k].get(mode="promise_in_bounds"), storage, rows)
+        return storage.by_row(stored).at[rows].get(mode="promise_in_bounds")
+
+    def write_packed(
+        self, stored: Stored, storage: Storage, rows: RowIndices, new: Packed
+    ) -> Stored:
+        """Overwrites the leading elements of rows that are distinct and rising, and then -1s."""
+        if storage.per_row:
+            return put_scalars(stored, rows, new)
+        if self.is_tpu and storage.rows_per_line > 1:
+            rows, new = in_units(storage, storage.line_width, rows, new, lambda at: stored[at])
+            view = stored
+        else:
+            view = storage.by_row(stored)
+        return _set_distinct(view, rows, new).reshape(stored.shape)
+
     def fuses(self, program: Program, rule: Rule, storage: Storage) -> bool:
         """Whether `run` can take the program. If not, the rule runs in XLA on gathered rows."""
         return False
@@ -148,5 +203,8 @@ class Backend(abc.ABC):
         words: Array,
         enabled: Flag,
     ) -> Arrays:
-        """The fused update. `words` are the program's scalar operands."""
+        """The fused update. `words` are the program's scalar operands.
+
+        For a bfloat16 table, one more word follows them: the seed.
+        """
         raise NotImplementedError

@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import Float32, Int32
 
 from sparse_nnx._arrays import pad_to
-from sparse_nnx._types import COMPUTE_DTYPE, Flag
+from sparse_nnx._types import COMPUTE_DTYPE, Flag, Packed
 from sparse_nnx.inputs.batch import check_size
 from sparse_nnx.storage.array import Storage
 
@@ -112,28 +112,33 @@ def distinct_rows(rows: Array) -> tuple[Array, Array]:
     return jnp.full_like(rows, -1).at[number].set(rows, indices_are_sorted=True), number
 
 
-def within_units(units: Array, storage: Storage, rows: Array) -> Array:
+def _bits(x: Array) -> Array:
+    """Sums of these, with zeros, move any value exactly: NaN and -0.0 too."""
+    return x.view(f"uint{8 * x.dtype.itemsize}")
+
+
+def within_units(units: Array, storage: Storage, rows: Array) -> Packed:
     """Picks each of `rows` out of the wider unit that was fetched for it."""
     k = units.shape[-1] // storage.stride
     wanted = jax.nn.one_hot(rows % k, k, dtype=bool)[..., None]
-    by_row = units.reshape(*rows.shape, k, storage.stride)
-    return jnp.where(wanted, by_row, 0.0).sum(axis=-2)[..., : storage.width]
+    by_row = _bits(units).reshape(*rows.shape, k, storage.stride)
+    return jnp.where(wanted, by_row, 0).sum(axis=-2, dtype=by_row.dtype).view(units.dtype)
 
 
 def in_units(
     storage: Storage, unit: int, rows: Array, new: Array, read: Callable[..., Array]
 ) -> tuple[Array, Array]:
-    """Widens a write of distinct, sorted rows to whole units of `unit` columns.
+    """Widens a write of distinct, sorted rows to whole units of `unit` elements.
 
     Returns the distinct units, and `read(units)` with `new` written in.
     """
     stride, count, k = storage.stride, len(rows), unit // storage.stride
     lane = jax.lax.broadcasted_iota(jnp.int32, (count, unit), 1)
     mine = (lane // stride == rows[:, None] % k) & (lane % stride < new.shape[1])
-    placed = jnp.where(mine, jnp.tile(pad_to(new, (count, stride)), (1, k)), 0.0)
+    placed = jnp.where(mine, jnp.tile(pad_to(_bits(new), (count, stride)), (1, k)), 0)
     units, number = distinct_rows(rows // k)
     merged, written = (
         jax.ops.segment_sum(x, number, count, indices_are_sorted=True)
-        for x in (placed, mine.astype(COMPUTE_DTYPE))
+        for x in (placed, mine.astype(placed.dtype))
     )
-    return units, jnp.where(written > 0, merged, read(units))
+    return units, jnp.where(written > 0, merged, _bits(read(units))).view(new.dtype)

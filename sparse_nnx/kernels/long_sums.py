@@ -75,7 +75,7 @@ class _LongRuns(NamedTuple):
 class SequentialBackend(Backend):
     """A backend whose kernels take sorted entries, and add them up one at a time."""
 
-    prefers_sorts = True
+    is_tpu = True
 
     @abc.abstractmethod
     def pool(

@@ -32,8 +32,8 @@ class MemberBackend(Backend):
     first_row: Count
 
     @property
-    def prefers_sorts(self) -> bool:
-        return self.kernels.prefers_sorts
+    def is_tpu(self) -> bool:
+        return self.kernels.is_tpu
 
     def _joined(self, x: Stored) -> Stored:
         if self.kernels.ignores_shapes:  # XLA copies what is reshaped around a foreign call.
@@ -72,9 +72,12 @@ class MemberBackend(Backend):
         rule: Rule,
         hyperparameters: Hyperparameters,
         enabled: Flag = True,
+        seed: Count | int = 0,
     ) -> Arrays:
         joined, groups = [*map(self._joined, arrays)], self._shifted(groups)
-        new = self.kernels.update(joined, storage, groups, values, rule, hyperparameters, enabled)
+        new = self.kernels.update(
+            joined, storage, groups, values, rule, hyperparameters, enabled, seed
+        )
         return tuple(x.reshape(old.shape) for x, old in zip(new, arrays, strict=True))
 
     def merge(self, groups: Groups, values: Values) -> tuple[RowIndices, Rows]:

@@ -9,10 +9,11 @@ from collections.abc import Callable
 import jax
 
 from sparse_nnx import _compat
-from sparse_nnx._types import BackendName
+from sparse_nnx._types import AnyMesh, BackendName
 from sparse_nnx.kernels import cpu, cuda
 from sparse_nnx.kernels.backend import Backend
 from sparse_nnx.kernels.xla import XlaBackend
+from sparse_nnx.storage.array import FLOAT32, Storage
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +23,7 @@ class _Registration:
     Attributes:
       create: makes its kernels for a platform, while a program is being lowered for it.
       platform: the only platform that it serves, or `None` for any.
+      float32_only: whether it serves no other type of table.
       automatic: whether `"auto"` picks it on that platform.
       unserved: why it can't serve the device that is being compiled for, if it can't.
       problem: why it can't be used in this installation, if it can't.
@@ -30,6 +32,7 @@ class _Registration:
 
     create: Callable[[str], Backend]
     platform: str | None = None
+    float32_only: bool = False
     automatic: bool = False
     problem: Callable[[], str | None] = lambda: None
     unserved: Callable[[], str | None] = lambda: None
@@ -66,6 +69,7 @@ _REGISTRY: dict[BackendName, _Registration] = {
     "tpu": _Registration(
         _pallas("tpu", "for_current_chip"),
         "tpu",
+        float32_only=True,
         automatic=True,
         unserved=_old_tpu,
         instead=_ON_HOST,
@@ -76,6 +80,7 @@ _REGISTRY: dict[BackendName, _Registration] = {
     "sparsecore": _Registration(
         _pallas("sparsecore", "for_current_chip"),
         "tpu",
+        float32_only=True,
         problem=_sparsecore_problem,
         unserved=_no_sparsecore,
     ),
@@ -98,13 +103,49 @@ def check_backend(name: BackendName) -> None:
         raise RuntimeError(f"backend={name!r} is unavailable. {problem} Or pass backend='xla'.")
 
 
-def resolve(name: BackendName, platform: str) -> BackendName:
+def is_float32_only(name: BackendName) -> bool:
+    return name != "auto" and _REGISTRY[name].float32_only
+
+
+def check_storage(name: BackendName, storage: Storage) -> None:
+    """Raises if a named backend does not serve tables of that type."""
+    if is_float32_only(name) and storage.dtype != FLOAT32:
+        raise ValueError(
+            f"backend={name!r} serves only float32 tables. For {storage.kind} on a TPU, pass "
+            "backend='tpu_vector', 'xla' or 'auto'."
+        )
+
+
+def platform_for(name: BackendName, mesh: AnyMesh | None) -> str:
+    """The platform that tables are laid out for: their backend's, their mesh's, or the default."""
+    if name == "interpret":
+        return "tpu"
+    if name != "auto" and (platform := _REGISTRY[name].platform):
+        return platform
+    if isinstance(mesh, jax.sharding.Mesh):
+        return mesh.devices.flat[0].platform
+    device = (jax.sharding.get_abstract_mesh() if mesh is None else mesh).abstract_device
+    if device is None:
+        return jax.default_backend()
+    return "tpu" if device.device_kind.startswith("TPU") else getattr(device, "platform", "cpu")
+
+
+def resolve(name: BackendName, platform: str, storage: Storage | None = None) -> BackendName:
     """The backend that `name` stands for when compiling for `platform`."""
+    if platform == "tpu" and storage is not None and not storage.suits_tpu:
+        warnings.warn(
+            f"Tables of width {storage.width} were laid out for another platform, so a TPU copies "
+            "them on every step. Lay them out again with astype(..., backend='tpu_vector'), or "
+            "'tpu' for float32.",
+            stacklevel=1,
+        )
+        return "xla" if name == "auto" else name
     if name != "auto":
         return name
+    is_float32 = storage is None or storage.dtype == FLOAT32
     for candidate, registration in _REGISTRY.items():
         if registration.automatic and registration.platform == platform:
-            if registration.unserved():
+            if registration.unserved() or (registration.float32_only and not is_float32):
                 continue
             if not (problem := registration.problem()):
                 return candidate
@@ -112,9 +153,9 @@ def resolve(name: BackendName, platform: str) -> BackendName:
     return "xla"
 
 
-def get_backend(name: BackendName, platform: str) -> Backend:
+def get_backend(name: BackendName, platform: str, storage: Storage | None = None) -> Backend:
     """The kernels to compile for `platform`. A named backend never gives way to another."""
-    registration = _REGISTRY[resolve(name, platform)]
+    registration = _REGISTRY[resolve(name, platform, storage)]
     if registration.platform not in (None, platform):
         raise ValueError(
             f"backend={name!r} needs {_DEVICES[registration.platform]}, but this program is "

@@ -10,12 +10,11 @@ from jax import Array
 
 from sparse_nnx import _compat
 from sparse_nnx._arrays import sum_segments
-from sparse_nnx._types import RowIndices, Rows, Stored
+from sparse_nnx._types import COMPUTE_DTYPE, Packed, RowIndices, Rows, Stored
 from sparse_nnx.kernels.backend import Backend, Groups, Result, Values
-from sparse_nnx.kernels.entries import Entries, in_units, within_units
-from sparse_nnx.storage.array import Storage
+from sparse_nnx.kernels.entries import Entries
+from sparse_nnx.storage.array import BFLOAT16, Storage
 from sparse_nnx.storage.quantization import QuantizationConfig, quantize
-from sparse_nnx.storage.stack import MAX_ROWS
 
 
 def pool(rows: Array, entries: Entries) -> Array:
@@ -28,20 +27,6 @@ def pool(rows: Array, entries: Entries) -> Array:
     return sum_segments(rows, entries.bags, entries.count)
 
 
-def _set_distinct(array: Array, rows: RowIndices, new: Array) -> Array:
-    """Overwrites the leading columns of rows that are distinct and rising, and then -1s.
-
-    Each -1 gets an index of its own past the end, so that all are still sorted and unique. They
-    must be positive int32, which JAX casts indices to. Where there are too few such numbers, they
-    share one, and XLA is not told that they are unique.
-    """
-    unique = len(array) + len(rows) <= MAX_ROWS
-    spare = len(array) + jnp.arange(len(rows), dtype=jnp.int32) * unique
-    return array.at[jnp.where(rows < 0, spare, rows), : new.shape[1]].set(
-        new, mode="drop", indices_are_sorted=True, unique_indices=unique
-    )
-
-
 @dataclasses.dataclass(frozen=True)
 class XlaBackend(Backend):
     """Sorts, gathers and scatters.
@@ -50,17 +35,20 @@ class XlaBackend(Backend):
       whole_lines: address narrow rows through their lines. A TPU copies the table if its lines
         are reshaped to rows; elsewhere that reshape is free and moves fewer bytes.
       weak_barriers: the compiler fuses across an optimization barrier, though not a conditional.
+      casts_bfloat16: the compiler scatters into a bfloat16 array by casting all of it.
     """
 
     whole_lines: bool = False
     weak_barriers: bool = False
+    casts_bfloat16: bool = False
 
     @classmethod
     def for_platform(cls, platform: str) -> "XlaBackend":
-        return cls(platform == "tpu", _compat.fuses_across_barriers(platform))
+        casts = platform == "cpu" and _compat.casts_bfloat16_on_cpu()
+        return cls(platform == "tpu", _compat.fuses_across_barriers(platform), casts)
 
     @property
-    def prefers_sorts(self) -> bool:
+    def is_tpu(self) -> bool:
         return self.whole_lines
 
     def finished(self, rows: Array, read: Callable[[], Result]) -> Result:
@@ -69,12 +57,17 @@ class XlaBackend(Backend):
         nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(read))
         return jax.lax.cond((rows >= 0).any(), read, lambda: nothing)
 
+    def write_packed(
+        self, stored: Stored, storage: Storage, rows: RowIndices, new: Packed
+    ) -> Stored:
+        if not (self.casts_bfloat16 and stored.dtype == BFLOAT16):
+            return super().write_packed(stored, storage, rows, new)
+        # As integers the array is copied instead of cast, which keeps the bits of every NaN.
+        bits = super().write_packed(stored.view("uint16"), storage, rows, new.view("uint16"))
+        return bits.view(BFLOAT16)
+
     def take(self, stored: Stored, storage: Storage, rows: RowIndices) -> Array:
-        rows, k = jnp.maximum(rows, 0), storage.rows_per_line
-        if self.whole_lines and k > 1:
-            return within_units(stored.at[rows // k].get(mode="promise_in_bounds"), storage, rows)
-        view = storage.by_row(stored)
-        return view.at[rows].get(mode="promise_in_bounds")[..., : storage.width]
+        return storage.unpack(self.read_packed(stored, storage, rows)).astype(COMPUTE_DTYPE)
 
     def gather(
         self,
@@ -101,9 +94,4 @@ class XlaBackend(Backend):
         return self.put(stored, storage, rows, self.take(stored, storage, rows) + sums)
 
     def put(self, stored: Stored, storage: Storage, rows: RowIndices, new: Rows) -> Stored:
-        if self.whole_lines and storage.rows_per_line > 1:
-            rows, new = in_units(storage, storage.line_width, rows, new, lambda at: stored[at])
-            view = stored
-        else:
-            view = storage.by_row(stored)
-        return _set_distinct(view, rows, new).reshape(stored.shape)
+        return self.write_packed(stored, storage, rows, new.astype(storage.dtype))

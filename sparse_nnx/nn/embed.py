@@ -24,7 +24,7 @@ from sparse_nnx._types import (
 from sparse_nnx.inputs.bags import Ids
 from sparse_nnx.nn import single
 from sparse_nnx.nn.module import TablesModule
-from sparse_nnx.nn.variables import TableParam, UnnamedTableParam
+from sparse_nnx.nn.variables import variable_for
 from sparse_nnx.optim.base import OptimizerSpec
 from sparse_nnx.storage.slots import Initializer
 from sparse_nnx.tables.tables import Combiners, EmbeddingTables
@@ -41,11 +41,11 @@ class Embed(TablesModule):
       num_embeddings: the number of rows.
       features: the number of columns.
       optimizer: the rule that trains the table; `None` freezes it.
-      combiner: `"sum"`, `"mean"` or `"sqrtn"` pools the last axis of the ids.
+      combiner: `"sum"`, `"mean"`, `"sqrtn"` or `"max"` pools the last axis of the ids.
       name: names the table in messages and checkpoints. Without one, checkpoints use its path.
       mesh, axis_name, backend: as for `EmbeddingTables.init`.
       dtype: the type of the output. Only the looked-up rows are cast.
-      param_dtype: must be float32.
+      param_dtype: the type that is stored, as `TableSpec`'s `dtype`.
       embedding_init: a JAX initializer; by default, normal with variance `1 / features`.
       promote_dtype, rngs, embedding_metadata: as for `nnx.Embed`.
     """
@@ -82,8 +82,7 @@ class Embed(TablesModule):
             optimizer=optimizer,
             combiner=combiner,
         )
-        param = UnnamedTableParam if name is None else TableParam
-        self.embedding = param(tables, **metadata)
+        self.embedding = variable_for(tables, name is not None, **metadata)
         self.num_embeddings = num_embeddings
         self.features = features
         self.dtype = dtype or jnp.dtype(COMPUTE_DTYPE)
@@ -162,15 +161,8 @@ class Embed(TablesModule):
         scores = single.attend(self.embedding.get_value(), query, ids)
         return scores if out_sharding is None else jax.sharding.reshard(scores, out_sharding)
 
-    def get_table(self) -> jax.Array:
-        """The table as an array `[V, D]`."""
-        tables = self.embedding.get_value()
-        return tables.get_table(single.table_name(tables))
-
-    def set_table(self, array: ArrayInput) -> None:
-        """Replaces the table with `array`, `[V, D]`."""
-        tables = self.embedding.get_value()
-        self.embedding.set_value(tables.set_table(single.table_name(tables), array))
+    def _names(self) -> tuple[str, ...]:
+        return (single.table_name(self.embedding.get_value()),)
 
 
 class EmbedCollection(TablesModule):
@@ -196,10 +188,9 @@ class EmbedCollection(TablesModule):
         axis_name: AxisNames = None,
         backend: BackendName = "auto",
     ) -> None:
-        self.embedding = TableParam(
-            EmbeddingTables.init(
-                rngs.params(), features, mesh=mesh, axis_name=axis_name, backend=backend
-            )
+        options: dict[str, Any] = {"mesh": mesh, "axis_name": axis_name, "backend": backend}
+        self.embedding = variable_for(
+            EmbeddingTables.init(rngs.params(), features, **options), True
         )
 
     @property
@@ -212,11 +203,3 @@ class EmbedCollection(TablesModule):
     ) -> dict[str, jax.Array]:
         """Looks up `{feature: ids}`, for any subset of the features."""
         return self.tables(ids, combiner=combiner)
-
-    def get_table(self, name: str) -> jax.Array:
-        """Table `name` as an array `[V, D]`."""
-        return self.tables.get_table(name)
-
-    def set_table(self, name: str, array: ArrayInput) -> None:
-        """Replaces table `name` with `array`, `[V, D]`."""
-        self.embedding.set_value(self.tables.set_table(name, array))

@@ -27,6 +27,7 @@ from sparse_nnx.nn import mixed, single
 from sparse_nnx.nn.tx_checks import checked_init
 from sparse_nnx.ops.processor import GradientProcessor
 from sparse_nnx.optim.base import OptimizerSpec
+from sparse_nnx.serving.top_k import Best
 from sparse_nnx.storage.slots import Initializer
 from sparse_nnx.tables.state import OptimizerState, as_flag, next_step
 from sparse_nnx.tables.tables import EmbeddingTables
@@ -115,6 +116,10 @@ class Embed(linen.Module):
         """As `snx.Embed.attend`."""
         (query,) = self.promote_dtype(query, dtype=self.dtype or COMPUTE_DTYPE)
         return single.attend(self.embedding, query, ids)
+
+    def top_k(self, query: ArrayInput, k: int, *, exclude: ArrayInput = None) -> Best:
+        """As `snx.Embed.top_k`."""
+        return self.embedding.top_k(single.table_name(self.embedding), query, k, exclude=exclude)
 
     def get_table(self) -> jax.Array:
         """The table as an array `[V, D]`."""

@@ -7,11 +7,14 @@ are descriptors, and whichever is set last makes the tables agree with the layou
 """
 
 import weakref
-from typing import Any
+from typing import Any, Self
 
 from flax import nnx
+from jax.typing import DTypeLike
 
-from sparse_nnx.nn.variables import TableParam
+from sparse_nnx._types import BackendName
+from sparse_nnx.nn import forwarding
+from sparse_nnx.nn.variables import UNNAMED_TABLES, variable_for
 from sparse_nnx.tables.layout import Layout, layout_of
 from sparse_nnx.tables.loading import adopt_tables
 from sparse_nnx.tables.tables import EmbeddingTables
@@ -59,8 +62,27 @@ class _Reconciled:
 class TablesModule(nnx.Module):
     """A module whose variable `embedding` holds `EmbeddingTables`."""
 
-    embedding: TableParam = _Reconciled()  # type: ignore[assignment]
+    embedding: nnx.Variable = _Reconciled()  # type: ignore[assignment]
     _layout = _Reconciled()
+
+    get_table = forwarding.reads(EmbeddingTables.get_table)
+    set_table = forwarding.writes(EmbeddingTables.set_table)
+    top_k = forwarding.reads(EmbeddingTables.top_k)
+
+    def astype(self, dtype: DTypeLike, *, backend: BackendName | None = None) -> Self:
+        """A new module whose tables are stored in another type. See `EmbeddingTables.astype`."""
+        new, old = nnx.clone(self), self.embedding
+        tables = old.get_value().astype(dtype, backend=backend)
+        new.embedding = variable_for(
+            tables, not isinstance(old, UNNAMED_TABLES), **old.get_metadata()
+        )
+        if hasattr(new, "param_dtype"):
+            new.param_dtype = dtype
+        return new
+
+    def _names(self) -> tuple[str, ...]:
+        """The arguments that a method of the tables takes before the module's own."""
+        return ()
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Assigning a variable, as to tie two modules, is a change of set-up and not a load.

@@ -29,11 +29,7 @@ def make_table(
     **spec: Any,
 ) -> EmbeddingTables:
     """Tables that hold one table, read by one feature of the same name."""
-    if jnp.dtype(param_dtype) != jnp.float32:
-        raise ValueError(
-            f"Tables are float32, not {jnp.dtype(param_dtype)}. Pass dtype= to cast the output."
-        )
-    features = [FeatureSpec(name=spec["name"], table_spec=TableSpec(**spec))]
+    features = [FeatureSpec(name=spec["name"], table_spec=TableSpec(dtype=param_dtype, **spec))]
     return EmbeddingTables.init(key, features, mesh=mesh, axis_name=axis_name, backend=backend)
 
 

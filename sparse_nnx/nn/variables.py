@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from sparse_nnx._types import PyTree
 from sparse_nnx.tables import copying, loading
+from sparse_nnx.tables.layout import layout_of
 from sparse_nnx.tables.tables import EmbeddingTables
 
 _KEEP: Any = object()
@@ -75,6 +76,24 @@ class TableParam(_Packed, nnx.Param):
 
 class UnnamedTableParam(TableParam):
     """The table of an `Embed` without a name: a checkpoint knows it by the module's path."""
+
+
+class IntegerTable(_Packed):
+    """Holds integer tables. It is no parameter, so a model that has one can be differentiated."""
+
+
+class UnnamedIntegerTable(IntegerTable):
+    """The same for an `Embed` without a name."""
+
+
+UNNAMED_TABLES = (UnnamedTableParam, UnnamedIntegerTable)
+
+
+def variable_for(tables: EmbeddingTables, is_named: bool, **metadata: Any) -> nnx.Variable:
+    """A new variable of the right kind."""
+    if layout_of(tables).is_integer:
+        return (IntegerTable if is_named else UnnamedIntegerTable)(tables, **metadata)
+    return (TableParam if is_named else UnnamedTableParam)(tables, **metadata)
 
 
 class TableState(_Packed, nnx.OptState):

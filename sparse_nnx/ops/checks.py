@@ -1,14 +1,17 @@
 """Refuses the uses of `shard_map` and `vmap` that would give a wrong gradient."""
 
 from collections.abc import Sequence
+from typing import NoReturn
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from sparse_nnx import _meshes
-from sparse_nnx._types import Aval, PyTree, Stored
+from sparse_nnx._types import ArrayInput, Aval, PyTree, Stored
 from sparse_nnx.inputs.terms import SparseTerm
-from sparse_nnx.storage.array import Storage
-from sparse_nnx.storage.stack import Stack
+from sparse_nnx.storage.array import FLOAT32, Storage
+from sparse_nnx.storage.stack import Stack, Table
 
 
 def check_ids(stack: Stack, ids: PyTree) -> None:
@@ -53,9 +56,33 @@ def check_replicas(stack: Stack, arrays: Sequence[Aval], others: PyTree) -> None
         )
 
 
+def refuse_integers(use: str) -> NoReturn:
+    raise TypeError(
+        f"Integer tables can't be {use}: they are frozen codes. Do that to the float tables, and "
+        "convert the result with astype."
+    )
+
+
+def check_accumulates(stack: Stack) -> None:
+    """Raises if a gradient would be summed in an array of the table's own, narrow type."""
+    if stack.dtype != FLOAT32:
+        raise TypeError(
+            f"Stack {stack.name!r} is {stack.dtype}, in which JAX would sum a dense gradient: "
+            "1,000 ones would give 256. Differentiate with snx.grad, and apply no operation "
+            "to the tables' leaves."
+        )
+
+
 def check_stored(stack: Stack, storage: Storage, stored: Stored | Aval) -> None:
     """Raises unless an array has no batch axes, and is whole or, in a `shard_map`, one shard."""
     whole = storage.shape(stack.shard_rows * (1 if _meshes.manual_axes() else stack.shards))
+    if stored.dtype != storage.dtype:
+        if storage.bits:
+            refuse_integers("averaged or cast")
+        raise TypeError(
+            f"Stack {stack.name!r} is stored as {storage.dtype}, but its leaf is now "
+            f"{stored.dtype}. Cast the leaf back, or convert the tables with astype."
+        )
     if stored.shape == whole:
         return
     if stored.shape == storage.batch_shape(stored) + whole:
@@ -76,3 +103,18 @@ def check_vma() -> None:
             "Under shard_map(..., check_vma=False) there is no telling which gradients to sum "
             "over devices. Keep check_vma=True."
         )
+
+
+def refuse_not_finite(table: Table) -> NoReturn:
+    raise ValueError(
+        f"Table {table.name!r} has a row that is not finite, which integers can't hold. Replace "
+        "such rows first, as with jnp.nan_to_num."
+    )
+
+
+def check_finite(storage: Storage, table: Table, rows: ArrayInput) -> None:
+    """Raises if known rows can't be stored as integers. Traced ones then read as NaN."""
+    if storage.bits and not isinstance(rows, jax.core.Tracer):
+        with jax.ensure_compile_time_eval():
+            if not (np if isinstance(rows, np.ndarray) else jnp).isfinite(rows).all():
+                refuse_not_finite(table)

@@ -76,6 +76,8 @@ def _scatter_types(stack: Stack, stored: Aval, sparse: Sequence[SparseTerm]) -> 
 
 
 def _lower_scatter(context: Context, stored: Stored, sparse: Sequence[SparseTerm]) -> Stored:
+    checks.check_accumulates(context.stack)
+
     def add(stored: Stored, groups: list[Entries], values: list[Rows]) -> Stored:
         return context.kernels.scatter_add(stored, context.stack.storage, groups, values)
 

@@ -119,7 +119,7 @@ def _differentiable_squares(stack: Stack, terms: Terms) -> Scalar:
     terms = Terms(tuple(x for x in terms.sparse if not x.batch.is_empty), terms.dense)
     mesh = _meshes.mesh_of(terms)
     if terms.dense or mesh.manual_axes or mesh.explicit_axes:
-        parts = [(stack, terms)]
+        parts = [(stack.in_float32, terms)]
     else:
         parts = [_compacted(t, own) for t in stack.tables if (own := terms.of([t]))]
     total = COMPUTE_DTYPE(0)

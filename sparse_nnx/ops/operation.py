@@ -199,7 +199,9 @@ class Operation:
         if mesh.explicit_axes:  # The code below states no shardings, so it is traced as if Auto.
             mesh = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
 
-        kernels = get_backend(stack.backend, platform or ctx.module_context.platforms[0])
+        kernels = get_backend(
+            stack.backend, platform or ctx.module_context.platforms[0], stack.storage
+        )
         context = Context(stack, kernels, mesh, replicas)
 
         def run(context: Context, flat: Sequence[Array]) -> list[Array]:

@@ -19,7 +19,8 @@ from jaxtyping import Shaped
 
 from sparse_nnx import _meshes
 from sparse_nnx._arrays import align, pad_to, round_up
-from sparse_nnx._types import ArrayInput, Count, PyTree, Stored
+from sparse_nnx._types import COMPUTE_DTYPE, ArrayInput, Count, PyTree, Stored
+from sparse_nnx.ops import checks
 from sparse_nnx.ops.rows import read_rows
 from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.stack import Stack, Table
@@ -28,8 +29,8 @@ _CHUNK_BYTES = 16 * 2**20
 
 
 def on_shards(
-    stack: Stack, function: Callable[..., Array], in_specs: PyTree
-) -> Callable[..., Array]:
+    stack: Stack, function: Callable[..., PyTree], in_specs: PyTree
+) -> Callable[..., PyTree]:
     """`function`, run on each shard to give that shard of the result."""
     if stack.mesh is None or _meshes.manual_axes():
         return function
@@ -126,7 +127,7 @@ def read_logical(stack: Stack, table: Table, storage: Storage, stored: Stored) -
         rows = jax.sharding.reshard(rows, NamedSharding(stack.mesh, PartitionSpec()))
     elif stack.mesh is not None:
         rows = jax.lax.with_sharding_constraint(rows, NamedSharding(stack.mesh, PartitionSpec()))
-    return in_logical_order(stack, table, rows, axis)
+    return in_logical_order(stack, table, rows, axis).astype(storage.value_dtype)
 
 
 def make_rows(stack: Stack, table: Table, make: Callable[[Array], Array], source: Array) -> Array:
@@ -151,7 +152,7 @@ def _rows_from_host(stack: Stack, table: Table, weights: np.ndarray) -> Array:
     def shard(index: tuple[slice, ...] | None) -> np.ndarray:
         start = index[0].start or 0 if index else 0
         first = (start // table.shard_rows - table.rotation) % stack.shards
-        held = np.asarray(weights[first :: stack.shards], stack.storage.dtype)
+        held = np.asarray(weights[first :: stack.shards], stack.storage.value_dtype)
         return np.pad(held, ((0, table.shard_rows - len(held)), (0, 0)))
 
     if stack.sharding is None:
@@ -162,7 +163,7 @@ def _rows_from_host(stack: Stack, table: Table, weights: np.ndarray) -> Array:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _rows_from_device(stack: Stack, table: Table, weights: Array) -> Array:
-    return make_rows(stack, table, lambda x: x.astype(stack.storage.dtype), weights)
+    return make_rows(stack, table, lambda x: x.astype(COMPUTE_DTYPE), weights)
 
 
 def rows_from_array(stack: Stack, table: Table, weights: ArrayInput) -> Array:
@@ -175,6 +176,7 @@ def rows_from_array(stack: Stack, table: Table, weights: ArrayInput) -> Array:
         )
     if not (jnp.issubdtype(weights.dtype, jnp.floating) or weights.dtype.kind in "iu"):
         raise TypeError(f"Table {table.name!r}: weights must be real numbers, not {weights.dtype}.")
+    checks.check_finite(stack.storage, table, weights)
     on_one_device = not isinstance(weights, jax.core.Tracer) and (
         isinstance(weights, np.ndarray) or len(weights.sharding.device_set) == 1
     )

@@ -6,16 +6,18 @@ another, padding included. Those of a per-row slot have no second axis.
 
 from collections.abc import Callable, Hashable, Sequence
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.interpreters import ad
 
 from sparse_nnx import _meshes
 from sparse_nnx._types import Aval, Stored
 from sparse_nnx.exchange.context import Context
+from sparse_nnx.kernels.slices import put_lines, take_lines
+from sparse_nnx.ops import checks
 from sparse_nnx.ops.operation import Linear, Operation, Tangent, array_type
-from sparse_nnx.storage.array import Storage
+from sparse_nnx.storage.array import FLOAT32, Storage
 from sparse_nnx.storage.stack import Stack, Table
 
 
@@ -25,18 +27,24 @@ def _span(storage: Storage, table: Table) -> tuple[int, int, int]:
     return first, first + storage.shape(skipped + table.shard_rows)[0], skipped
 
 
+def _wide(storage: Storage) -> np.dtype:
+    """The type of rows here. Their cotangents have it too, so it is never 16 bits."""
+    return storage.dtype if storage.per_row else FLOAT32
+
+
 def _read_types(stack: Stack, stored: Aval, table: Table, storage: Storage) -> list[Aval]:
     rows = table.shard_rows * (1 if _meshes.manual_axes() else stack.shards)
     shape = storage.batch_shape(stored) + storage.decoded_shape(rows, table.width)
     spec, varying = _meshes.spec_of(stored), _meshes.varying(stored)
-    return [array_type(shape, stored.sharding.mesh, spec, varying, storage.dtype)]
+    return [array_type(shape, stored.sharding.mesh, spec, varying, _wide(storage))]
 
 
 def _lower_read(context: Context, stored: Stored, table: Table, storage: Storage) -> Array:
     first, last, skipped = _span(storage, table)
 
     def read(stored: Stored) -> Array:
-        return storage.decode(stored[first:last], table.width)[skipped:][: table.shard_rows]
+        rows = storage.decode(stored[first:last], table.width)[skipped:][: table.shard_rows]
+        return rows.astype(_wide(storage))
 
     return context.per_device(read, context.stack.spec, context.stack.spec)(stored)
 
@@ -45,6 +53,8 @@ def _lower_write(
     context: Context, stored: Stored, rows: Array, table: Table, storage: Storage, add: bool
 ) -> Stored:
     first, last, skipped = _span(storage, table)
+    if add:
+        checks.check_accumulates(context.stack)
 
     def write(stored: Stored, rows: Array) -> Stored:
         new = storage.encode(jnp.pad(rows, [(skipped, 0), (0, 0)][: storage.rank]))
@@ -52,8 +62,10 @@ def _lower_write(
             new += stored[first:last]
         elif skipped or table.shard_rows % storage.rows_per_line:
             row = storage.row_of_element(new) - skipped
-            new = jnp.where((row >= 0) & (row < table.shard_rows), new, stored[first:last])
-        return jax.lax.dynamic_update_slice_in_dim(stored, new, first, 0)
+            new = jnp.where(
+                (row >= 0) & (row < table.shard_rows), new, take_lines(stored, first, len(new))
+            )
+        return put_lines(stored, first, new)
 
     return context.per_device(write, context.stack.spec, context.stack.spec)(stored, rows)
 

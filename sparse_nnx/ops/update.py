@@ -6,7 +6,7 @@ from typing import NamedTuple, NoReturn
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from sparse_nnx._types import Arrays, Aval, Flag, Hyperparameters, Rows, Token
+from sparse_nnx._types import Arrays, Aval, Count, Flag, Hyperparameters, Rows, Token
 from sparse_nnx.exchange import send, splitting
 from sparse_nnx.exchange.context import Context
 from sparse_nnx.inputs.terms import Terms
@@ -25,11 +25,13 @@ class Controls(NamedTuple):
     Attributes:
       where: if false, nothing changes.
       token: orders the update after the lookups that the gradient came from.
+      seed: for stochastic rounding.
     """
 
     hyperparameters: Hyperparameters
     where: Flag
     token: Token
+    seed: Count
 
 
 def _rules(stack: Stack, hyperparameters: Hyperparameters) -> list[tuple[Rule, list[Table]]]:
@@ -76,7 +78,14 @@ def _lower_update(
                 own = groups if len(rules) == 1 else [_only(stack, tables, x) for x in groups]
                 columns = [x[:, : rule.width] for x in values]
                 arrays = context.kernels.update(
-                    arrays, stack.storage, own, columns, rule, controls.hyperparameters, enabled
+                    arrays,
+                    stack.storage,
+                    own,
+                    columns,
+                    rule,
+                    controls.hyperparameters,
+                    enabled,
+                    controls.seed,
                 )
             return arrays
 

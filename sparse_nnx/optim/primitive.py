@@ -64,7 +64,9 @@ class SparseUpdate:
             for storage, x in zip(storages, [table, *slots], strict=True)
         ]
         terms = Terms((term_of_rows(place, ids, grads),))
-        controls = Controls(tuple(map(jnp.asarray, hyperparameters)), jnp.bool(True), jnp.uint32(0))
+        controls = Controls(
+            tuple(map(jnp.asarray, hyperparameters)), jnp.bool(True), jnp.uint32(0), jnp.int32(0)
+        )
         updated = update(stack, arrays, terms, controls, config=None)
         new, *new_slots = (
             read_logical(stack, place, *pair) for pair in zip(storages, updated, strict=True)

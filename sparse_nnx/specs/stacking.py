@@ -32,6 +32,7 @@ Spec = TypeVar("Spec", FeatureSpec, TableSpec)
 Limit = Callable[[str, int], int | None] | None
 _ACTIVATION_BYTES = 2 * 1024 * 1024
 _LONGEST_NAME = 50
+_SHARED = ("optimizer", "combiner", "quantization_config", "dtype")  # By a stack's tables.
 
 
 def _shards(global_device_count: int, num_sc_per_device: int) -> int:
@@ -56,7 +57,7 @@ def with_fields(spec: Spec, **fields: object) -> Spec:
 def _kind(table: TableSpec) -> Hashable:
     """What tables have in common if they are stacked automatically."""
     width = round_up(table.embedding_dim, 8)
-    return width, table.optimizer, table.combiner, table.quantization_config, table.weight_bounds
+    return width, table.weight_bounds, *(getattr(table, field) for field in _SHARED)
 
 
 def _describe(name: str, members: Sequence[TableSpec], **fields: Any) -> StackedTableSpec:
@@ -118,7 +119,7 @@ def _check_members(name: str, members: Sequence[TableSpec], tables: dict[str, Ta
     names = [table.name for table in members]
     if not names or len(set(names)) < len(names):
         raise ValueError(f"A stack lists at least one table, and each only once; got {names}.")
-    for field in ("optimizer", "combiner", "quantization_config"):
+    for field in _SHARED:
         for table in members[1:]:
             if getattr(table, field) != getattr(members[0], field):
                 raise ValueError(
@@ -150,7 +151,7 @@ def stack_tables(
 
     Args:
       features: any pytree of `FeatureSpec`.
-      table_names: tables with one optimizer, combiner and quantization.
+      table_names: tables with one optimizer, combiner, quantization and type.
       global_device_count: the devices to lay out for; `init` does so again for the real mesh.
       num_sc_per_device: shards on each of them.
       rotation: how many shards further each table starts; by default `num_sc_per_device`.

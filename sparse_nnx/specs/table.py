@@ -5,11 +5,13 @@ from typing import get_args
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from sparse_nnx import _checks
 from sparse_nnx._types import ArrayInput, Bounds, Combiner
 from sparse_nnx.optim.base import OptimizerSpec
 from sparse_nnx.specs.initializers import Pretrained, ScaledNormal
+from sparse_nnx.storage.array import INTEGER_BITS, TABLE_TYPES
 from sparse_nnx.storage.quantization import QuantizationConfig
 from sparse_nnx.storage.slots import Initializer
 from sparse_nnx.storage.stack import MAX_ROWS
@@ -26,6 +28,15 @@ def check_combiner(owner: str, combiner: object) -> None:
     """Raises unless `combiner` names one."""
     if combiner not in COMBINERS:
         raise ValueError(f"{owner}: unknown combiner {combiner!r}. Use one of {COMBINERS}.")
+
+
+def checked_dtype(owner: str, dtype: DTypeLike) -> np.dtype:
+    """Raises unless tables can have that type."""
+    if np.dtype(dtype) not in TABLE_TYPES:
+        raise ValueError(
+            f"{owner}: a table is stored as float32, bfloat16, int8 or int4, not {np.dtype(dtype)}."
+        )
+    return np.dtype(dtype)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,19 +76,21 @@ class StackedTableSpec:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TableSpec:
-    """A float32 table of `vocabulary_size` rows and `embedding_dim` columns.
+    """A table of `vocabulary_size` rows and `embedding_dim` columns.
 
     Attributes:
       name: the table's identity, in lookups and checkpoints.
       initializer: a JAX initializer, or an array of pretrained weights. By default, normal with
         variance `1 / embedding_dim`.
       optimizer: the rule that trains the table; `None` freezes it.
-      combiner: `"sum"`, `"mean"`, `"sqrtn"`, or `"none"` for no pooling.
+      combiner: `"sum"`, `"mean"`, `"sqrtn"`, `"max"`, or `"none"` for no pooling.
       max_ids_per_partition: the most rows that one device sends another in a round.
       max_unique_ids_per_partition: the same bound, since rows are deduplicated first.
       suggested_coo_buffer_size_per_device: the most rows that a device sends in all in a round.
       quantization_config: simulated quantization of looked-up values.
       weight_bounds: `(low, high)`, either of which may be `None`; clips a row after its update.
+      dtype: float32, or bfloat16, whose updates round stochastically. A frozen table may also be
+        int8 or int4, as `astype` gives.
 
     Raises:
       ValueError, TypeError: naming the field that is wrong.
@@ -97,6 +110,7 @@ class TableSpec:
     suggested_coo_buffer_size_per_device: int | None = None
     quantization_config: QuantizationConfig | None = None
     weight_bounds: Bounds | None = None
+    dtype: DTypeLike = np.float32
     # Not arguments, so that `dataclasses.replace` gives an unstacked spec, never a stale one.
     _stacking: tuple[TableSettingInStack, StackedTableSpec] | None = dataclasses.field(
         default=None, init=False, compare=False, repr=False
@@ -121,6 +135,12 @@ class TableSpec:
             )
         if not isinstance(self.quantization_config, QuantizationConfig | None):
             raise TypeError(f"{owner}: quantization_config must be a QuantizationConfig or None.")
+        object.__setattr__(self, "dtype", checked_dtype(owner, self.dtype))
+        if self.dtype in INTEGER_BITS and self.optimizer is not None:
+            raise ValueError(
+                f"{owner}: an {self.dtype} table can't be trained. Train it in float32 or bfloat16 "
+                "and convert it with astype, or pass optimizer=None."
+            )
         object.__setattr__(self, "initializer", self._checked_initializer(owner))
         object.__setattr__(self, "weight_bounds", self._checked_bounds(owner))
 

@@ -6,13 +6,14 @@ import hashlib
 import math
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Int32
 
 from sparse_nnx._arrays import round_up
 from sparse_nnx._types import AnyMesh, BackendName, Bounds, Count
-from sparse_nnx.storage.array import Storage
+from sparse_nnx.storage.array import FLOAT32, Storage
 from sparse_nnx.storage.quantization import QuantizationConfig
 from sparse_nnx.storage.slots import RowOptimizer, slot_specs
 
@@ -50,6 +51,7 @@ class Stack:
       tables: in order of offset.
       optimizer: `None` if the tables are frozen.
       capacity: the most rows that one device may send another in a round of the exchange.
+      dtype, tight: how the weights are stored, as for `Storage.of_width`.
     """
 
     name: str
@@ -60,6 +62,8 @@ class Stack:
     capacity: int | None = None
     mesh: AnyMesh | None = None
     axes: tuple[str, ...] = ()
+    dtype: np.dtype = FLOAT32
+    tight: bool = False
 
     @functools.cached_property
     def shards(self) -> int:
@@ -68,7 +72,7 @@ class Stack:
     @functools.cached_property
     def storage(self) -> Storage:
         """How the weights are stored."""
-        return Storage.of_width(max(table.width for table in self.tables))
+        return Storage.of_width(max(table.width for table in self.tables), self.dtype, self.tight)
 
     @functools.cached_property
     def slot_storages(self) -> dict[str, Storage]:
@@ -78,7 +82,7 @@ class Stack:
     @functools.cached_property
     def shard_rows(self) -> int:
         """The rows of one shard, padding included."""
-        return round_up(sum(t.shard_rows for t in self.tables), self.storage.rows_per_line)
+        return round_up(sum(t.shard_rows for t in self.tables), self.storage.row_multiple)
 
     @property
     def spec(self) -> PartitionSpec:
@@ -101,7 +105,13 @@ class Stack:
         """
         places = [(t.name, t.rows, t.width, t.offset, t.rotation) for t in self.tables]
         digest = hashlib.sha256(repr(places).encode()).hexdigest()[:8]
-        return f"{self.name}@{self.shards}x{self.shard_rows}x{self.storage.stride}-{digest}"
+        kind = "" if self.dtype == FLOAT32 else f"-{self.dtype}"
+        return f"{self.name}@{self.shards}x{self.shard_rows}x{self.storage.stride}{kind}-{digest}"
+
+    @property
+    def in_float32(self) -> "Stack":
+        """The same tables, as their gradient is stored if it has to be."""
+        return dataclasses.replace(self, dtype=FLOAT32)
 
     def ids_at(self, table: Table, shard: Count, rows: Int32[Array, "*n"]) -> Int32[Array, "*n"]:
         """The ids that `shard` holds in a table's `rows`, counted from its offset; else -1."""

@@ -13,6 +13,7 @@ from jaxtyping import Float32
 from sparse_nnx._types import COMPUTE_DTYPE, ArrayInput, Stored, Token
 from sparse_nnx.inputs.prepare import term_of_rows
 from sparse_nnx.inputs.terms import DenseTerm, SparseTerm, Terms
+from sparse_nnx.ops.checks import refuse_integers
 from sparse_nnx.ops.lookup import add_terms
 from sparse_nnx.ops.row_order import constant_array, read_logical
 from sparse_nnx.ops.rows import read_rows
@@ -138,6 +139,8 @@ class SparseGrad(HasLayout):
 
 def make_grad(layout: Layout, terms: Terms, token: Token) -> SparseGrad:
     """Seals everything but the terms' values. The token's shape gives the batch axes."""
+    if terms and layout.is_integer:
+        refuse_integers("trained")
 
     def sealed(term: SparseTerm) -> SparseTerm:
         batch = term.batch.replace(weights=jax.tree.map(_constant, term.batch.weights))
@@ -197,7 +200,7 @@ def dense_terms(stack: Stack, stored: Stored) -> tuple[DenseTerm, ...]:
 @functools.partial(jax.jit, static_argnums=1)
 def _to_dense(grad: SparseGrad, name: str) -> Array:
     index, table = grad._layout.locate(name)
-    stack = grad._layout.stacks[index]
+    stack = grad._layout.stacks[index].in_float32
     zeros = constant_array(stack, stack.storage, 0)
     return read_logical(
         stack, table, stack.storage, add_terms(stack, zeros, terms_of(grad).of([table]))

@@ -1,5 +1,6 @@
 """The static part of a set of tables: its features, and the stacks that they read."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 
 import cloudpickle
@@ -8,10 +9,12 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from sparse_nnx._types import AnyMesh, AxisNames, BackendName, PyTree
+from sparse_nnx.kernels.registry import check_backend, check_storage, platform_for
 from sparse_nnx.specs.feature import FeatureSpec, list_features, list_tables
 from sparse_nnx.specs.initializers import Pretrained, RowInitializer
 from sparse_nnx.specs.stacking import stack_for_mesh, with_fields
 from sparse_nnx.specs.table import CAPACITIES, TableSpec
+from sparse_nnx.storage.array import INTEGER_BITS
 from sparse_nnx.storage.stack import MAX_ROWS, Stack, Table, count_shards
 
 
@@ -31,7 +34,11 @@ def _table_axes(mesh: AnyMesh | None, axis_name: AxisNames) -> tuple[str, ...]:
 
 
 def _stack(
-    tables: Sequence[TableSpec], mesh: AnyMesh | None, axes: tuple[str, ...], backend: BackendName
+    tables: Sequence[TableSpec],
+    mesh: AnyMesh | None,
+    axes: tuple[str, ...],
+    backend: BackendName,
+    tight: bool,
 ) -> Stack:
     shards = count_shards(mesh, axes)
     spec = tables[0].stacked_table_spec
@@ -60,7 +67,10 @@ def _stack(
         mesh=mesh,
         axes=axes,
         backend=backend,
+        dtype=np.dtype(tables[0].dtype),
+        tight=tight,
     )
+    check_storage(backend, stack.storage)
     if stack.shard_rows > MAX_ROWS:
         raise ValueError(
             f"Stack {stack.name!r} would put {stack.shard_rows:,} rows on one device, more than "
@@ -86,15 +96,28 @@ class Layout:
     """
 
     def __init__(
-        self, features: PyTree, mesh: AnyMesh | None, axis_name: AxisNames, backend: BackendName
+        self,
+        features: PyTree,
+        mesh: AnyMesh | None,
+        axis_name: AxisNames,
+        backend: BackendName,
+        tight: bool | None = None,
     ) -> None:
         axes = _table_axes(mesh, axis_name)
         self.mesh, self.axes, self.backend = mesh, axes, backend
+        self.tight = platform_for(backend, mesh) != "tpu" if tight is None else tight
         self.features = stack_for_mesh(jax.tree.map(_released, features), count_shards(mesh, axes))
         members: dict[str, list[TableSpec]] = {}
         for table in list_tables(self.features).values():
             members.setdefault(table.setting_in_stack.stack_name, []).append(table)
-        self.stacks = tuple(_stack(members[name], mesh, axes, backend) for name in sorted(members))
+        self.stacks = tuple(
+            _stack(members[name], mesh, axes, backend, self.tight) for name in sorted(members)
+        )
+        if len({stack.storage.bits > 0 for stack in self.stacks}) > 1:
+            raise ValueError(
+                "Integer tables can't be differentiated, so they can't share a set with float "
+                "ones. Put them in an EmbeddingTables or a module of their own."
+            )
         self._places = {
             table.name: (index, table)
             for index, stack in enumerate(self.stacks)
@@ -109,6 +132,27 @@ class Layout:
         )
         self._identity = (self.stacks, readers, jax.tree.structure(self.features))
         self._hash = hash(self._identity)
+
+    @property
+    def is_integer(self) -> bool:
+        return self.stacks[0].storage.bits > 0
+
+    def converted(self, dtype: np.dtype, backend: BackendName | None) -> "Layout":
+        """The same stacks in another type and, unless it is `None`, for another backend."""
+
+        def convert(feature: FeatureSpec) -> FeatureSpec:
+            table = feature.table_spec
+            rule = None if dtype in INTEGER_BITS else table.optimizer
+            stacking = (
+                table.setting_in_stack,
+                dataclasses.replace(table.stacked_table_spec, optimizer=rule),
+            )
+            table = with_fields(table, dtype=dtype, optimizer=rule, _stacking=stacking)
+            return with_fields(feature, table_spec=table)
+
+        check_backend(backend or self.backend)
+        features, tight = jax.tree.map(convert, self.features), None if backend else self.tight
+        return Layout(features, self.mesh, self.axes or None, backend or self.backend, tight)
 
     def feature(self, key: str) -> FeatureSpec:
         """A feature by its name, or by its key if the features came in a dict."""
@@ -142,7 +186,7 @@ class Layout:
         if isinstance(mesh, Mesh):
             mesh, devices = mesh.abstract_mesh, mesh.device_ids
         axes = None if mesh is None else (mesh.axis_sizes, mesh.axis_names, mesh.axis_types)
-        return _unpickle, (features, axes, devices, self.axes or None, self.backend)
+        return _unpickle, (features, axes, devices, self.axes or None, self.backend, self.tight)
 
     def __repr__(self) -> str:
         """All that two layouts can differ in, since JAX shows it when two pytrees don't match."""
@@ -180,6 +224,7 @@ def _unpickle(
     device_ids: np.ndarray | None,
     axis_name: AxisNames,
     backend: BackendName,
+    tight: bool,
 ) -> Layout:
     """On a machine without the mesh's devices, the mesh comes back abstract."""
     mesh: AnyMesh | None = None if mesh_axes is None else AbstractMesh(*mesh_axes)
@@ -187,7 +232,7 @@ def _unpickle(
         devices = {device.id: device for device in jax.devices()}
         if devices.keys() >= set(device_ids.flat):
             mesh = Mesh(np.vectorize(devices.get)(device_ids), *mesh_axes[1:])
-    return Layout(cloudpickle.loads(features), mesh, axis_name, backend)
+    return Layout(cloudpickle.loads(features), mesh, axis_name, backend, tight)
 
 
 class HasLayout:

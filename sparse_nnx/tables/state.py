@@ -15,9 +15,12 @@ from sparse_nnx.inputs.counting import MOST, saturating_add
 from sparse_nnx.inputs.prepare import total_invalid
 from sparse_nnx.inputs.terms import Terms
 from sparse_nnx.ops import checks, row_order
+from sparse_nnx.ops.checks import refuse_integers
 from sparse_nnx.ops.lookup import count_once
 from sparse_nnx.ops.processor import GradientProcessor
 from sparse_nnx.ops.update import Controls, update
+from sparse_nnx.storage.array import BFLOAT16
+from sparse_nnx.storage.rounding import seed_of
 from sparse_nnx.storage.slots import slots_of
 from sparse_nnx.tables import initialize
 from sparse_nnx.tables.grad import (
@@ -151,6 +154,11 @@ class OptimizerState(HasLayout):
         Raises:
           ValueError: if the tables, the gradient and the state don't belong together.
         """
+        if (
+            isinstance(tables, EmbeddingTables)
+            and tables._layout.is_integer > self._layout.is_integer
+        ):
+            refuse_integers("trained")
         if not isinstance(tables, EmbeddingTables) or tables._layout.stacks != self._layout.stacks:
             raise ValueError(
                 f"This state was made for tables with {self._layout}. Call "
@@ -209,7 +217,11 @@ class OptimizerState(HasLayout):
             ):
                 checks.check_stored(stack, storage, x)
             scalars = tuple(map(jnp.asarray, stack.optimizer.get_hyperparameters(self.step)))
-            terms, controls = count_once(stack, stored[i], terms), Controls(scalars, where, token)
+            seed = seed_of(self.step) if stack.dtype == BFLOAT16 else jnp.int32(0)
+            terms, controls = (
+                count_once(stack, stored[i], terms),
+                Controls(scalars, where, token, seed),
+            )
             stored[i], *new = update(stack, arrays, terms, controls, config=config)
             slots[i] = dict(zip(stack.slot_storages, new, strict=True))
         invalid = jnp.where(where, total_invalid(term.batch for term in all_terms.sparse), 0)

@@ -21,11 +21,14 @@ def _describe(stack: Stack, copies: int) -> str:
     slots = copies * sum(
         storage.nbytes(stack.shard_rows) for storage in stack.slot_storages.values()
     )
-    used = sum(table.rows * table.width for table in stack.tables)
-    padding = 1 - used / (stack.shard_rows * stack.storage.stride * stack.shards)
+    storage = stack.storage
+    bits, scales = storage.bits or 8 * storage.dtype.itemsize, 64 * (storage.bits > 0)
+    used = sum(table.rows * (table.width * bits + scales) for table in stack.tables) / 8
+    padding = 1 - used / (storage.nbytes(stack.shard_rows) * stack.shards)
+    kind = "" if storage.kind == "float32" else f"{storage.kind} "
     optimizer = stack.optimizer.short_name() if stack.optimizer else "frozen"
     return (
-        f"stack {stack.name} ({optimizer}): {format_bytes(weights)} of weights and "
+        f"stack {stack.name} ({optimizer}): {format_bytes(weights)} of {kind}weights and "
         f"{format_bytes(slots)} of slots per device, {padding:.0%} padding"
     )
 
@@ -38,7 +41,7 @@ def summarize(layout: Layout, copies: int) -> str:
     platform = jax.default_backend()
     if isinstance(layout.mesh, jax.sharding.Mesh):
         platform = layout.mesh.devices.flat[0].platform
-    backend = resolve(layout.backend, platform)
+    backend = resolve(layout.backend, platform, layout.stacks[0].storage)
     first = layout.stacks[0]
     where = f"{first.shards} shards over {', '.join(first.axes)}" if first.axes else "not sharded"
     lines = [

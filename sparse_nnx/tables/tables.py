@@ -1,5 +1,6 @@
 """A set of embedding tables, as an immutable pytree."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import NoReturn, TypeAlias
@@ -7,7 +8,8 @@ from typing import NoReturn, TypeAlias
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float32
+from jax.typing import DTypeLike
+from jaxtyping import Float, Float32
 
 from sparse_nnx._types import (
     COMPUTE_DTYPE,
@@ -24,14 +26,17 @@ from sparse_nnx._types import (
 )
 from sparse_nnx.inputs.bags import Ids
 from sparse_nnx.inputs.batch import Batch
+from sparse_nnx.inputs.maximum import pool_maxima
 from sparse_nnx.inputs.prepare import make_batch, total_invalid
 from sparse_nnx.inputs.terms import SparseTerm, Terms
 from sparse_nnx.kernels.registry import check_backend
 from sparse_nnx.ops import checks, ordering, row_order
 from sparse_nnx.ops.lookup import lookup
 from sparse_nnx.ops.rows import write_rows
+from sparse_nnx.serving.convert import convert
+from sparse_nnx.serving.top_k import Best, top_k
 from sparse_nnx.specs.feature import FeatureSpec, list_tables
-from sparse_nnx.specs.table import check_combiner
+from sparse_nnx.specs.table import check_combiner, checked_dtype
 from sparse_nnx.storage.stack import Stack, Table
 from sparse_nnx.tables import copying, initialize
 from sparse_nnx.tables.grad import SparseGrad, make_grad
@@ -57,6 +62,11 @@ def _output_shape(feature: FeatureSpec, batch: Batch) -> tuple[int, ...]:
             )
         leading = [leading[0] // math.prod(middle), *middle]
     return *leading, feature.output_shape[-1]
+
+
+def _linear(batch: Batch) -> Batch:
+    """What to look up for a batch."""
+    return batch.unpooled() if batch.takes_max else batch
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -104,7 +114,8 @@ class EmbeddingTables(HasLayout):
         initializers = {name: spec.initializer for name, spec in list_tables(features).items()}
         layout = Layout(features, mesh, axis_name, backend)
         return cls(
-            layout, tuple(initialize.initial_array(s, initializers, key) for s in layout.stacks)
+            layout,
+            tuple(initialize.initial_array(s, s.storage, initializers, key) for s in layout.stacks),
         )
 
     @property
@@ -165,8 +176,8 @@ class EmbeddingTables(HasLayout):
         """How many of the ids are neither padding nor a row of their table."""
         return total_invalid(self._batches(ids, "sum", strict=False).values())
 
-    def get_table(self, name: str) -> Float32[Array, "*batch rows width"]:
-        """Table `name` as an array `[V, D]`, whole on every device."""
+    def get_table(self, name: str) -> Float[Array, "*batch rows width"]:
+        """Table `name` as an array `[V, D]`, whole on every device. Integers read as float32."""
         stack, table, stored = find_table(self, name)
         return row_order.read_logical(stack, table, stack.storage, stored)
 
@@ -184,6 +195,48 @@ class EmbeddingTables(HasLayout):
         (stored[index],) = write_rows(stack, stored[index], rows, add=False, **options)
         return type(self)(self._layout, tuple(stored))
 
+    def top_k(self, name: str, query: ArrayInput, k: int, *, exclude: ArrayInput = None) -> Best:
+        """The rows of table `name` with the greatest dot products, exactly.
+
+        It scans the table in blocks, so it never holds a score for every row.
+
+        Args:
+          query: `[..., D]`.
+          k: how many rows to find for each query.
+          exclude: ids to leave out, padded with -1: `[..., E]`, or `[E]` for all queries.
+
+        Returns:
+          Scores and ids `[..., k]`, best first. If too few rows remain, -inf and -1 follow.
+
+        Raises:
+          ValueError: for an unknown table, or shapes that don't fit.
+
+        >>> embed = snx.Embed.from_weights(np.array([[1.0], [3.0], [2.0]]), optimizer=None)
+        >>> [x.tolist() for x in embed.top_k(np.ones(1), 3, exclude=[1])]
+        [[2.0, 1.0, -inf], [2, 0, -1]]
+        """
+        return top_k(*find_table(self, name), query, k, exclude)
+
+    def astype(self, dtype: DTypeLike, *, backend: BackendName | None = None) -> "EmbeddingTables":
+        """New tables that are stored in another type. It converts a part at a time.
+
+        Args:
+          dtype: float32, bfloat16, `jnp.int8` or `jnp.int4`. Integer tables are frozen, have a
+            scale and an offset for each row, and read as float32.
+          backend: replaces the backend, and lays the rows out for it.
+
+        Raises:
+          ValueError: for any other type, or if a row for an integer type is not finite. Under
+            `jit` such a row reads as NaN instead.
+
+        >>> embed = snx.Embed.from_weights(np.array([[0.0, 0.4, 15.0]]), optimizer=None)
+        >>> embed.astype(jnp.int4).get_table().round(3).tolist()
+        [[0.0, 0.0, 15.0]]
+        """
+        layout = self._layout.converted(checked_dtype("astype", dtype), backend)
+        stored = map(convert, self._layout.stacks, layout.stacks, self._stored)
+        return type(self)(layout, tuple(stored))
+
     def partition_specs(self) -> "EmbeddingTables":
         """This pytree with a `PartitionSpec` for each leaf, for `shard_map`."""
         specs = [stack.batched_spec(len(self._batch_shape)) for stack in self._layout.stacks]
@@ -199,6 +252,8 @@ class EmbeddingTables(HasLayout):
     __iter__ = None  # Or Python would take `__getitem__` for a way to iterate.
 
     def __jax_array__(self) -> Array:
+        if self._layout.is_integer:
+            checks.refuse_integers("averaged")
         return copying.stand_in(self)
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -242,8 +297,9 @@ class EmbeddingTables(HasLayout):
         for index, keys in sorted(keys_by_stack.items()):
             stack, stored = self._layout.stacks[index], self._stored[index]
             checks.check_stored(stack, stack.storage, stored)
-            pooled = lookup(stack, stored, [batches[key] for key in keys], quantized=True)
+            pooled = lookup(stack, stored, [_linear(batches[key]) for key in keys], quantized=True)
             for key, x in zip(keys, pooled, strict=True):
+                x = pool_maxima(batches[key], x) if batches[key].takes_max else x
                 shape = _output_shape(self._layout.feature(key), batches[key])
                 outputs[key] = x if x.shape == shape else x[..., : shape[-1]].reshape(shape)
         return {key: outputs[key] for key in batches}
@@ -267,7 +323,11 @@ class EmbeddingTables(HasLayout):
             if shape != batch.pooled_shape:
                 cut = [(0, 0)] * (len(shape) - 1) + [(0, batch.table.width - shape[-1])]
                 values = jnp.pad(values, cut).reshape(batch.pooled_shape)
-            sparse.append(SparseTerm(batch, values))
+            if batch.takes_max:
+                stack, _, stored = find_table(self, batch.table.name)
+                (rows,) = lookup(stack, stored, [_linear(batch)], quantized=True)
+                (values,) = jax.vjp(functools.partial(pool_maxima, batch), rows)[1](values)
+            sparse.append(SparseTerm(_linear(batch), values))
         return make_grad(self._layout, Terms(tuple(sparse)), token)
 
     def tree_flatten(self) -> tuple[tuple[Stored, ...], Layout]:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sparse_nnx._types import PyTree
+from sparse_nnx.tables.layout import HasLayout, layout_of
 
 
 def _is_equinox(x: object) -> bool:
@@ -28,9 +29,14 @@ def trainable(tree: PyTree, is_unit: type | types.UnionType) -> list[bool]:
     def is_leaf(x: object) -> bool:
         return isinstance(x, is_unit)
 
+    def is_codes(x: object) -> bool:
+        return isinstance(x, HasLayout) and not is_leaf(x) and layout_of(x).is_integer
+
     found = []
-    for x in jax.tree.leaves(tree, is_leaf=lambda x: is_leaf(x) or _is_equinox(x)):
-        if _is_equinox(x):
+    for x in jax.tree.leaves(tree, is_leaf=lambda x: is_leaf(x) or _is_equinox(x) or is_codes(x)):
+        if is_codes(x):
+            found += [False] * len(jax.tree.leaves(x))
+        elif _is_equinox(x):
             leaves = jax.tree.leaves(x, is_leaf=is_leaf)
             found += [
                 is_leaf(y) or (is_array(y) and jnp.issubdtype(y.dtype, jnp.inexact)) for y in leaves

@@ -18,12 +18,13 @@ def test_a_backend_that_cannot_compile_does_not_stop_the_rest():
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     tpu, cpu = done.stdout.split("backend='cpu'\n")
     assert done.returncode == 1 and done.stderr.endswith("FAILED: tpu (exit status 1)\n")
-    assert "needs a TPU" in tpu and cpu.count("  ok  ") == len(report.CASES)
+    assert "needs a TPU" in tpu and cpu.count("  ok  ") == len(report.CASES | report.NARROW_CASES)
 
 
 def test_a_broken_kernel_is_caught(monkeypatch, capsys):
     name, take = "gather, width 128", XlaBackend.take
     monkeypatch.setattr(report, "CASES", {name: report.CASES[name]})
+    monkeypatch.setattr(report, "NARROW_CASES", {})
     assert report.check("xla", timed=False)
     monkeypatch.setattr(XlaBackend, "take", lambda *args: take(*args).at[7].multiply(1.001))
     assert not report.check("xla", timed=False)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import re
 
 import hypothesis
 import jax
@@ -20,7 +21,6 @@ from sparse_nnx.kernels.rule import Rule
 from sparse_nnx.kernels.sparsecore import SparseCoreBackend
 from sparse_nnx.kernels.sparsecore.launch import OnHost
 from sparse_nnx.kernels.tpu import TpuBackend
-from sparse_nnx.kernels.xla import XlaBackend
 from sparse_nnx.storage.array import Storage
 from tests.helpers import BACKENDS, OPTIMIZERS, assert_close, normal
 from tests.kernels import cuda_host
@@ -35,7 +35,7 @@ def _backends():
         found["interpret"] = dataclasses.replace(found["interpret"], cores=2)
         found["tpu_on_host"] = dataclasses.replace(TpuBackend.on_host(), block=16)
         found["cuda_on_host"] = cuda_host.BACKEND
-        found["xla_by_line"] = XlaBackend(whole_lines=True)
+        found["xla_by_line"] = dataclasses.replace(found["xla"], whole_lines=True)
         found["sparsecore_on_host"] = SparseCoreBackend(OnHost(workers=3, lanes=8, memory=2**18))
     if platform == "tpu" and _compat.supports_sparsecore():
         from jax.experimental.pallas import tpu
@@ -50,19 +50,28 @@ WIDTHS = [1, 2, 3, 8, 17, 48, 64, 100, 128, 129]
 
 
 # The interpreters are slow, so under the oldest JAX, CI leaves them to test_races.py.
-@pytest.fixture(
-    params=[pytest.param(x, marks=[pytest.mark.once] * (x not in ("xla", "cpu"))) for x in KERNELS]
-)
+def backends(names):
+    marked = [pytest.param(x, marks=[pytest.mark.once] * (x not in ("xla", "cpu"))) for x in names]
+    return pytest.mark.parametrize("backend", marked, indirect=True)
+
+
+every_backend = backends(KERNELS)
+narrow_backends = backends(x for x in KERNELS if not re.match("tpu$|tpu_on|sparsecore", x))
+
+
+@pytest.fixture
 def backend(request):
     return KERNELS[request.param]
 
 
 @pytest.mark.parametrize("width", [1, 3, 16, 48, 128, 200])
+@every_backend
 def test_gather(backend, width):
     cases.check_gather(backend, width, bags=40, weighted=width != 16, quantized=width in (3, 48))
 
 
 @pytest.mark.parametrize("width", [2, 32, 129])
+@every_backend
 def test_scatter_add(backend, width):
     cases.check_scatter_add(backend, width, bags=40)
 
@@ -71,6 +80,7 @@ def test_scatter_add(backend, width):
     "optimizer, width",
     [*zip(OPTIMIZERS, WIDTHS, strict=True), ("rowwise", 1), ("rowwise", 200), ("laprop", 24)],
 )
+@every_backend
 def test_update(backend, optimizer, width):
     cases.check_update(backend, width, optimizer, bags=40, weighted=width != 64)
 
@@ -80,6 +90,7 @@ def _unfusable(xp, g, w, a):
 
 
 @pytest.mark.parametrize("function, fused", [(cases.busy, True), (_unfusable, False)])
+@every_backend
 def test_user_rules(backend, function, fused):
     slots = collections.namedtuple("Slots", "a")(snx.SlotSpec())
     spec = snx.CustomOptimizerSpec(0.1, lambda g, w, a, _: function(jnp, g, w, a), None, slots)
@@ -134,15 +145,33 @@ def test_any_pattern_of_ids(name):
     check()
 
 
+@every_backend
 def test_a_nan_stays_in_its_row(backend):
     cases.check_nan_stays_in_its_row(backend)
 
 
 @pytest.mark.parametrize("ragged", [True, False])
+@every_backend
 def test_long_sums_are_accurate(backend, ragged):
     cases.check_long_sums(backend, ragged)
 
 
 @pytest.mark.parametrize("width, real", [(16, 0.1), (128, 0.8)])
+@every_backend
 def test_bags_with_much_or_little_padding(backend, width, real):
     cases.check_sparse_bags(backend, width, real)
+
+
+@narrow_backends
+@pytest.mark.parametrize(
+    "kind, width",
+    [("int4", 20), ("int8", 3), ("bfloat16", 1), ("int4", 2), ("bfloat16", 40), ("int8", 130)],
+)
+def test_gather_of_narrow_types(backend, kind, width):
+    cases.check_narrow_gather(backend, width, kind, tight=not backend.is_tpu)
+
+
+@narrow_backends
+@pytest.mark.parametrize("width, fused", [(24, True), (2, True), (130, True), (40, False)])
+def test_bfloat16_update(backend, width, fused):
+    cases.check_bfloat16_update(backend, width, not backend.is_tpu, fused)

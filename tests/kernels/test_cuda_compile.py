@@ -12,8 +12,8 @@ from sparse_nnx.kernels import cuda
 from sparse_nnx.kernels.cuda import nvrtc
 from sparse_nnx.kernels.rule import Rule
 from sparse_nnx.storage.array import Storage
-from tests.helpers import OPTIMIZERS
-from tests.kernels.tpu_cases import BUSY, QUANTIZED
+from tests.helpers import OPTIMIZERS, feature, init
+from tests.kernels.tpu_cases import BUSY, QUANTIZED, ids_of
 
 pytestmark = pytest.mark.cuda_compiler
 
@@ -83,3 +83,22 @@ def test_a_step_on_eight_cards():
 
 def test_xla_keeps_the_radix_sort_with_weights():
     assert gpu_target.launches(gpu_target.compiled_step("xla", weighted=True))["CUB sort"] == 1
+
+
+@pytest.mark.parametrize("backend", ["cuda", "xla"])
+def test_a_bfloat16_step_casts_no_table(backend):
+    compiled = gpu_target.compiled_step(backend, dtype=jax.numpy.bfloat16)
+    assert temporary_bytes(compiled) < (4 if backend == "cuda" else 100) * 2**20
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int4"])
+def test_an_integer_lookup_copies_no_table(dtype):
+    table, mesh = (
+        feature("t", 10**6, 64, None, dtype=getattr(jax.numpy, dtype)),
+        gpu_target.mesh_of(),
+    )
+    args = jax.eval_shape(lambda: init(table, backend="cuda")[0]), {"t": ids_of(4096, 20)}
+    compiled = tpu_target.compile_for(
+        mesh, lambda t, x: t(x), *tpu_target.placed(args, mesh), donate=()
+    )
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**20

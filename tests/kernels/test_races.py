@@ -56,6 +56,7 @@ def test_sparsecore(kernel):
 VECTOR_CHECKS = {
     "gather": lambda backend: cases.check_gather(backend, 32, bags=12),
     "update": lambda backend: cases.check_update(backend, 32, "dormancy", bags=8),
+    "bfloat16": lambda backend: cases.check_bfloat16_update(backend, 64, tight=False),
 }
 
 

@@ -16,7 +16,7 @@ import pytest
 from benchmarks import tpu_cost, tpu_lowering
 from benchmarks.tpu_count import KINDS
 from sparse_nnx.storage.array import Storage
-from tests.helpers import feature
+from tests.helpers import feature, init
 from tests.kernels import tpu_cases
 from tests.kernels.tpu_cases import COMPILED, Step, every_rule, ids_of
 
@@ -127,3 +127,29 @@ def test_vector_kernels_touch_no_single_row_and_skip_padding(batch, dmas):
     loops, ids = tpu_cost.loops_of(backend, batch, Storage.of_width(32), "v5p")
     assert sum(loop[KINDS[2]] for loop in loops) == 0
     assert 0.8 * dmas < sum(loop[KINDS[0]] for loop in loops) / ids < 1.02 * dmas
+
+
+def lowered_lookup(chip, tables):
+    mesh = tpu_lowering.mesh_of(chip)
+    return tpu_lowering.lower_for(mesh, lambda t, x: t(x), tables, {"t": ids_of(64, 4)}, donate=())
+
+
+@pytest.mark.parametrize(
+    "chip, dtype", [*zip(tpu_cases.CHIPS["tpu"], ["int8", "int4"] * 2, strict=True)]
+)
+def test_integer_tables_lower(chip, dtype):
+    table = feature("t", 2**20, 48, None, dtype=getattr(jax.numpy, dtype))
+    tables = jax.eval_shape(lambda: init(table, backend="tpu_vector")[0])
+    assert "sparse_nnx_vector_gather" in lowered_lookup(chip, tables).as_text()
+
+
+def test_what_the_pinned_kernels_do_not_serve():
+    narrow = feature(dtype=jax.numpy.bfloat16)
+    assert "tpu_custom_call" not in lowered_lookup("v6e", init(narrow)[0]).as_text()
+    with pytest.raises(ValueError, match="serves only float32.*tpu_vector"):
+        init(narrow, backend="tpu")
+    tight = init(feature(width=48))[0]
+    with pytest.warns(UserWarning, match=r"astype\(..., backend="):
+        assert "tpu_custom_call" not in lowered_lookup("v6e", tight).as_text()
+    laid_out_again = tight.astype("float32", backend="tpu")
+    assert "tpu_custom_call" in lowered_lookup("v6e", laid_out_again).as_text()

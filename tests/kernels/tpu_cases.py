@@ -56,7 +56,8 @@ class Step:
         """Abstract tables, state, ids and gradients, placed on the mesh."""
         sharded, ragged = self.devices > 1, isinstance(self.ids, snx.RaggedBags)
         options = {"mesh": mesh if sharded else None, "backend": self.backend}
-        both = jax.eval_shape(lambda: init(self.table, **options))
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # Rows are laid out for a TPU.
+            both = jax.eval_shape(lambda: init(self.table, **options))
         both = [tpu_target.placed(x, mesh, x.partition_specs()) for x in both]
         bags = len(self.ids.offsets) - 1 if ragged else len(self.ids)
         d_out = jax.ShapeDtypeStruct((bags, self.table.table_spec.embedding_dim), np.float32)
@@ -112,10 +113,15 @@ USER_RULES = [
 MANY_IDS = Step("many-ids", "auto", "v6e", feature("t", 2**24, 128, ADAGRAD), ids_of(2**16, 64))
 SHARDED = Step("sharded", "auto", "v6e", feature("t", 2**26, 64, ADAGRAD), ids_of(512, 4), 8)
 
+_BFLOAT16 = feature("t", 2**24, 96, OPTIMIZERS["rowwise"][0], dtype=jnp.bfloat16)
 VECTOR = [
     *every_rule("tpu_vector"),
     Step("padded", "tpu_vector", "v6e", feature("t", 2**24, 32, ADAGRAD), ids_of(4096, 20)),
     Step("wide", "tpu_vector", "v5p", feature("t", 2**18, 1024, ADAM), ids_of(4096, 20)),
+    *(
+        Step("bfloat16", "tpu_vector", chip, _BFLOAT16, ids_of(64, 4), routine=chip == "v6e")
+        for chip in CHIPS["tpu_vector"]
+    ),
     dataclasses.replace(USER_RULES[0], backend="tpu_vector"),
     dataclasses.replace(MANY_IDS, backend="tpu_vector", routine=False),
     dataclasses.replace(SHARDED, backend="tpu_vector"),

@@ -9,13 +9,15 @@ import numpy as np
 from jax import Array
 
 from sparse_nnx._arrays import pad_to
-from sparse_nnx._types import COMPUTE_DTYPE, Arrays, Flag, Stored
+from sparse_nnx._types import COMPUTE_DTYPE, Arrays, Flag, Packed, RowIndices, Stored
 from sparse_nnx.kernels.backend import Backend, Groups, Values
 from sparse_nnx.kernels.cpu.assemble import assemble
 from sparse_nnx.kernels.program import Program
 from sparse_nnx.kernels.rule import Rule
 from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.quantization import QuantizationConfig, quantization_step
+
+_FORMATS = ("float32", "bfloat16", "int8", "int4")  # As `Format` in src/kernels.h.
 
 
 def _operands(groups: Groups, values: Values = ()) -> tuple[list[Array], np.ndarray]:
@@ -53,9 +55,26 @@ class CpuBackend(Backend):
             *operands,
             optionals=optionals,
             stride=np.int64(storage.stride),
+            format=np.int32(_FORMATS.index(storage.kind)),
             levels=np.array(levels, np.float32),
         )
         return [x[:, : storage.width] for x in pooled]
+
+    def read_packed(self, stored: Stored, storage: Storage, rows: RowIndices) -> Packed:
+        result = jax.ShapeDtypeStruct(
+            storage.decoded_shape(len(rows), storage.stride), stored.dtype
+        )
+        call = jax.ffi.ffi_call("sparse_nnx_copy", result, vmap_method="sequential")
+        return call(stored, rows, stride=np.int64(storage.stride))
+
+    def write_packed(
+        self, stored: Stored, storage: Storage, rows: RowIndices, new: Packed
+    ) -> Stored:
+        result = jax.ShapeDtypeStruct(stored.shape, stored.dtype)
+        call = jax.ffi.ffi_call(
+            "sparse_nnx_copy", result, vmap_method="sequential", input_output_aliases={0: 0}
+        )
+        return call(stored, rows, new, stride=np.int64(storage.stride))
 
     def merge(self, groups: Groups, values: Values) -> tuple[Array, Array]:
         operands, optionals = _operands(groups, values)

@@ -112,6 +112,7 @@ class CudaBackend(Backend):
         rows, moved = sort_by_key(entries.rows, [payload], stable=True)
         operands = [pad_to(gradients, (len(gradients), shape.padded)), rows]
         operands += [moved] * 3 if weights is None else [bags, weights, moved]
-        partials, code = self._partials(shape, operands, size), source.rule_code(program, rule)
+        partials = self._partials(shape, operands, size)
+        code = source.rule_code(program, rule, storage)
         operands += [*partials, words]
         return tuple(self._launch("update", shape, size, len(partials), operands, arrays, code))

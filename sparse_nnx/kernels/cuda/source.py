@@ -13,6 +13,12 @@ from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.quantization import QuantizationConfig, quantization_step
 
 _TYPES = {"float32": "float", "int32": "int", "bool": "bool"}
+_FORMATS = {
+    "float32": "Float32<kStride>",
+    "bfloat16": "Bfloat16",
+    "int8": "Codes<8>",
+    "int4": "Codes<4>",
+}
 _SYMBOLS = "add + sub - mul * div / lt < le <= gt > ge >= eq == ne != and & or | xor ^".split()
 _EXPRESSIONS = {
     **{op: f"{{0}} {x} {{1}}" for op, x in zip(_SYMBOLS[::2], _SYMBOLS[1::2], strict=True)},
@@ -57,7 +63,7 @@ def can_express(program: Program) -> bool:
     )
 
 
-def rule_code(program: Program, rule: Rule) -> str:
+def rule_code(program: Program, rule: Rule, storage: Storage) -> str:
     """What src/update.cu needs of a rule. Value `v3` is the result of instruction 3."""
     instructions, specs = program.instructions, rule.array_specs
 
@@ -98,6 +104,11 @@ def rule_code(program: Program, rule: Rule) -> str:
             fields.append(f"{kind} x{a};")
             loads.append(f"static_cast<{kind}*>(arrays[{a}])[row]")
             body.append(f"if (Lane() == 0) {loads[-1]} = {value(output, '0')};")
+        elif a == 0 and storage.kind == "bfloat16":
+            seed = f"words[{max(1, len(program.operands))}]"
+            fields.append("Row x0;")
+            loads.append("Bfloat16::Load(arrays[0], row)")
+            body.append(f"Bfloat16::Store(arrays[0], row, v{output}, old.x0, {seed});")
         else:
             fields.append(f"Row x{a};")
             loads.append(f"Float32<kStride>::Load(arrays[{a}], row)")
@@ -166,7 +177,7 @@ class Shape:
         parts = [
             *(f"constexpr int k{name} = {value};" for name, value in constants.items()),
             read("rows.cuh"),
-            f"using Source = {'Float32<kStride>' if self.reads_table else 'Dense'};",
+            f"using Source = {_FORMATS[self.storage.kind] if self.reads_table else 'Dense'};",
             f"INLINE float Read(float x) {{ return {self._read()}; }}",
             read("sums.cuh"),
             rule,

@@ -77,7 +77,7 @@ class SparseCoreBackend(SequentialBackend):
         if stride < RECORD:
             units = Entries.single(entries.rows // (RECORD // stride))
             (found,) = self.gather(stored, _UNIT, [units], quantization)
-            return pool(within_units(found, storage, entries.rows), entries)
+            return pool(storage.unpack(within_units(found, storage, entries.rows)), entries)
         size, table = self._chunk(stride, 2), storage.by_row(stored)
         work = Work.of(
             size, entries.count, entries.rows, entries.bag_of_entry(), entries.weights, table

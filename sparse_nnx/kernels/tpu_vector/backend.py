@@ -17,12 +17,12 @@ from sparse_nnx.kernels.entries import Entries, join, only_if, run_starts, sort_
 from sparse_nnx.kernels.pallas.launch import UNLOWERED, Launcher, result_type, too_wide
 from sparse_nnx.kernels.program import Program
 from sparse_nnx.kernels.rule import Rule
-from sparse_nnx.kernels.tpu_vector import blocks, gather
+from sparse_nnx.kernels.tpu_vector import blocks, gather, words
 from sparse_nnx.kernels.tpu_vector.blocks import SUBLANES, Blocks, Plan
 from sparse_nnx.kernels.tpu_vector.pipeline import RING, Buffers, ring
 from sparse_nnx.kernels.tpu_vector.runs import Sums
 from sparse_nnx.kernels.tpu_vector.update import UpdateBuffers, update_kernel
-from sparse_nnx.storage.array import LANES, Storage
+from sparse_nnx.storage.array import BFLOAT16, FLOAT32, LANES, Storage
 from sparse_nnx.storage.quantization import QuantizationConfig
 
 _SLAB_BLOCKS = 4  # A block of slabs needs no rolls, so it may be this many times as large.
@@ -53,7 +53,7 @@ class TpuVectorBackend(Launcher, Backend):
     cores: int = 1
     block: int = 256
 
-    prefers_sorts = True
+    is_tpu = True
 
     @classmethod
     def for_current_chip(cls) -> "TpuVectorBackend":
@@ -66,7 +66,9 @@ class TpuVectorBackend(Launcher, Backend):
 
     def _fitting(self, wanted: int, storage: Storage, buffers: int) -> int:
         """The largest block, up to `wanted`, whose buffers of lines fit VMEM."""
-        most = self.vmem_bytes // (4 * storage.line_width * (_LINES_AN_ENTRY + buffers))
+        most = self.vmem_bytes // (
+            4 * storage.line_width * words.planes(storage) * (_LINES_AN_ENTRY + buffers)
+        )
         if most < min(wanted, LANES):  # Only whole tiles can be transposed.
             raise too_wide(storage.width)
         return min(wanted, 1 << (most.bit_length() - 1))
@@ -79,7 +81,7 @@ class TpuVectorBackend(Launcher, Backend):
         entries: Blocks,
         source: Array,
         scratch: Sequence[PyTree],
-        words: Sequence[Array] = (),
+        scalars: Sequence[Array] = (),
         aliased: Sequence[Array] = (),
         extra: Sequence[jax.ShapeDtypeStruct] = (),
     ) -> list[Array]:
@@ -88,7 +90,7 @@ class TpuVectorBackend(Launcher, Backend):
         return self.launch(
             kernel,
             f"sparse_nnx_vector_{name}",
-            [*words, entries.bounds],
+            [*scalars, entries.bounds],
             [entries.records, entries.fields, source],
             aliased,
             extra,
@@ -99,7 +101,7 @@ class TpuVectorBackend(Launcher, Backend):
 
     def _pool_slabs(self, stored: Stored, plan: Plan, entries: Entries) -> Rows:
         """`plan.block` is the most entries that a block may have."""
-        length, width = entries.rows.shape[1], plan.storage.line_width
+        length, width = entries.rows.shape[1], plan.sum_width
         fitting = plan.block // length // SUBLANES * SUBLANES
         bags = min(fitting, round_up(-(-entries.count // self.cores), SUBLANES))
         plan = dataclasses.replace(plan, block=round_up(bags * length, min(self.block, LANES)))
@@ -112,11 +114,11 @@ class TpuVectorBackend(Launcher, Backend):
             [pltpu.VMEM((RING, bags, width), COMPUTE_DTYPE), pltpu.SemaphoreType.DMA((RING,))],
             extra=[result_type((round_up(entries.count, bags), width))],
         )
-        return pooled[:, : plan.storage.width]
+        return words.columns(plan.storage, pooled)
 
     def _pool_runs(self, stored: Stored, plan: Plan, entries: Entries) -> Rows:
         entries, storage = _padding_last(entries), plan.storage
-        lines, parts = jnp.divmod(jnp.maximum(entries.rows, 0), storage.rows_per_line)
+        lines, parts = jnp.divmod(jnp.maximum(entries.rows, 0), storage.row_multiple)
         bags = jnp.where(entries.rows < 0, -1, entries.bag_of_entry())
         (pooled,) = self._stream(
             functools.partial(gather.run_kernel, plan),
@@ -125,9 +127,9 @@ class TpuVectorBackend(Launcher, Backend):
             blocks.of_runs(plan, self.cores, lines, bags, parts, entries.weights).blocks,
             stored,
             [ring(plan), pltpu.SemaphoreType.DMA((RING,)), Sums.shapes(plan)],
-            aliased=[jnp.zeros((entries.count, storage.line_width), COMPUTE_DTYPE)],
+            aliased=[jnp.zeros((entries.count, plan.sum_width), COMPUTE_DTYPE)],
         )
-        return pooled[:, : storage.width]
+        return words.columns(storage, pooled)
 
     def gather(
         self,
@@ -136,6 +138,9 @@ class TpuVectorBackend(Launcher, Backend):
         groups: Groups,
         quantization: QuantizationConfig | None = None,
     ) -> list[Rows]:
+        if self.interpret and stored.dtype == BFLOAT16:
+            stored = words.paired(stored)
+
         def plan(block: int, entries: Entries) -> Plan:
             return Plan(storage, block, self.unroll, entries.weights is not None, 0, quantization)
 
@@ -186,26 +191,55 @@ class TpuVectorBackend(Launcher, Backend):
         words: Array,
         enabled: Flag,
     ) -> Arrays:
-        rows, bags, weights = sort_by_row(join(only_if(enabled, groups)))
+        entries, gradients = join(only_if(enabled, groups)), jnp.concatenate(values)
+        padded = pad_to(gradients, (len(gradients), storage.stride))
+        gradients = jnp.tile(padded, (1, storage.rows_per_line))
+        update = functools.partial(self._update, storage, gradients, rule, program, words)
+        if storage.dtype != BFLOAT16:
+            return update(None, arrays, *sort_by_row(entries))
+        # Odd lines get the sign bit, which sorts them after the even ones and before padding.
+        keys = entries.rows | (entries.rows // storage.rows_per_line << 31)
+        keys, bags, weights = sort_by_row(entries.with_rows(keys))
+        arrays = update(0, arrays, jnp.maximum(keys, -1), bags, weights)
+        odd = jnp.where(keys < -1, keys & (2**31 - 1), -1), bags, weights
+        evens = (keys >= 0).sum(dtype=jnp.int32)
+        return update(1, arrays, *jax.tree.map(lambda x: jnp.roll(x, -evens), odd))
+
+    def _update(
+        self,
+        storage: Storage,
+        gradients: Array,
+        rule: Rule,
+        program: Program,
+        scalars: Array,
+        half: int | None,
+        arrays: Sequence[Stored],
+        rows: Array,
+        bags: Array,
+        weights: Array | None,
+    ) -> Arrays:
+        """One launch, on sorted entries. `half` says which bfloat16 lines they are in."""
+        is_copy = bool(self.interpret) and half is not None
+        arrays = [words.paired(arrays[0]) if is_copy else arrays[0], *arrays[1:]]
         per_row, k = [spec.per_row for spec in rule.array_specs], storage.rows_per_line
         lines = [x for x, is_per_row in zip(arrays, per_row, strict=True) if not is_per_row]
         slots = [x for x, is_per_row in zip(arrays, per_row, strict=True) if is_per_row]
         block = self._fitting(self.block, storage, RING * len(lines) + 2 * (len(slots) + (k > 1)))
-        plan = Plan(storage, block, self.unroll, weights is not None, len(slots))
+        fetched = dataclasses.replace(storage, dtype=FLOAT32)
+        plan = Plan(fetched, block, self.unroll, weights is not None, len(slots))
         # The kernel sums these over each row's entries, so only the first brings its value.
         row_values = [jnp.where(run_starts(rows), take_scalars(x, rows), 0) for x in slots]
         runs = blocks.of_runs(
             plan, self.cores, bags, rows // k, rows % k, weights, row_values, [rows]
         )
-        gradients = jnp.concatenate(values)
         results = self._stream(
-            functools.partial(update_kernel, plan, rule, program),
+            functools.partial(update_kernel, plan, rule, program, half),
             f"update_{rule.name}",
             plan,
             runs.blocks,
-            jnp.tile(pad_to(gradients, (len(gradients), storage.stride)), (1, k)),
-            [UpdateBuffers.shapes(plan, len(lines))],
-            [words],
+            gradients,
+            [UpdateBuffers.shapes(plan, len(lines), storage)],
+            [scalars],
             lines,
             [result_type((len(runs.ends), k, block), jnp.int32)] * len(slots),
         )
@@ -218,4 +252,5 @@ class TpuVectorBackend(Launcher, Backend):
             bits = next(new_slots).at[block, rows % k, run].get(mode="promise_in_bounds")
             return put_scalars(array, rows, jax.lax.bitcast_convert_type(bits, array.dtype))
 
-        return tuple(map(updated, arrays, per_row))
+        table, *others = map(updated, arrays, per_row)
+        return words.unpaired(table) if is_copy else table, *others

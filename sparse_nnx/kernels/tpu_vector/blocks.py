@@ -15,6 +15,7 @@ from jax import Array
 from jaxtyping import Bool, Int32, Shaped
 
 from sparse_nnx._arrays import pad_to, round_up
+from sparse_nnx.kernels.tpu_vector.words import planes
 from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.quantization import QuantizationConfig
 
@@ -23,7 +24,7 @@ _TILE = 1024  # A DMA moves whole tiles of a 1-D array.
 COUNT, SIZE, FARTHEST = range(3)
 """A record's header: its entries, the runs that end in it, and how far an entry must move."""
 PART, WEIGHT, MOVES, ROW_VALUES = range(4)
-"""The fields. `PART` is which of a line's rows an entry is for, or -1 for padding."""
+"""The fields. `PART` is which of the fetched rows an entry is for, or -1 for padding."""
 
 ByBlock = Int32[Array, "blocks block"]
 
@@ -33,7 +34,7 @@ class Plan:
     """The static shape of a kernel.
 
     Attributes:
-      storage: that of the table.
+      storage: that of the lines that are fetched for the entries.
       block: the entries in a block.
       row_values: how many values of per-row slots each entry brings.
     """
@@ -44,6 +45,11 @@ class Plan:
     weighted: bool
     row_values: int = 0
     quantization: QuantizationConfig | None = None
+
+    @property
+    def sum_width(self) -> int:
+        """The lanes of a sum."""
+        return self.storage.line_width * planes(self.storage)
 
     @property
     def words(self) -> int:
@@ -88,7 +94,7 @@ def of_slabs(
         x = pad_to(x, (count * bags,), fill)
         return einops.rearrange(x, "(block bag) id -> block (id bag)", bag=bags)
 
-    rows, k = by_block(rows, -1), plan.storage.rows_per_line
+    rows, k = by_block(rows, -1), plan.storage.row_multiple
     fields = [jnp.where(rows < 0, -1, rows % k)]
     fields += [] if weights is None else [by_block(weights, 0)]
     bounds = [-(-core * count // cores) for core in range(cores + 1)]
@@ -167,7 +173,9 @@ def of_runs(
     real = targets >= 0
     ends = real & (targets != jnp.append(targets.ravel()[1:], -1).reshape(targets.shape))
     # An entry is as far from its run's place as there are entries before it that end no run.
-    distance = jnp.where(real, jnp.cumsum(~ends, axis=1, dtype=jnp.int32) - ~ends, 0)
+    distance = jnp.where(
+        real, jnp.cumsum(~ends, axis=1, dtype=jnp.int32) - 1 + ends.astype(jnp.int32), 0
+    )
     moves, lines = _moves(distance, jnp.maximum(targets, 0))
     header = [real.sum(axis=1), ends.sum(axis=1), distance.max(axis=1)]
     fields = [jnp.where(real, parts, -1), weights, moves, *rest[: plan.row_values]]

@@ -24,8 +24,9 @@ from jax.typing import DTypeLike
 from sparse_nnx._types import Count
 from sparse_nnx.kernels.pallas import dma
 from sparse_nnx.kernels.pallas.dma import Ref
+from sparse_nnx.kernels.tpu_vector import words
 from sparse_nnx.kernels.tpu_vector.blocks import COUNT, PART, WEIGHT, Plan
-from sparse_nnx.storage.array import LANES
+from sparse_nnx.storage.array import FLOAT32, LANES, Storage
 from sparse_nnx.storage.quantization import quantize
 
 RING = 4
@@ -33,9 +34,13 @@ RING = 4
 _RECORDS = 8
 
 
+def word_type(storage: Storage) -> DTypeLike:
+    return jnp.float32 if storage.dtype == FLOAT32 else jnp.uint32
+
+
 def ring(plan: Plan, dtype: DTypeLike = jnp.float32) -> pl.MemoryRef:
     """A buffer with a line for each entry of `RING` blocks."""
-    return pltpu.VMEM((RING, plan.block, plan.storage.line_width), dtype)
+    return pltpu.VMEM((RING, plan.block, plan.sum_width), dtype)
 
 
 def place_of(block: Count) -> Count:
@@ -63,7 +68,7 @@ class Buffers(NamedTuple):
             pltpu.SemaphoreType.DMA((RING,)),
             pltpu.VMEM((LANES, plan.block), jnp.int32),
             pltpu.VMEM((plan.block, LANES), jnp.int32),
-            pltpu.VMEM((2, plan.block, plan.storage.line_width), jnp.float32),
+            pltpu.VMEM((2, plan.block, plan.storage.line_width), word_type(plan.storage)),
             pltpu.SemaphoreType.DMA((2,)),
         )
 
@@ -121,20 +126,26 @@ class Pipeline(abc.ABC):
         """Which lanes of each entry's line are those of its row. Padding has none."""
         part, storage = self.field(PART, entries), self.plan.storage
         lanes = jax.lax.broadcasted_iota(jnp.int32, (len(part), storage.line_width), 1)
+        if storage.row_multiple > storage.rows_per_line:
+            part = jnp.where(part >= storage.rows_per_line, part - storage.rows_per_line, part)
         return part == lanes >> (storage.stride - 1).bit_length()
 
     def lines(self, block: Count, entries: slice = slice(None)) -> Array:
         """Each entry's row, decoded and weighted, in its own lanes of a line of zeros."""
-        x = quantize(self._buffers.sources[block & 1, entries, :], self.plan.quantization)
-        if self.plan.weighted:
-            x *= jax.lax.bitcast_convert_type(self.field(WEIGHT, entries), jnp.float32)
-        # Selecting, unlike a product with a mask, keeps a NaN in its own row.
-        return jnp.where(self.own_lanes(entries), x, 0.0)
+        plan, own, planes = self.plan, self.own_lanes(entries), []
+        fetched = self._buffers.sources[block & 1, entries, :]
+        for x in words.decode(plan.storage, fetched, self.field(PART, entries)):
+            x = quantize(x, plan.quantization)
+            if plan.weighted:
+                x *= jax.lax.bitcast_convert_type(self.field(WEIGHT, entries), jnp.float32)
+            # Selecting, unlike a product with a mask, keeps a NaN in its own row.
+            planes.append(jnp.where(own, x, 0.0))
+        return jnp.concatenate(planes, axis=1)
 
     def fold(self, x: Array) -> Array:
         """Adds up the rows of each line, and leaves the sum in the first."""
         for bit in range(self.plan.storage.rows_per_line.bit_length() - 1):
-            x += pltpu.roll(x, self.plan.storage.stride << bit, 1)
+            x += pltpu.roll(x, x.shape[1] - (self.plan.storage.stride << bit), 1)
         return x
 
     def _record(self, block: Count) -> Count:
@@ -147,10 +158,10 @@ class Pipeline(abc.ABC):
         )
 
     def _copy_record(self, block: Count) -> Any:
-        words = self.plan.words
+        size = self.plan.words
         return pltpu.make_async_copy(
-            self._inputs.records.at[pl.ds(pl.multiple_of(block * words, words), words)],
-            self._buffers.records.at[pl.ds(pl.multiple_of(self._record(block), words), words)],
+            self._inputs.records.at[pl.ds(pl.multiple_of(block * size, size), size)],
+            self._buffers.records.at[pl.ds(pl.multiple_of(self._record(block), size), size)],
             self._buffers.record_semaphores.at[block & (_RECORDS - 1)],
         )
 
@@ -167,11 +178,11 @@ class Pipeline(abc.ABC):
 
     def _fetch(self, block: Count) -> None:
         self._copy_record(block).wait()
-        buffer = self._buffers.sources.at[block & 1]
+        source, buffer = words.as_words(self._inputs.source), self._buffers.sources.at[block & 1]
         semaphore = self._buffers.source_semaphores.at[block & 1]
 
         def start(i: Count, line: Count) -> None:
-            dma.start(dma.line(self._inputs.source, line), dma.line(buffer, i), semaphore)
+            dma.start(dma.line(source, line), dma.line(buffer, i), semaphore)
 
         self._for_each_line(self._record(block), self.header(block, COUNT), start)
         self.prepare(block)

@@ -40,7 +40,7 @@ class Sums(NamedTuple):
     @classmethod
     def shapes(cls, plan: Plan, dtype: DTypeLike = jnp.float32) -> "Sums":
         sizes = plan.block, SUBLANES, SUBLANES
-        return cls(*(pltpu.VMEM((n, plan.storage.line_width), dtype) for n in sizes))
+        return cls(*(pltpu.VMEM((n, plan.sum_width), dtype) for n in sizes))
 
     def clear(self) -> None:
         self.carry[...] = self.error[...] = jnp.zeros(self.carry.shape, self.carry.dtype)

@@ -5,6 +5,8 @@ lanes. The runs' sums then lie as the table's lines do, and the rule runs on all
 
 A per-row slot is too narrow for DMA. XLA reads its values into the entries' fields, and scatters
 the new ones, which the kernel leaves in an array `[block, row of the line, run]`.
+
+Two bfloat16 lines share their words, so one launch updates the even lines and another the odd.
 """
 
 from collections.abc import Sequence
@@ -22,10 +24,11 @@ from sparse_nnx.kernels.pallas.dma import Ref
 from sparse_nnx.kernels.pallas.lanes import RowLanes, lines_at_a_time, write_row_values
 from sparse_nnx.kernels.program import Program
 from sparse_nnx.kernels.rule import Rule
-from sparse_nnx.kernels.tpu_vector import runs
+from sparse_nnx.kernels.tpu_vector import runs, words
 from sparse_nnx.kernels.tpu_vector.blocks import ROW_VALUES, SIZE, Plan
-from sparse_nnx.kernels.tpu_vector.pipeline import RING, Inputs, Pipeline, place_of, ring
-from sparse_nnx.storage.array import LANES
+from sparse_nnx.kernels.tpu_vector.pipeline import RING, Inputs, Pipeline, place_of, ring, word_type
+from sparse_nnx.storage.array import LANES, Storage
+from sparse_nnx.storage.rounding import round_stochastically
 
 
 class UpdateBuffers(NamedTuple):
@@ -45,10 +48,10 @@ class UpdateBuffers(NamedTuple):
     new_row_values: Ref
 
     @classmethod
-    def shapes(cls, plan: Plan, arrays: int) -> "UpdateBuffers":
+    def shapes(cls, plan: Plan, arrays: int, table: Storage) -> "UpdateBuffers":
         k = plan.storage.rows_per_line
         return cls(
-            [ring(plan) for _ in range(arrays)],
+            [ring(plan, word_type(table)), *(ring(plan) for _ in range(arrays - 1))],
             pltpu.SemaphoreType.DMA((arrays, RING)),
             pltpu.SemaphoreType.DMA((arrays, RING)),
             runs.Sums.shapes(plan),
@@ -64,13 +67,15 @@ class _Update(Pipeline):
         plan: Plan,
         rule: Rule,
         program: Program,
+        half: int | None,
         inputs: Inputs,
-        words: Ref,
+        scalars: Ref,
         outputs: Sequence[Ref],
         own: UpdateBuffers,
     ) -> None:
         super().__init__(plan, inputs)
-        self._rule, self._program, self._words, self._own = rule, program, words, own
+        self._rule, self._program, self._half = rule, program, half
+        self._scalars, self._own = scalars, own
         self._arrays, self._row_slots = outputs[: len(own.lines)], outputs[len(own.lines) :]
         self._sums = [own.gradients, *own.row_values, *own.touches]
         for sums in self._sums:
@@ -82,7 +87,11 @@ class _Update(Pipeline):
 
         def start(i: Count, line: Count) -> None:
             for a, (array, buffer) in enumerate(zip(self._arrays, self._own.lines, strict=True)):
-                ends = dma.line(array, line), dma.line(buffer.at[place], i)
+                is_paired = a == 0 and self._half is not None
+                ends = (
+                    dma.line(words.as_words(array), line >> 1 if is_paired else line),
+                    dma.line(buffer.at[place], i),
+                )
                 dma.start(ends[write], ends[not write], semaphores.at[a, place])
 
         self.for_each_target(block, self.header(block, SIZE), start)
@@ -128,18 +137,26 @@ class _Update(Pipeline):
             for spec in specs
         ]
         old = [
-            jax.lax.bitcast_convert_type(ref[index], spec.dtype)
+            jax.lax.bitcast_convert_type(ref[index], spec.dtype if spec.per_row else ref.dtype)
             for (ref, index), spec in zip(places, specs, strict=True)
         ]
-        words = [jnp.full(gradient.shape, self._words[j]) for j in range(self._words.shape[0])]
-        new = self._program.trace([gradient, *old], words, lanes.reduce)
+        scalars = [
+            jnp.full(gradient.shape, self._scalars[j]) for j in range(self._scalars.shape[0])
+        ]
+        weights = old[0] if self._half is None else words.half_of(old[0], self._half == 1)
+        new = self._program.trace([gradient, weights, *old[1:]], scalars, lanes.reduce)
+        if self._half is not None:
+            rounded = round_stochastically(new[0], weights, lanes.column, scalars[-1])
+            new[0] = words.with_half(old[0], self._half == 1, rounded)
         touched = lanes.real & (own.touches[0].lines[part, :] != 0) if own.touches else lanes.real
         for (ref, index), before, after in zip(places, old, new, strict=True):
             ref[index] = jax.lax.bitcast_convert_type(jnp.where(touched, after, before), ref.dtype)
 
 
-def update_kernel(plan: Plan, rule: Rule, program: Program, words: Ref, *refs: Ref) -> None:
+def update_kernel(
+    plan: Plan, rule: Rule, program: Program, half: int | None, scalars: Ref, *refs: Ref
+) -> None:
     """`refs` are the inputs, the arrays, those again as results, per-row results, and buffers."""
     *operands, buffers, own = refs
     inputs, outputs = Inputs._make([*operands[:4], buffers]), operands[4 + len(own.lines) :]
-    _Update(plan, rule, program, inputs, words, outputs, own).run()
+    _Update(plan, rule, program, half, inputs, scalars, outputs, own).run()

@@ -8,37 +8,64 @@ inline void Quantize(const float* levels, const float* from, float* to, int coun
   }
 }
 
-template <int N, bool Whole>
+template <Format kFormat, bool kQuantized, int N>
 struct GatherKernel {
+  static constexpr bool kHasScale = kFormat == Format::kInt8 || kFormat == Format::kInt4;
+
+  // Adds N columns of a row to `sum`, but for an integer row's offset, which goes to `offsets`.
+  static SPARSE_NNX_INLINE void AddRow(const GatherJob& job, const char* row, int64_t column, float weight,
+                                       Columns<N>& sum, float& offsets) {
+    float factors[2] = {1.0f, 0.0f};
+    if constexpr (kHasScale) std::memcpy(factors, row + job.code_bytes, sizeof factors);
+    if constexpr (kQuantized) {
+      Columns<N> values;
+      float rounded[N];
+      values.template Add<kFormat>(factors[0], row, column);
+      values.AddToAll(factors[1]);
+      values.Write(rounded);
+      Quantize(job.levels, rounded, rounded, N);
+      sum.Add(weight, rounded);
+    } else {
+      sum.template Add<kFormat>(kHasScale ? weight * factors[0] : weight, row, column);
+      if constexpr (kHasScale) offsets += weight * factors[1];
+    }
+  }
+
   static bool Run(const GatherJob& shared_job, const Group& shared_group, int64_t first, int64_t last) {
     const GatherJob job = shared_job;  // Local copies, which no store can alias.
     const Group group = shared_group;
-    const int64_t padded_width = Whole ? N : job.padded_width, ahead = Distance(padded_width, 96);
-    const int64_t stop = StartOf(group, last);
+    const int64_t padded_width = job.padded_width;
+    constexpr int64_t kBytes = kFormat == Format::kFloat32 ? 4 * N : 2 * N;  // Of N float columns.
+    const int64_t ahead = Distance(job.row_bytes / 4, 96), stop = StartOf(group, last);
     const uint32_t rows = static_cast<uint32_t>(job.rows);
     int64_t begin = StartOf(group, first);
-    auto prefetch = [&](int64_t e, int64_t column, int64_t count) {
-      if (e < stop && static_cast<uint32_t>(group.rows[e]) < rows) {
-        Prefetch(job.table + group.rows[e] * job.stride + column, count);
+    auto prefetch = [&](int64_t e, int64_t column) SPARSE_NNX_ALWAYS {
+      if (e >= stop || static_cast<uint32_t>(group.rows[e]) >= rows) return;
+      const char* row = job.table + group.rows[e] * job.row_bytes;
+      if constexpr (kHasScale) {
+        if (column == 0) PrefetchUnaligned(row, job.code_bytes + 8);
+      } else {
+        PrefetchBytes(row + column * (kBytes / N), kBytes);
       }
     };
-    for (int64_t e = begin; e < begin + ahead; ++e) prefetch(e, 0, padded_width);
+    for (int64_t e = begin; e < begin + ahead; ++e) {
+      for (int64_t column = 0; column < padded_width; column += N) prefetch(e, column);
+    }
     bool valid = true;
-    auto add = [&](Columns<N>& sum, int64_t from, int64_t to, int64_t column) SPARSE_NNX_ALWAYS {
+    auto pool = [&](int64_t from, int64_t to, int64_t column, float* out) SPARSE_NNX_ALWAYS {
+      Columns<N> sum;
+      float offsets = 0.0f;
       for (int64_t e = from; e < to; ++e) {
-        prefetch(e + ahead, column, N);
+        prefetch(e + ahead, column);
         if (static_cast<uint32_t>(group.rows[e]) >= rows) {
           valid &= group.rows[e] == -1;
           continue;
         }
-        const float* source = job.table + group.rows[e] * job.stride + column;
-        float rounded[N];
-        if (__builtin_expect(job.levels != nullptr, 0)) {
-          Quantize(job.levels, source, rounded, N);
-          source = rounded;
-        }
-        sum.Add(group.weights != nullptr ? group.weights[e] : 1.0f, source);
+        const float weight = group.weights != nullptr ? group.weights[e] : 1.0f;
+        AddRow(job, job.table + group.rows[e] * job.row_bytes, column, weight, sum, offsets);
       }
+      if constexpr (kHasScale) sum.AddToAll(offsets);
+      sum.Write(out);
     };
     for (int64_t bag = first; bag < last; ++bag) {
       int64_t end = begin + group.length;
@@ -49,9 +76,7 @@ struct GatherKernel {
         float* out = group.values + bag * padded_width + column;
         LongSum<N> total;
         for (int64_t e = begin;; e += kPiece) {
-          Columns<N> sum;
-          add(sum, e, std::min(e + kPiece, end), column);
-          sum.Write(out);
+          pool(e, std::min(e + kPiece, end), column, out);
           if (__builtin_expect(end - begin <= kPiece, 1)) break;
           total.Add(out, e == begin);
           if (e + kPiece >= end) break;
@@ -63,6 +88,24 @@ struct GatherKernel {
   }
 };
 
+template <Format kFormat>
+struct GatherIn {
+  template <int N>
+  using Plain = GatherKernel<kFormat, false, N>;
+  template <int N>
+  using Quantized = GatherKernel<kFormat, true, N>;
+
+  static bool Run(const GatherJob& job, const Group& group, int64_t first, int64_t last) {
+    if (job.levels != nullptr) return ForWidth<Quantized, 16>(job.padded_width, job, group, first, last);
+    return ForWidth<Plain>(job.padded_width, job, group, first, last);
+  }
+};
+
 bool Gather(const GatherJob& job, const Group& group, int64_t first, int64_t last) {
-  return ForWidth<GatherKernel>(job.padded_width, job, group, first, last);
+  switch (job.format) {
+    case Format::kBfloat16: return GatherIn<Format::kBfloat16>::Run(job, group, first, last);
+    case Format::kInt8: return GatherIn<Format::kInt8>::Run(job, group, first, last);
+    case Format::kInt4: return GatherIn<Format::kInt4>::Run(job, group, first, last);
+    default: return GatherIn<Format::kFloat32>::Run(job, group, first, last);
+  }
 }

@@ -22,6 +22,7 @@ extern "C" {
 XLA_FFI_Error* SparseNnxGather(XLA_FFI_CallFrame*);
 XLA_FFI_Error* SparseNnxUpdate(XLA_FFI_CallFrame*);
 XLA_FFI_Error* SparseNnxMerge(XLA_FFI_CallFrame*);
+XLA_FFI_Error* SparseNnxCopy(XLA_FFI_CallFrame*);
 int SparseNnxInterface();
 const char* SparseNnxOpcodes();
 }
@@ -33,7 +34,7 @@ namespace {
 namespace ffi = xla::ffi;
 using Ints = ffi::Span<const int32_t>;
 
-constexpr int kInterface = 2;               // Raise it, here and in library.py, with any change.
+constexpr int kInterface = 3;               // Raise it, here and in library.py, with any change.
 constexpr int64_t kWorkPerThread = 1 << 16;  // Floats moved that make one more thread worthwhile.
 
 void Require(bool holds, const char* problem) {
@@ -112,21 +113,30 @@ int64_t UsefulThreads(const std::vector<Group>& groups, int64_t padded_width) {
   return TotalSize(groups) * std::max<int64_t>(padded_width, 16) / kWorkPerThread;
 }
 
-int64_t RowsOf(const ffi::AnyBuffer& table, int64_t stride, int64_t padded_width) {
-  Require(table.element_type() == ffi::F32, "the table must be float32");
-  Require(padded_width <= stride, "rows are wider than the table's");
+int64_t RowsOf(const ffi::AnyBuffer& table, int64_t stride) {
+  Require(stride > 0, "the stride must be positive");
   return std::min<int64_t>(table.element_count() / stride, INT32_MAX);
 }
 
+GatherJob DescribeTable(const ffi::AnyBuffer& table, Format format, int64_t stride, int64_t padded_width) {
+  const bool is_float = format == Format::kFloat32, is_half = format == Format::kBfloat16;
+  Require(table.element_type() == (is_float ? ffi::F32 : is_half ? ffi::BF16 : ffi::U32), "the table has the wrong type");
+  const int64_t code_bytes = std::max<int64_t>(4, padded_width / (format == Format::kInt4 ? 2 : 1));
+  Require((is_float || is_half ? padded_width : code_bytes / 4 + 2) <= stride, "rows are wider than the table's");
+  return {static_cast<const char*>(table.untyped_data()), format, RowsOf(table, stride),
+          stride * (is_half ? 2 : 4), padded_width, code_bytes, nullptr};
+}
+
 ffi::Error Gather(ffi::ThreadPool pool, ffi::AnyBuffer table, ffi::RemainingArgs args,
-                  ffi::RemainingRets results, Ints optionals, int64_t stride,
+                  ffi::RemainingRets results, Ints optionals, int64_t stride, int32_t format,
                   ffi::Span<const float> levels) {
   return Guarded([&] {
     int64_t padded_width = 0;
     const auto groups = ReadGroups(args, 0, optionals, [&](size_t i) { return Result(results, i); }, &padded_width);
     Require(levels.size() == 0 || levels.size() == 4, "a quantizer has four numbers");
-    const GatherJob job{static_cast<const float*>(table.untyped_data()), RowsOf(table, stride, padded_width),
-                        stride, padded_width, levels.size() ? levels.begin() : nullptr};
+    Require(format >= 0 && Format{format} <= Format::kInt4, "the table has an unknown format");
+    GatherJob job = DescribeTable(table, Format{format}, stride, padded_width);
+    if (levels.size() > 0) job.levels = levels.begin();
     Team team(pool, UsefulThreads(groups, padded_width));
     UseHugePages(job.table, table.size_bytes());
     const auto slices = Slices(groups, std::clamp<int64_t>(TotalSize(groups) / 16, 256, 4096));
@@ -167,14 +177,17 @@ ffi::Error Update(ffi::ThreadPool pool, ffi::BufferR0<ffi::PRED> enabled,
     UpdateJob job{{}, {}, {}, {}, registers, stride, width, 0};
     job.scalars.assign(scalars.typed_data(), scalars.typed_data() + scalars.element_count());
     const auto groups = ReadGradients(args, results.size(), optionals, &job.padded_width);
-    const int64_t rows = RowsOf(Result(results, 0), stride, job.padded_width);
+    job.is_bfloat16 = Result(results, 0).element_type() == ffi::BF16;
+    const Format format = job.is_bfloat16 ? Format::kBfloat16 : Format::kFloat32;
+    const int64_t rows = DescribeTable(Result(results, 0), format, stride, job.padded_width).rows;
+    Require(!job.scalars.empty(), "the rule has no scalars");
     Require(width > 0 && width <= job.padded_width, "the rule is wider than its gradients");
     Require(per_row_flags.size() == results.size(), "an array is not described");
     for (size_t i = 0; i < results.size(); ++i) {
       const ffi::AnyBuffer array = Result(results, i);
       const bool per_row = per_row_flags[i] != 0;
       Require(array.untyped_data() == Argument(args, i).untyped_data(), "an array is not aliased");
-      Require(static_cast<int64_t>(array.size_bytes()) >= 4 * rows * (per_row ? 1 : stride),
+      Require(i == 0 ? !per_row : static_cast<int64_t>(array.size_bytes()) >= 4 * rows * (per_row ? 1 : stride),
               "a slot is smaller than its table");
       job.arrays.push_back({static_cast<float*>(array.untyped_data()), per_row});
       UseHugePages(array.untyped_data(), array.size_bytes());
@@ -224,6 +237,33 @@ ffi::Error Merge(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRe
   });
 }
 
+// Moves rows of `stride` elements as they are, and skips -1. With a third operand, that is written
+// to the array, which is aliased to the result. Otherwise the rows are read into the result.
+ffi::Error Copy(ffi::AnyBuffer array, ffi::Buffer<ffi::S32> rows, ffi::RemainingArgs args,
+                ffi::RemainingRets results, int64_t stride) {
+  return Guarded([&] {
+    const bool writes = args.size() > 0;
+    const ffi::AnyBuffer packed = writes ? Argument(args, 0) : Result(results, 0);
+    const int64_t count = rows.element_count(), limit = RowsOf(array, stride);
+    const int64_t bytes = stride * ffi::ByteWidth(array.element_type());
+    char* const stored = static_cast<char*>(array.untyped_data());
+    char* const moved = Data<char>(packed, array.element_type(), count * stride);
+    Require(!writes || Result(results, 0).untyped_data() == stored, "an array is not aliased");
+    const int32_t* row = rows.typed_data();
+    Require(std::all_of(row, row + count, [&](int32_t r) { return r >= -1 && r < limit; }), "a row is outside the table");
+    UseHugePages(stored, array.size_bytes());
+    for (int64_t i = 0; i < count; ++i) {
+      const char* coming = stored + std::max(row[std::min(i + 16, count - 1)], 0) * bytes;
+      for (int64_t byte = 0; byte < std::min<int64_t>(bytes, 512); byte += 64) __builtin_prefetch(coming + byte);
+      if (!writes) {
+        row[i] < 0 ? std::memset(moved + i * bytes, 0, bytes) : std::memcpy(moved + i * bytes, stored + row[i] * bytes, bytes);
+      } else if (row[i] >= 0) {
+        std::memcpy(stored + row[i] * bytes, moved + i * bytes, bytes);
+      }
+    }
+  });
+}
+
 }  // namespace
 }  // namespace sparse_nnx
 
@@ -238,6 +278,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(SparseNnxGather, sparse_nnx::Gather,
                                   .RemainingRets()
                                   .Attr<Ints>("optionals")
                                   .Attr<int64_t>("stride")
+                                  .Attr<int32_t>("format")
                                   .Attr<ffi::Span<const float>>("levels"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(SparseNnxUpdate, sparse_nnx::Update,
@@ -258,6 +299,14 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(SparseNnxUpdate, sparse_nnx::Update,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     SparseNnxMerge, sparse_nnx::Merge,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attr<Ints>("optionals"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(SparseNnxCopy, sparse_nnx::Copy,
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::Buffer<ffi::S32>>()
+                                  .RemainingArgs()
+                                  .RemainingRets()
+                                  .Attr<int64_t>("stride"));
 
 int SparseNnxInterface() { return sparse_nnx::kInterface; }
 

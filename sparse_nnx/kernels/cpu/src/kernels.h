@@ -23,9 +23,14 @@ struct Entry {
   const float* source;
 };
 
+// How a table's rows are stored. See `Storage` in storage/array.py, and `_FORMATS` in backend.py.
+enum class Format : int32_t { kFloat32, kBfloat16, kInt8, kInt4 };
+
 struct GatherJob {
-  const float* table;
-  int64_t rows, stride, padded_width;
+  const char* table;
+  Format format;
+  int64_t rows, row_bytes, padded_width;
+  int64_t code_bytes;   // Of an integer row. Its scale and offset follow.
   const float* levels;  // Null, or the quantizer's low, high, step and 1 / step.
 };
 
@@ -62,6 +67,7 @@ struct UpdateJob {
   std::vector<Instruction> code;
   std::vector<int32_t> outputs, scalars;
   int64_t registers, stride, width, padded_width;
+  bool is_bfloat16 = false;  // Of the first array. The last scalar is then the rounding's seed.
 };
 
 // One build of the vector code.

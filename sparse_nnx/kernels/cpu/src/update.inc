@@ -15,7 +15,7 @@ SPARSE_NNX_INLINE const Entry* SumRow(const Entry* first, const Entry* end, int6
       Columns<N> sum;
       do {
         if (ahead < end - e) Prefetch(e[ahead].source + column, N);
-        sum.Add(e->weight, e->source + column);
+        sum.Add(e->weight, e->source, column);
       } while (++e < limit && e->row == row);
       sum.Write(out + column);
       if (__builtin_expect(e - first < kPiece, 1)) break;
@@ -26,18 +26,22 @@ SPARSE_NNX_INLINE const Entry* SumRow(const Entry* first, const Entry* end, int6
   return e;
 }
 
-template <int N, bool Whole>
+template <int N>
 struct UpdateKernel {
-  static SPARSE_NNX_INLINE void CopyRow(const float* from, float* to, int64_t padded_width) {
-    for (int64_t column = 0; column < padded_width; column += N) Columns<N>::Copy(from + column, to + column);
+  template <Format kFormat = Format::kFloat32, typename T>
+  static SPARSE_NNX_INLINE void CopyRow(const T* from, float* to, int64_t padded_width) {
+    for (int64_t column = 0; column < padded_width; column += N) {
+      Columns<N>::template Copy<kFormat>(from + column, to + column);
+    }
   }
 
   static void Run(const UpdateJob& job, const Entry* entries, int64_t size) {
-    const int64_t padded_width = Whole ? N : job.padded_width, stride = job.stride, width = job.width;
+    const int64_t padded_width = job.padded_width, stride = job.stride, width = job.width;
     const int64_t block = std::clamp<int64_t>(kBlockFloats / padded_width, 1, kBlockRows);
     const int64_t count = job.arrays.size();
     const Array* const arrays = job.arrays.data();
     const Machine machine(job, block);
+    uint16_t* const halves = job.is_bfloat16 ? reinterpret_cast<uint16_t*>(arrays[0].data) : nullptr;
 
     static thread_local std::vector<uint32_t> distinct;
     if (static_cast<int64_t>(distinct.size()) <= size) distinct.resize(size + 1);
@@ -53,8 +57,10 @@ struct UpdateKernel {
       for (int64_t a = 0; a < count; ++a) {
         if (arrays[a].per_row) {
           Prefetch(arrays[a].data + row, 1);
+        } else if (a == 0 && halves != nullptr) {
+          PrefetchUnaligned(reinterpret_cast<const char*>(halves + row * stride), 2 * padded_width);
         } else {
-          Prefetch(arrays[a].data + row * stride, padded_width);
+          for (int64_t column = 0; column < padded_width; column += N) Prefetch(arrays[a].data + row * stride + column, N);
         }
       }
     };
@@ -74,6 +80,10 @@ struct UpdateKernel {
         const uint32_t* row = rows + first;
         if (arrays[a].per_row) {
           for (int64_t r = 0; r < n; ++r) std::memcpy(to + r, data + row[r], 4);
+        } else if (a == 0 && halves != nullptr) {
+          for (int64_t r = 0; r < n; ++r) {
+            CopyRow<Format::kBfloat16>(halves + row[r] * stride, to + r * padded_width, padded_width);
+          }
         } else {
           for (int64_t r = 0; r < n; ++r) CopyRow(data + row[r] * stride, to + r * padded_width, padded_width);
         }
@@ -85,6 +95,13 @@ struct UpdateKernel {
         const uint32_t* row = rows + first;
         if (arrays[a].per_row) {
           for (int64_t r = 0; r < n; ++r) std::memcpy(data + row[r], from + r, 4);
+        } else if (a == 0 && halves != nullptr) {
+          const uint32_t seed = job.scalars.back();
+          for (int64_t r = 0; r < n; ++r) {
+            for (int64_t column = 0; column < padded_width; column += Columns<N>::kWidth) {
+              StoreRounded<Columns<N>::kWidth>(from + r * padded_width, halves + row[r] * stride, column, width, seed);
+            }
+          }
         } else if (width == padded_width) {
           for (int64_t r = 0; r < n; ++r) CopyRow(from + r * padded_width, data + row[r] * stride, padded_width);
         } else {
@@ -95,12 +112,12 @@ struct UpdateKernel {
   }
 };
 
-template <int N, bool Whole>
+template <int N>
 struct MergeKernel {
   static void Run(const Entry* entries, int64_t size, int64_t padded_width, int32_t* rows, float* sums) {
     for (const Entry *next = entries, *end = entries + size; next < end; sums += padded_width) {
       *rows++ = static_cast<int32_t>(next->row);
-      next = SumRow<N>(next, end, Whole ? N : padded_width, sums);
+      next = SumRow<N>(next, end, padded_width, sums);
     }
   }
 };

@@ -6,38 +6,44 @@
 constexpr int kLanes = SPARSE_NNX_LANES;
 constexpr int kCacheLine = 16;  // In floats.
 
-// N floats at any address, which may hold the bits of integers.
-template <int N>
-struct Floats {
-  typedef float Type __attribute__((vector_size(4 * N), aligned(4), may_alias));
+// N values at any address, whatever was stored there.
+template <typename T, int N>
+struct Vector {
+  typedef T Type __attribute__((vector_size(sizeof(T) * N), aligned(1), may_alias));
 };
 typedef float F __attribute__((vector_size(4 * kLanes)));
 typedef int32_t I __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t U __attribute__((vector_size(4 * kLanes)));
 
-SPARSE_NNX_INLINE F Load(const float* p) { return *reinterpret_cast<const Floats<kLanes>::Type*>(p); }
-SPARSE_NNX_INLINE void Store(float* p, F x) { *reinterpret_cast<Floats<kLanes>::Type*>(p) = x; }
+SPARSE_NNX_INLINE F Load(const float* p) { return *reinterpret_cast<const Vector<float, kLanes>::Type*>(p); }
+SPARSE_NNX_INLINE void Store(float* p, F x) { *reinterpret_cast<Vector<float, kLanes>::Type*>(p) = x; }
+
+#include "formats.inc"
 
 // N neighbouring columns of a row, held in registers.
 template <int N>
 struct Columns {
   static constexpr int kWidth = N < kLanes ? N : kLanes, kCount = N / kWidth;
-  typedef typename Floats<kWidth>::Type Part;
+  typedef typename Vector<float, kWidth>::Type Part;
   Part parts[kCount] = {};
 
-  SPARSE_NNX_INLINE void Add(float weight, const float* p) {
-#pragma GCC unroll 16
-    for (int i = 0; i < kCount; ++i) parts[i] += weight * reinterpret_cast<const Part*>(p)[i];
+  template <Format kFormat = Format::kFloat32>
+  SPARSE_NNX_INLINE void Add(float weight, const void* row, int64_t column = 0) {
+#pragma GCC unroll 32
+    for (int i = 0; i < kCount; ++i) parts[i] += weight * Decode<kFormat, kWidth>(row, column + i * kWidth);
+  }
+  SPARSE_NNX_INLINE void AddToAll(float x) {
+#pragma GCC unroll 32
+    for (int i = 0; i < kCount; ++i) parts[i] += x;
   }
   SPARSE_NNX_INLINE void Write(float* p) const {
-#pragma GCC unroll 16
+#pragma GCC unroll 32
     for (int i = 0; i < kCount; ++i) reinterpret_cast<Part*>(p)[i] = parts[i];
   }
-  static SPARSE_NNX_INLINE void Copy(const float* from, float* to) {
-#pragma GCC unroll 16
-    for (int i = 0; i < kCount; ++i) {
-      reinterpret_cast<Part*>(to)[i] = reinterpret_cast<const Part*>(from)[i];
-    }
+  template <Format kFormat = Format::kFloat32>
+  static SPARSE_NNX_INLINE void Copy(const void* from, float* to) {
+#pragma GCC unroll 32
+    for (int i = 0; i < kCount; ++i) reinterpret_cast<Part*>(to)[i] = Decode<kFormat, kWidth>(from, i * kWidth);
   }
 };
 
@@ -55,24 +61,28 @@ struct LongSum {
   }
 };
 
-// Runs Kernel<N, Whole> with the largest N that divides the padded width and fits the registers.
-// `Whole` says that N is the padded width, which removes the loops over columns.
-template <template <int, bool> class Kernel, int N = 8 * kLanes, typename... Args>
+// Runs Kernel<N> with the largest N that divides the padded width and about fits the registers.
+template <template <int> class Kernel, int N = kLanes < 8 ? 32 : 128, typename... Args>
 auto ForWidth(int64_t padded_width, const Args&... args) {
-  if (padded_width == N) return Kernel<N, true>::Run(args...);
-  if constexpr (N >= kCacheLine) {
-    if (padded_width % N == 0) return Kernel<N, false>::Run(args...);
-  }
   if constexpr (N > 1) {
-    return ForWidth<Kernel, N / 2>(padded_width, args...);
-  } else {
-    return Kernel<1, true>::Run(args...);
+    if (padded_width % N != 0) return ForWidth<Kernel, (N > 16 ? N - 16 : N / 2)>(padded_width, args...);
   }
+  return Kernel<N>::Run(args...);
 }
 
-SPARSE_NNX_INLINE void Prefetch(const float* row, int64_t padded_width) {
-  for (int64_t i = 0; i < padded_width; i += kCacheLine) __builtin_prefetch(row + i);
+// Rows start on a cache line only if their size is a multiple of one, or divides it.
+SPARSE_NNX_INLINE void PrefetchBytes(const void* start, int64_t bytes) {
+  const char* p = static_cast<const char*>(start);
+  for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(p + i);
+  if (bytes % 64 != 0 && 64 % bytes != 0) __builtin_prefetch(p + bytes - 1);
 }
+
+SPARSE_NNX_INLINE void PrefetchUnaligned(const char* p, int64_t bytes) {
+  for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(p + i);
+  __builtin_prefetch(p + bytes - 1);
+}
+
+SPARSE_NNX_INLINE void Prefetch(const float* row, int64_t padded_width) { PrefetchBytes(row, 4 * padded_width); }
 
 // How many rows ahead to prefetch, so that about `lines` cache lines are on their way.
 SPARSE_NNX_INLINE int64_t Distance(int64_t padded_width, int64_t lines) {

@@ -76,6 +76,44 @@ struct Float32 {
     StoreShare(static_cast<float*>(array) + row * Stride, values);
   }
 };
+// The table in 16 bits. It rounds as storage/rounding.py does, and columns past kWidth stay.
+struct Bfloat16 {
+  static INLINE Row Load(const void* array, Index row) {
+    const auto halves = LoadShare(static_cast<const unsigned short*>(array) + row * kStride);
+    Row values;
+    FOR_EACH_COLUMN(i) values[i] = __int_as_float(static_cast<unsigned>(halves[i]) << 16);
+    return values;
+  }
+  static INLINE void Store(void* array, Index row, const Row& values, const Row& old, unsigned seed) {
+    Share<unsigned short> halves;
+    FOR_EACH_COLUMN(i) {
+      const unsigned before = __float_as_int(old[i]);
+      unsigned hash = (before ^ Column(i) ^ seed) * 0x85ebca6bu;
+      hash = (hash ^ hash >> 16) * 0xc2b2ae35u;
+      const unsigned bits = values[i] == values[i] ? __float_as_int(values[i]) + (hash >> 16) : 0x7fc00000u;
+      halves[i] = (Column(i) < kWidth ? bits : before) >> 16;
+    }
+    StoreShare(static_cast<unsigned short*>(array) + row * kStride, halves);
+  }
+};
+
+// The table as codes of 8 or 4 bits, followed by a scale and an offset.
+template <int Bits>
+struct Codes {
+  static INLINE Row Load(const void* array, Index row) {
+    constexpr int kPerWord = 32 / Bits, kWords = kPadded < kPerWord ? 1 : kPadded / kPerWord;
+    const unsigned* words = static_cast<const unsigned*>(array) + row * kStride;
+    const float scale = __int_as_float(words[kWords]), offset = __int_as_float(words[kWords + 1]);
+    Row values = {};
+    UNROLLED for (int i = 0; i < kOwn; i += kPack) {
+      if (Column(i) >= kPadded) continue;
+      const unsigned codes = words[Column(i) / kPerWord] >> (Column(i) % kPerWord * Bits);
+      UNROLLED for (int j = 0; j < kPack; ++j) values[i + j] = (codes >> j * Bits & ((1 << Bits) - 1)) * scale + offset;
+    }
+    return values;
+  }
+};
+
 using Dense = Float32<kPadded>;  // Results, gradients and partial sums.
 
 // Folds a row's values with `combine`. Every lane of the team must call it, and gets the result.

@@ -1,0 +1,60 @@
+"""`top_k`, against a sort of every score."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import sparse_nnx as snx
+from sparse_nnx.serving import top_k
+from tests.helpers import assert_close, holding, init, mesh_of, normal, random_ids
+
+
+def expected(table, query, k, exclude):
+    scores = query @ np.asarray(table, np.float64).T
+    for own, ids in zip(scores, exclude, strict=True):
+        own[ids[ids >= 0]] = -np.inf
+    best = np.argsort(-scores, axis=1, kind="stable")[:, :k]
+    return np.take_along_axis(scores, best, 1), best
+
+
+@pytest.mark.parametrize(
+    "dtype, mesh",
+    [("float32", None), (jnp.bfloat16, None), (jnp.int8, (3, False)), (jnp.int4, (2, True))],
+)
+def test_stack_mates_and_padding_never_win(dtype, mesh, monkeypatch):
+    monkeypatch.setattr(top_k, "_BLOCK_VALUES", 300)
+    table, query, exclude = -np.abs(normal(301, 5)), np.abs(normal(4, 5)), random_ids(301, 4, 99)
+    mates = [holding(np.full((9, 8), 50.0), name=name) for name in "az"]
+    mesh = mesh and mesh_of(mesh[0], explicit=mesh[1])
+    tables = init(mates[0], holding(table), mates[1], mesh=mesh)[0].astype(dtype)
+    found = jax.jit(lambda t: t.top_k("t", query, 20, exclude=exclude))(tables)
+    assert_close(tuple(found), expected(tables.get_table("t"), query, 20, exclude))
+
+
+def test_ties_infinities_and_too_few_rows():
+    tables, _ = init(holding([[1.0], [-np.inf], [2.0], [1.0], [2.0]]), mesh=mesh_of(3))
+    scores, ids = tables.top_k("t", np.ones((1, 1, 1)), 6, exclude=[4, -1])
+    assert ids.tolist() == [[[2, 0, 3, 1, -1, -1]]]
+    assert scores.tolist() == [[[2, 1, 1, -np.inf, -np.inf, -np.inf]]]
+    with pytest.raises(ValueError, match="queries of width 1"):
+        tables.top_k("t", np.ones(2), 1)
+
+
+def test_inside_shard_map():
+    table, query, mesh = normal(50, 4), normal(6, 4, seed=1), mesh_of(2)
+    tables, _ = init(holding(table), mesh=mesh)
+    specs = {"in_specs": (tables.partition_specs(), jax.P("x")), "out_specs": jax.P("x")}
+    found = jax.jit(jax.shard_map(lambda t, q: t.top_k("t", q, 3), mesh=mesh, **specs))(
+        tables, query
+    )
+    assert_close(tuple(found), expected(table, query, 3, np.full((6, 1), -1)))
+
+
+def test_scores_have_a_sparse_gradient():
+    tables, _ = init(holding([[1.0], [3.0], [2.0]]))
+    grads = snx.grad(lambda t, q: t.top_k("t", q, 2)[0].sum(), argnums=(0, 1))(
+        tables, jnp.array([4.0])
+    )
+    assert "dense" not in repr(grads[0])
+    assert_close((grads[0].to_dense("t"), grads[1]), ([[0], [4], [4]], [5]))
