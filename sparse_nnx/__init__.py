@@ -8,6 +8,7 @@ from sparse_nnx.inputs.bags import Bags, RaggedBags
 from sparse_nnx.inputs.hashing import hash_ids
 from sparse_nnx.nn.embed import Embed, EmbedCollection
 from sparse_nnx.nn.optimizer import Optimizer
+from sparse_nnx.nn.stats import stats
 from sparse_nnx.ops.processor import GradientClipConfig, GradientProcessor
 from sparse_nnx.optim.adagrad import (
     AdagradMomentumOptimizerSpec,
@@ -15,7 +16,12 @@ from sparse_nnx.optim.adagrad import (
     F2AOptimizerSpec,
     RowwiseAdagradOptimizerSpec,
 )
-from sparse_nnx.optim.adam import AdamOptimizerSpec, LazyAdamMode, SparseAdamConfig
+from sparse_nnx.optim.adam import (
+    AdamOptimizerSpec,
+    AdamWOptimizerSpec,
+    LazyAdamMode,
+    SparseAdamConfig,
+)
 from sparse_nnx.optim.base import OptimizerSpec
 from sparse_nnx.optim.custom import CustomOptimizerSpec
 from sparse_nnx.optim.ftrl import FTRLOptimizerSpec
@@ -44,6 +50,7 @@ __all__ = [
     "AdagradMomentumOptimizerSpec",
     "AdagradOptimizerSpec",
     "AdamOptimizerSpec",
+    "AdamWOptimizerSpec",
     "Bags",
     "CustomOptimizerSpec",
     "Embed",
@@ -82,6 +89,7 @@ __all__ = [
     "restore",
     "save",
     "stack_tables",
+    "stats",
     "sum_grads",
     "value_and_grad",
 ]

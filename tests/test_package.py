@@ -24,14 +24,15 @@ LAYERS = """
     tables autodiff nn linen checkpoint __init__ check examples
 """.split()
 PUBLIC = """
-    AdagradMomentumOptimizerSpec AdagradOptimizerSpec AdamOptimizerSpec Bags CustomOptimizerSpec
+    AdagradMomentumOptimizerSpec AdagradOptimizerSpec AdamOptimizerSpec AdamWOptimizerSpec Bags
+    CustomOptimizerSpec
     Embed EmbedCollection EmbeddingTables F2AOptimizerSpec FTRLOptimizerSpec FeatureIdTransformation
     FeatureSpec GradientClipConfig GradientProcessor LaPropOptimizerSpec LazyAdamMode Optimizer
     OptimizerSpec OptimizerState QuantizationConfig RaggedBags RowIdInitializer
     RowwiseAdagradOptimizerSpec SGDOptimizerSpec SlotSpec SparseAdamConfig SparseGrad
     StackedTableSpec TableSettingInStack TableSpec assert_in_place auto_stack_tables
     clip_by_global_norm global_norm grad hash_ids linen prepare_feature_specs_for_training restore
-    save stack_tables sum_grads value_and_grad
+    save stack_tables stats sum_grads value_and_grad
 """.split()
 
 

@@ -8,7 +8,7 @@ import jax
 from flax import nnx
 
 from sparse_nnx._types import PyTree
-from sparse_nnx.tables.trainable import trainable
+from sparse_nnx.autodiff.trainable import trainable
 
 Argnum: TypeAlias = int | nnx.DiffState
 Argnums: TypeAlias = Argnum | Sequence[Argnum]

@@ -11,12 +11,13 @@ from jax.extend import core
 
 from sparse_nnx._types import PyTree
 from sparse_nnx.autodiff.tracking import equations
+from sparse_nnx.autodiff.trainable import is_array
+from sparse_nnx.ops.by_id import set_by_id
 from sparse_nnx.ops.lookup import lookup, scatter
 from sparse_nnx.ops.rows import write_rows
 from sparse_nnx.ops.update import update
 from sparse_nnx.storage.stack import Stack
 from sparse_nnx.tables.access import WEIGHTS, Holder, StoredArray, stored_arrays
-from sparse_nnx.tables.trainable import is_array
 
 _XLA_TYPES = {"float32": "f32", "bfloat16": "bf16", "int32": "s32", "uint32": "u32"}
 
@@ -145,7 +146,7 @@ def assert_in_place(
             "No argument of the step holds tables, so none can be updated in place. Pass them in "
             "and donate them, instead of closing over them."
         )
-    writers = (update.primitive, scatter.primitive, write_rows.primitive)
+    writers = (update.primitive, scatter.primitive, write_rows.primitive, set_by_id.primitive)
     stacks = {eqn.params["stack"] for eqn in eqns if eqn.primitive in writers}
     written = [x for x in arrays if x.stack in stacks]
     problems = [

@@ -28,6 +28,18 @@ def check_size(*sizes: int) -> None:
         )
 
 
+def _count(*conditions: Array) -> Count:
+    """How many elements meet one of two conditions, which exclude each other."""
+    check_size(conditions[0].size)
+    sides = [x.astype(jnp.int32) for x in conditions]
+    if _meshes.mesh_of(sides).size > 1:  # Only a plain sum becomes an all-reduce.
+        return (sides[0] + sides[1]).sum(dtype=jnp.int32)
+    # On CPU, XLA makes one loop of a reduction of two arrays, and four passes of `sum`.
+    zeros, axes = [np.int32(0)] * 2, range(sides[0].ndim)
+    low, high = jax.lax.reduce(sides, zeros, lambda a, b: [a[0] + b[0], a[1] + b[1]], axes)
+    return low + high
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Batch:
@@ -76,14 +88,10 @@ class Batch:
 
     def count_invalid(self) -> Count:
         """How many ids are neither a row nor padding."""
-        check_size(self.ids.size)
-        sides = [x.astype(jnp.int32) for x in (self.ids < PADDING, self.ids >= self.table.rows)]
-        if _meshes.mesh_of(self.ids).size > 1:  # Only a plain sum becomes an all-reduce.
-            return (sides[0] + sides[1]).sum(dtype=jnp.int32)
-        # On CPU, XLA makes one loop of a reduction of two arrays, and four passes of `sum`.
-        zeros, axes = [np.int32(0)] * 2, range(self.ids.ndim)
-        low, high = jax.lax.reduce(sides, zeros, lambda a, b: [a[0] + b[0], a[1] + b[1]], axes)
-        return low + high
+        return _count(self.ids < PADDING, self.ids >= self.table.rows)
+
+    def count_valid(self) -> Count:
+        return self.ids.size - _count(self.ids < 0, self.ids >= self.table.rows)
 
     def masked(self, keep: Bool[Array, "..."]) -> "Batch":
         """Padding, except where `keep`, which spans the first axes, is true."""

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from sparse_nnx._arrays import sum_segments
 from sparse_nnx._types import Arrays, Count, Flag, Hyperparameters, Packed, RowIndices, Rows, Stored
 from sparse_nnx.kernels.entries import (
     Entries,
@@ -16,6 +17,9 @@ from sparse_nnx.kernels.entries import (
     in_units,
     join,
     only_if,
+    range_of_row,
+    run_starts,
+    sort_by_key,
     sort_by_row,
     within_units,
 )
@@ -116,7 +120,8 @@ class Backend(abc.ABC):
             if storage.dtype == BFLOAT16:
                 words = jnp.append(words, jnp.int32(seed))
             return self.run(arrays, storage, groups, values, rule, program, words, enabled)
-        rows, grads = self.merge(only_if(enabled, groups), values)
+        rows, grads = self.merge(groups, values)
+        rows = only_if(enabled, rows)
 
         storages = [storage, *map(storage.for_slot, rule.array_specs[1:])]
 
@@ -153,6 +158,16 @@ class Backend(abc.ABC):
         targets = jnp.where(rows < 0, -1, number)
         return unique, self.sum_runs(targets, bags, weights, jnp.concatenate(values))
 
+    def norms(self, groups: Groups, values: Values, starts: Sequence[int]) -> tuple[Array, Array]:
+        """For each range of rows, the squared norm of its gradient, and its distinct rows."""
+        rows, sums = self.merge(groups, values)
+        ranges = range_of_row(starts, rows)
+        squares = sum_segments((sums * sums).sum(axis=1, keepdims=True), ranges, len(starts))
+        ends = jnp.searchsorted(
+            ranges, jnp.arange(len(starts) + 1, dtype=jnp.int32), method="scan_unrolled"
+        )
+        return squares[:, 0], jnp.diff(ends).astype(jnp.int32)
+
     def sum_runs(self, targets: Array, bags: Array, weights: Array | None, values: Array) -> Array:
         """`result[targets[i]] += weights[i] * values[bags[i]]`, for rising targets and then -1s."""
         storage, count = Storage.of_width(values.shape[1]), len(targets)
@@ -187,6 +202,12 @@ class Backend(abc.ABC):
         else:
             view = storage.by_row(stored)
         return _set_distinct(view, rows, new).reshape(stored.shape)
+
+    def assign(self, stored: Stored, storage: Storage, rows: RowIndices, new: Packed) -> Stored:
+        """Overwrites rows that come in any order. Of repeated ones the last wins."""
+        rows, order = sort_by_key(rows, [jnp.arange(len(rows), dtype=jnp.int32)], stable=True)
+        rows, order = sort_by_key(jnp.where(run_starts(rows[::-1])[::-1], rows, -1), [order])
+        return self.write_packed(stored, storage, rows, new[order])
 
     def fuses(self, program: Program, rule: Rule, storage: Storage) -> bool:
         """Whether `run` can take the program. If not, the rule runs in XLA on gathered rows."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float32, Int32
 
@@ -45,9 +46,9 @@ class Entries:
         return jax.lax.broadcasted_iota(jnp.int32, self.rows.shape, 0).ravel()
 
 
-def only_if(enabled: Flag, groups: Sequence[Entries]) -> list[Entries]:
-    """The groups, or padding in their place."""
-    return [g if enabled is True else g.with_rows(jnp.where(enabled, g.rows, -1)) for g in groups]
+def only_if(enabled: Flag, rows: Array) -> Array:
+    """The rows, or padding in their place. Applied after a sort, it lets a norm share that sort."""
+    return rows if enabled is True else jnp.where(enabled, rows, -1)
 
 
 def join(groups: Sequence[Entries]) -> Entries:
@@ -86,13 +87,21 @@ def sort_by_row(entries: Entries, by_sorting: bool = True) -> tuple[Array, Array
     """
     bags, weights = entries.bag_of_entry(), entries.weights
     if weights is None:
-        rows, bags = sort_by_key(entries.rows, [bags])
+        rows, bags = sort_by_key(entries.rows, [bags], stable=not by_sorting)
     elif by_sorting:
         rows, bags, weights = sort_by_key(entries.rows, [bags, weights])
     else:
-        rows, order = sort_by_key(entries.rows, [jnp.arange(len(bags), dtype=jnp.int32)])
+        rows, order = sort_by_key(
+            entries.rows, [jnp.arange(len(bags), dtype=jnp.int32)], stable=True
+        )
         bags, weights = (x.at[order].get(mode="promise_in_bounds") for x in (bags, weights))
     return rows, bags, weights
+
+
+def range_of_row(starts: Sequence[int], rows: Array) -> Array:
+    """Which of the ranges that begin at `starts` each row is in. Padding gets their number."""
+    index = jnp.searchsorted(np.array(starts, np.int32), rows, side="right", method="scan_unrolled")
+    return jnp.where(rows < 0, len(starts), index - 1).astype(jnp.int32)
 
 
 def run_starts(*keys: Array) -> Array:

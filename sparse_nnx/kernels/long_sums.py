@@ -131,8 +131,8 @@ class SequentialBackend(Backend):
         words: Array,
         enabled: Flag,
     ) -> Arrays:
-        entries, gradients = sort_by_row(join(only_if(enabled, groups))), jnp.concatenate(values)
-        rows, bags, weights = entries
+        (rows, bags, weights), gradients = sort_by_row(join(groups)), jnp.concatenate(values)
+        entries = (rows := only_if(enabled, rows)), bags, weights
         if len(rows) > 2 * _PIECE:
             runs, packing = _LongRuns.of(rows), Storage.of_width(rule.width)
             count = len(runs.keys)

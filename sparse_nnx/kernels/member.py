@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from sparse_nnx._types import Arrays, Count, Flag, Hyperparameters, RowIndices, Rows, Stored
+from sparse_nnx._types import Arrays, Count, Flag, Hyperparameters, Packed, RowIndices, Rows, Stored
 from sparse_nnx.kernels.backend import Backend, Groups, Values
 from sparse_nnx.kernels.entries import Entries
 from sparse_nnx.kernels.rule import Rule
@@ -41,8 +41,11 @@ class MemberBackend(Backend):
         axes = len(self.batch_shape) + 1
         return x.reshape(math.prod(x.shape[:axes]), *x.shape[axes:])
 
+    def _moved(self, rows: Array) -> Array:
+        return jnp.where(rows < 0, -1, rows + self.first_row)
+
     def _shifted(self, groups: Groups) -> list[Entries]:
-        return [g.with_rows(jnp.where(g.rows < 0, -1, g.rows + self.first_row)) for g in groups]
+        return [group.with_rows(self._moved(group.rows)) for group in groups]
 
     def gather(
         self,
@@ -79,6 +82,13 @@ class MemberBackend(Backend):
             joined, storage, groups, values, rule, hyperparameters, enabled, seed
         )
         return tuple(x.reshape(old.shape) for x, old in zip(new, arrays, strict=True))
+
+    def read_packed(self, stored: Stored, storage: Storage, rows: RowIndices) -> Packed:
+        return self.kernels.read_packed(self._joined(stored), storage, self._moved(rows))
+
+    def assign(self, stored: Stored, storage: Storage, rows: RowIndices, new: Packed) -> Stored:
+        written = self.kernels.assign(self._joined(stored), storage, self._moved(rows), new)
+        return written.reshape(stored.shape)
 
     def merge(self, groups: Groups, values: Values) -> tuple[RowIndices, Rows]:
         return self.kernels.merge(groups, values)

@@ -44,6 +44,7 @@ class Embed(TablesModule):
       combiner: `"sum"`, `"mean"`, `"sqrtn"` or `"max"` pools the last axis of the ids.
       name: names the table in messages and checkpoints. Without one, checkpoints use its path.
       mesh, axis_name, backend: as for `EmbeddingTables.init`.
+      track_changes: as for `TableSpec`.
       dtype: the type of the output. Only the looked-up rows are cast.
       param_dtype: the type that is stored, as `TableSpec`'s `dtype`.
       embedding_init: a JAX initializer; by default, normal with variance `1 / features`.
@@ -61,6 +62,7 @@ class Embed(TablesModule):
         mesh: AnyMesh | None = None,
         axis_name: AxisNames = None,
         backend: BackendName = "auto",
+        track_changes: bool = False,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         embedding_init: Initializer | ArrayInput = None,
@@ -81,6 +83,7 @@ class Embed(TablesModule):
             initializer=embedding_init,
             optimizer=optimizer,
             combiner=combiner,
+            track_changes=track_changes,
         )
         self.embedding = variable_for(tables, name is not None, **metadata)
         self.num_embeddings = num_embeddings
@@ -129,7 +132,8 @@ class Embed(TablesModule):
           ValueError: for an id outside the table. Under `jit` it is padding, and is counted.
           TypeError: if the ids are not integers.
         """
-        rows = single.look_up(self.embedding.get_value(), inputs, combiner)
+        with jax.named_scope("snx.Embed"):
+            rows = single.look_up(self.embedding.get_value(), inputs, combiner)
         (rows,) = self.promote_dtype((rows,), dtype=self.dtype, inexact=False)
         return rows if out_sharding is None else jax.sharding.reshard(rows, out_sharding)
 
@@ -202,4 +206,5 @@ class EmbedCollection(TablesModule):
         self, ids: Mapping[str, Ids], *, combiner: Combiners = None
     ) -> dict[str, jax.Array]:
         """Looks up `{feature: ids}`, for any subset of the features."""
-        return self.tables(ids, combiner=combiner)
+        with jax.named_scope("snx.EmbedCollection"):
+            return self.tables(ids, combiner=combiner)

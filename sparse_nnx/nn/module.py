@@ -67,6 +67,8 @@ class TablesModule(nnx.Module):
 
     get_table = forwarding.reads(EmbeddingTables.get_table)
     set_table = forwarding.writes(EmbeddingTables.set_table)
+    get_rows = forwarding.reads(EmbeddingTables.get_rows)
+    set_rows = forwarding.writes(EmbeddingTables.set_rows)
     top_k = forwarding.reads(EmbeddingTables.top_k)
 
     def astype(self, dtype: DTypeLike, *, backend: BackendName | None = None) -> Self:

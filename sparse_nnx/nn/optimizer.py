@@ -1,21 +1,25 @@
 """The optimizer of an NNX model."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 
-from sparse_nnx._types import Flag, PyTree
+from sparse_nnx._types import ArrayInput, Key, PyTree
 from sparse_nnx.inputs.counting import saturating_sum
-from sparse_nnx.nn import mixed
+from sparse_nnx.nn import mixed, names
 from sparse_nnx.nn.tx_checks import checked_init
 from sparse_nnx.nn.variables import TableState, UnnamedTableParam, UnnamedTableState
 from sparse_nnx.ops.processor import GradientProcessor
+from sparse_nnx.storage.slots import Initializer
 from sparse_nnx.tables.layout import layout_of
 from sparse_nnx.tables.loading import adopt_state
-from sparse_nnx.tables.state import OptimizerState, as_flag
+from sparse_nnx.tables.state import OptimizerState
+from sparse_nnx.tables.stepping import RateScale, Where, as_flag, for_all
 from sparse_nnx.tables.trees import is_tables
 
 
@@ -99,7 +103,10 @@ class Optimizer(nnx.Pytree):
         self.tables = nnx.data(states)
         # A state that is merged in brings its own rules, so ours also travel in the graphdef.
         self._processor = processor
-        self._layouts = tuple((path, layout_of(x.get_value())) for path, x in tables.items())
+        self._holders = tuple(
+            (path, layout_of(x.get_value()), isinstance(x, UnnamedTableParam))
+            for path, x in tables.items()
+        )
 
     @property
     def invalid_ids(self) -> jax.Array:
@@ -107,14 +114,22 @@ class Optimizer(nnx.Pytree):
         return saturating_sum(x.get_value().invalid_ids for x in self.tables.values())
 
     def update(
-        self, model: PyTree, grads: PyTree, where: Flag = True, **kwargs: Any
+        self,
+        model: PyTree,
+        grads: PyTree,
+        where: Where = True,
+        *,
+        rate_scale: RateScale = 1.0,
+        **kwargs: Any,
     ) -> optax.Updates:
         """One step, in place.
 
         Args:
           model: the module that this optimizer was made for.
           grads: its gradients, from `snx.grad` or, at the cost of the whole table, `nnx.grad`.
-          where: one boolean. If it is false nothing changes.
+          where: one boolean. If it is false nothing changes. Or a dict of booleans by table, which
+            skips those tables only. An `Embed` without a name goes by its path in the model.
+          rate_scale: multiplies the tables' rates, and not that of `tx`. Or a dict by table.
           **kwargs: go to `tx.update`.
 
         Returns:
@@ -123,20 +138,19 @@ class Optimizer(nnx.Pytree):
         Raises:
           ValueError: if the model has other tables, or `grads` lacks a trained one.
         """
-        tables, dense = _split(model, self.wrt, self.graph)
+        tables, dense = self._split_model(model)
         table_grads, dense_grads = _split(grads, self.wrt, self.graph)
-        if set(tables) != set(self.tables):
-            raise ValueError(
-                f"This optimizer was made for tables at {sorted(self.tables)}, but the model has "
-                f"them at {sorted(tables)}. Make a new snx.Optimizer for it."
-            )
+        wheres, scales = (
+            names.by_path(self._holders, where),
+            names.by_path(self._holders, rate_scale),
+        )
         # Nothing is assigned until everything is computed, so an error leaves all as it was.
-        updated = {}
-        for path, layout in self._layouts:
-            param = tables[path]
+        updated, where = {}, for_all(where)
+        for path, param in tables.items():
             grad = table_grads[path].get_value() if path in table_grads else None
-            state = adopt_state(layout, self._processor, self.tables[path].get_value())
-            updated[path] = mixed.update_tables(path, state, param.get_value(), grad, where)
+            updated[path] = mixed.update_tables(
+                path, self._state(path), param.get_value(), grad, wheres[path], scales[path]
+            )
         dense, dense_grads, opt_state = map(nnx.as_pure, (dense, dense_grads, self.opt_state))
         updates, dense, opt_state = mixed.update_dense(
             self.tx, dense, dense_grads, opt_state, where, **nnx.as_pure(kwargs)
@@ -150,3 +164,47 @@ class Optimizer(nnx.Pytree):
             variable.set_value(value)
         self.step[...] += as_flag(where).astype(jnp.uint32)
         return updates
+
+    def get_slots(self, name: str, ids: ArrayInput = None) -> dict[str, jax.Array]:
+        """As `OptimizerState.get_slots`."""
+        path, own = names.locate(self._holders, name)
+        return self._state(path).get_slots(own, ids)
+
+    def set_slots(self, name: str, slots: Mapping[str, ArrayInput], ids: ArrayInput = None) -> None:
+        """As `OptimizerState.set_slots`, in place."""
+        path, own = names.locate(self._holders, name)
+        self.tables[path].set_value(self._state(path).set_slots(own, slots, ids))
+
+    def changed_rows(self, name: str, since: ArrayInput = 0) -> np.ndarray:
+        """As `OptimizerState.changed_rows`. `since` is an earlier value of `self.step`."""
+        path, own = names.locate(self._holders, name)
+        return mixed.changed_rows(self._state(path), own, self.step[...], since)
+
+    def reset_rows(
+        self,
+        model: PyTree,
+        name: str,
+        ids: ArrayInput,
+        key: Key,
+        *,
+        initializer: Initializer | None = None,
+    ) -> None:
+        """As `OptimizerState.reset_rows`, in place, for a table of `model`."""
+        path, own = names.locate(self._holders, name)
+        param, state = self._split_model(model)[0][path], self._state(path)
+        tables, state = state.reset_rows(param.get_value(), own, ids, key, initializer=initializer)
+        param.set_value(tables)
+        self.tables[path].set_value(state)
+
+    def _state(self, path: str) -> OptimizerState:
+        layout = next(layout for own, layout, _ in self._holders if own == path)
+        return adopt_state(layout, self._processor, self.tables[path].get_value())
+
+    def _split_model(self, model: PyTree) -> tuple[dict[str, Any], Any]:
+        tables, dense = _split(model, self.wrt, self.graph)
+        if set(tables) != set(self.tables):
+            raise ValueError(
+                f"This optimizer was made for tables at {sorted(self.tables)}, but the model has "
+                f"them at {sorted(tables)}. Make a new snx.Optimizer for it."
+            )
+        return tables, dense

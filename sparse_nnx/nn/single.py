@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from sparse_nnx import _meshes
 from sparse_nnx._types import AnyMesh, AxisNames, BackendName, Combiner, Key
 from sparse_nnx.inputs.bags import Ids
-from sparse_nnx.ops.attend import attend_all
+from sparse_nnx.serving.attend import attend_all
 from sparse_nnx.specs.feature import FeatureSpec
 from sparse_nnx.specs.table import TableSpec
 from sparse_nnx.tables.tables import EmbeddingTables, find_table

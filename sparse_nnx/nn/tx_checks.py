@@ -11,7 +11,7 @@ import optax
 from sparse_nnx._types import PyTree
 from sparse_nnx.tables.trees import is_tables
 
-_RATE = "Give the tables' own optimizer specs a schedule"
+_RATE = "Pass the same factor to the tables as `update(..., rate_scale=)`"
 _WRAPPERS = {
     optax.MultiStepsState: ("MultiSteps", "Accumulate with `+` or snx.sum_grads instead"),
     optax.ApplyIfFiniteState: ("apply_if_finite", "Skip a step with `where=` instead"),
@@ -20,8 +20,8 @@ _WRAPPERS = {
     optax.InjectStatefulHyperparamsState: ("inject_hyperparams", _RATE),
 }
 _MASK_FIX = (
-    "Leave the tables out of the mask or the labels. Freeze one with optimizer=None, or set its "
-    "rate and decay in its own optimizer spec."
+    "Leave the tables out of the mask or the labels. Freeze one with optimizer=None or "
+    "`where={name: False}`, and set its rate in its optimizer spec or by `rate_scale={name: x}`."
 )
 
 

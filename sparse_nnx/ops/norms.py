@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import PartitionSpec
+from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Int32
 
 from sparse_nnx import _meshes
@@ -16,7 +16,7 @@ from sparse_nnx._types import COMPUTE_DTYPE, Aval, RowIndices, Rows, Scalar
 from sparse_nnx.exchange import send, splitting
 from sparse_nnx.exchange.context import Context
 from sparse_nnx.inputs.terms import SparseTerm, Terms
-from sparse_nnx.kernels.entries import Entries
+from sparse_nnx.kernels.entries import Entries, range_of_row
 from sparse_nnx.ops import checks, processor
 from sparse_nnx.ops.lookup import add_terms, count_once
 from sparse_nnx.ops.operation import Operation, array_type
@@ -27,9 +27,7 @@ from sparse_nnx.storage.stack import Stack, Table
 
 def table_of_row(stack: Stack, rows: Int32[Array, "*n"]) -> Int32[Array, "*n"]:
     """The index of the table that each row belongs to. Padding gets the number of tables."""
-    offsets = np.array([table.offset for table in stack.tables], np.int32)
-    index = jnp.searchsorted(offsets, rows, side="right", method="scan_unrolled") - 1
-    return jnp.where(rows < 0, len(offsets), index).astype(jnp.int32)
+    return range_of_row([table.offset for table in stack.tables], rows)
 
 
 def _per_row(context: Context, rows: RowIndices, by_table: Array | np.ndarray) -> Array:
@@ -79,22 +77,43 @@ def process(
     return rows, processor.drop_small(config, x)
 
 
-def _squares_types(stack: Stack, anchor: Aval, terms: Terms) -> list[Aval]:
+def _totals_types(stack: Stack, anchor: Aval, terms: Terms) -> list[Aval]:
     checks.check_terms(stack, terms.sparse)
-    return [array_type(stack.storage.batch_shape(anchor), _meshes.mesh_of(terms), (), ())]
+    place = (*stack.storage.batch_shape(anchor), len(stack.tables)), _meshes.mesh_of(terms), (), ()
+    return [array_type(*place), array_type(*place, jnp.int32)]
 
 
-def _lower_squares(context: Context, _: Array, terms: Terms) -> Scalar:
-    def on_device(terms: Terms) -> Scalar:
-        local = splitting.local_terms(context, terms)
-        return totals_by_table(context, GradientClipConfig(), local).squares.sum()
+def _lower_totals(context: Context, _: Array, terms: Terms) -> tuple[Array, Array]:
+    stack = context.stack
+
+    def add(
+        totals: tuple[Array, Array], groups: list[Entries], values: list[Rows]
+    ) -> tuple[Array, Array]:
+        found = context.kernels.norms(groups, values, [table.offset for table in stack.tables])
+        return totals[0] + found[0], totals[1] + found[1]
+
+    def on_device(terms: Terms) -> tuple[Array, Array]:
+        zeros = jnp.zeros(len(stack.tables), COMPUTE_DTYPE), jnp.zeros(len(stack.tables), jnp.int32)
+        totals = send.deliver(context, splitting.local_terms(context, terms), zeros, add)
+        return context.over(jax.lax.psum, totals, stack.axes)
 
     terms = splitting.even_terms(context, terms)
     in_specs = (splitting.terms_spec(context, terms),)
     return context.per_device(on_device, in_specs, PartitionSpec())(terms)
 
 
-_squares = Operation("squares", _squares_types, _lower_squares)
+_totals = Operation("totals", _totals_types, _lower_totals)
+
+
+def squares_and_rows(stack: Stack, terms: Terms) -> list[Array]:
+    """For each of the stack's tables, its gradient's squared norm, and its distinct rows."""
+    checks.check_vma()
+    # An operation finds its batch axes on a stored array. This one has none, so it gets a dummy.
+    anchor = jnp.zeros((1,) * stack.storage.rank, COMPUTE_DTYPE)
+    if isinstance(stack.mesh, Mesh) and not (stack.mesh.explicit_axes or _meshes.manual_axes()):
+        # No other operand need be on the mesh, and a jit must learn its devices somewhere.
+        anchor = jax.lax.with_sharding_constraint(anchor, jax.NamedSharding(stack.mesh, jax.P()))
+    return _totals(stack, anchor, count_once(stack, (), terms))
 
 
 def _compacted(table: Table, terms: Terms) -> tuple[Stack, Terms]:
@@ -132,10 +151,7 @@ def _differentiable_squares(stack: Stack, terms: Terms) -> Scalar:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def sum_of_squares(stack: Stack, terms: Terms) -> Scalar:
     """The squared norm of a stack's gradient."""
-    checks.check_vma()
-    # An operation finds its batch axes on a stored array. This one has none, so it gets a dummy.
-    anchor = np.zeros((1,) * stack.storage.rank, stack.storage.dtype)
-    return _squares(stack, anchor, count_once(stack, (), terms))[0]
+    return squares_and_rows(stack, terms)[0].sum()
 
 
 @sum_of_squares.defjvp

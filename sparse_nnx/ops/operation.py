@@ -81,12 +81,12 @@ def _mesh_and_replicas(stack: Stack, types: PyTree) -> tuple[AbstractMesh, tuple
 def _for_each_member(
     run: Callable[[Context, Sequence[Array]], list[Array]],
     context: Context,
+    batch: tuple[int, ...],
     stored: Sequence[Array],
     others: Sequence[Array],
     access: Literal["reads", "writes"],
 ) -> list[Array]:
     """Runs an operation on each member of an ensemble, whose stored arrays stay where they are."""
-    batch = context.stack.storage.batch_shape(stored[0])
     count, writes = math.prod(batch), access == "writes"
 
     def one(
@@ -213,7 +213,7 @@ class Operation:
             if self._access is None or not 0 < math.prod(batch) * stack.shard_rows <= MAX_ROWS:
                 return jax.lax.map(lambda flat: lower(*flat), flat)
             stored = tree.children()[0].num_leaves
-            return _for_each_member(run, context, flat[:stored], flat[stored:], self._access)
+            return _for_each_member(run, context, batch, flat[:stored], flat[stored:], self._access)
 
         def on_mesh(*flat: Array) -> list[Array]:
             with jax.sharding.use_abstract_mesh(mesh):

@@ -19,9 +19,9 @@ from jaxtyping import Shaped
 
 from sparse_nnx import _meshes
 from sparse_nnx._arrays import align, pad_to, round_up
-from sparse_nnx._types import COMPUTE_DTYPE, ArrayInput, Count, PyTree, Stored
+from sparse_nnx._types import ArrayInput, Count, PyTree, Stored
 from sparse_nnx.ops import checks
-from sparse_nnx.ops.rows import read_rows
+from sparse_nnx.ops.rows import read_rows, write_rows
 from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.stack import Stack, Table
 
@@ -146,40 +146,49 @@ def make_rows(stack: Stack, table: Table, make: Callable[[Array], Array], source
     return from_ranges(stack, table, ranges)
 
 
-def _rows_from_host(stack: Stack, table: Table, weights: np.ndarray) -> Array:
+def _rows_from_host(stack: Stack, table: Table, storage: Storage, weights: np.ndarray) -> Array:
     """Host weights in shard order. Each device is sent only its own rows."""
 
     def shard(index: tuple[slice, ...] | None) -> np.ndarray:
         start = index[0].start or 0 if index else 0
         first = (start // table.shard_rows - table.rotation) % stack.shards
-        held = np.asarray(weights[first :: stack.shards], stack.storage.value_dtype)
-        return np.pad(held, ((0, table.shard_rows - len(held)), (0, 0)))
+        held = np.asarray(weights[first :: stack.shards], storage.value_dtype)
+        return np.pad(held, ((0, table.shard_rows - len(held)), (0, 0))[: storage.rank])
 
     if stack.sharding is None:
         return jnp.asarray(shard(None))
-    shape = (stack.shards * table.shard_rows, table.width)
+    shape = storage.decoded_shape(stack.shards * table.shard_rows, table.width)
     return jax.make_array_from_callback(shape, stack.sharding, shard)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _rows_from_device(stack: Stack, table: Table, weights: Array) -> Array:
-    return make_rows(stack, table, lambda x: x.astype(COMPUTE_DTYPE), weights)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _rows_from_device(stack: Stack, table: Table, storage: Storage, weights: Array) -> Array:
+    return make_rows(stack, table, lambda x: x.astype(storage.value_dtype), weights)
 
 
-def rows_from_array(stack: Stack, table: Table, weights: ArrayInput) -> Array:
-    """A user's weights, `[table.rows, table.width]`, in shard order."""
+def rows_from_array(stack: Stack, table: Table, storage: Storage, weights: ArrayInput) -> Array:
+    """A user's values for all of a table's rows in one of the stack's arrays, in shard order."""
+    shape = storage.decoded_shape(table.rows, table.width)
     weights = weights if isinstance(weights, Array) else np.asarray(weights)
-    if weights.shape != (table.rows, table.width):
+    if weights.shape != shape:
         raise ValueError(
-            f"Table {table.name!r} has shape {(table.rows, table.width)}, but the weights given "
-            f"have {weights.shape}."
+            f"Table {table.name!r} has shape {shape}, but the weights given have {weights.shape}."
         )
     if not (jnp.issubdtype(weights.dtype, jnp.floating) or weights.dtype.kind in "iu"):
         raise TypeError(f"Table {table.name!r}: weights must be real numbers, not {weights.dtype}.")
-    checks.check_finite(stack.storage, table, weights)
+    checks.check_finite(storage, table, weights)
     on_one_device = not isinstance(weights, jax.core.Tracer) and (
         isinstance(weights, np.ndarray) or len(weights.sharding.device_set) == 1
     )
     if on_one_device and not (_meshes.manual_axes() or isinstance(stack.mesh, AbstractMesh)):
-        return _rows_from_host(stack, table, np.asarray(weights))
-    return _rows_from_device(stack, table, weights)
+        return _rows_from_host(stack, table, storage, np.asarray(weights))
+    return _rows_from_device(stack, table, storage, weights)
+
+
+def write_logical(
+    stack: Stack, table: Table, storage: Storage, stored: Stored, values: ArrayInput
+) -> Stored:
+    """The array with all of a table's rows replaced by a user's."""
+    checks.check_stored(stack, storage, stored)
+    rows = rows_from_array(stack, table, storage, values)
+    return write_rows(stack, stored, rows, table=table, storage=storage, add=False)[0]

@@ -36,10 +36,10 @@ class Controls(NamedTuple):
 
 def _rules(stack: Stack, hyperparameters: Hyperparameters) -> list[tuple[Rule, list[Table]]]:
     """The stack's tables by rule. Widths share one if it treats every column by itself."""
-    assert stack.optimizer is not None
+    assert stack.rule is not None
     shared: dict[Hashable, tuple[Rule, list[Table]]] = {}
     for table in sorted(stack.tables, key=lambda table: -table.width):
-        rule = Rule(stack.optimizer, table.width, table.bounds)
+        rule = Rule(stack.rule, table.width, table.bounds)
         program = compile_rule(rule, hyperparameters)
         key = rule if program is None or program.reduces else program
         shared.setdefault(key, (rule, []))[1].append(table)

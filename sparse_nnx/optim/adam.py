@@ -17,7 +17,7 @@ from sparse_nnx.optim.base import (
     one_minus_power,
     step_number,
 )
-from sparse_nnx.storage.slots import SlotSpec
+from sparse_nnx.storage.slots import SlotSpec, StepSlot
 
 
 class LazyAdamMode(enum.Enum):
@@ -27,6 +27,46 @@ class LazyAdamMode(enum.Enum):
     """They stay as they are."""
     DORMANCY_DECAY = "DormancyDecay"
     """At the next touch they first decay as if the missed gradients had been zero."""
+
+
+def _check_adam(spec: "AdamOptimizerSpec | AdamWOptimizerSpec") -> None:
+    spec._check("beta_1", "beta_2", at_least=0, below=1)
+    spec._check("epsilon", "weight_decay", at_least=0)
+    if not isinstance(spec.mode, LazyAdamMode):
+        raise ValueError(
+            f"{type(spec).__name__}: mode must be LazyAdamMode.LAZY or "
+            f"LazyAdamMode.DORMANCY_DECAY, got {spec.mode!r}."
+        )
+
+
+def _corrected(spec: "AdamOptimizerSpec | AdamWOptimizerSpec", step: Step) -> Arrays:
+    """The rate, both betas and epsilon, with bias correction folded into the first and last."""
+    t = step_number(step) + 1
+    correction = jnp.sqrt(one_minus_power(spec.beta_2, t))
+    rate = spec.get_learning_rate(step) * correction / one_minus_power(spec.beta_1, t)
+    return floats(rate, spec.beta_1, spec.beta_2, spec.epsilon * correction)
+
+
+def _keeps(steps: jax.Array | None, *betas: jax.Array) -> Arrays:
+    """How much of each moment is left after some steps, or after one."""
+    return tuple(beta if steps is None else beta**steps for beta in betas)
+
+
+def _moments(
+    g: jax.Array,
+    m: jax.Array,
+    v: jax.Array,
+    keeps: Arrays,
+    beta_1: jax.Array,
+    beta_2: jax.Array,
+    epsilon: jax.Array,
+    has_epsilon: bool,
+) -> Arrays:
+    """The direction of the step, and the new moments."""
+    m = keeps[0] * m + (1 - beta_1) * g
+    v = keeps[1] * v + (1 - beta_2) * (g * g)
+    root = jnp.sqrt(v) + epsilon
+    return m / root if has_epsilon else jnp.where(root == 0, 0.0, m / root), m, v
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,13 +96,7 @@ class AdamOptimizerSpec(OptimizerSpec):
     mode: LazyAdamMode = LazyAdamMode.LAZY
 
     def __post_init__(self) -> None:
-        self._check("beta_1", "beta_2", at_least=0, below=1)
-        self._check("epsilon", "weight_decay", at_least=0)
-        if not isinstance(self.mode, LazyAdamMode):
-            raise ValueError(
-                f"{type(self).__name__}: mode must be LazyAdamMode.LAZY or "
-                f"LazyAdamMode.DORMANCY_DECAY, got {self.mode!r}."
-            )
+        _check_adam(self)
 
     def short_name(self) -> str:
         return "adam"
@@ -76,10 +110,7 @@ class AdamOptimizerSpec(OptimizerSpec):
     def get_hyperparameters(self, step: Step = None) -> Arrays:
         """The corrected rate, both betas and the corrected epsilon; with dormancy also `t`."""
         step = 0 if step is None else step
-        t = step_number(step) + 1
-        correction = jnp.sqrt(one_minus_power(self.beta_2, t))
-        rate = self.get_learning_rate(step) * correction / one_minus_power(self.beta_1, t)
-        scalars = floats(rate, self.beta_1, self.beta_2, self.epsilon * correction)
+        scalars = _corrected(self, step)
         if self.mode is LazyAdamMode.LAZY:
             return scalars
         return *scalars, jnp.asarray(step, jnp.int32) + 1
@@ -87,22 +118,77 @@ class AdamOptimizerSpec(OptimizerSpec):
     def update_row(
         self, g: jax.Array, w: jax.Array, m: jax.Array, v: jax.Array, *rest: jax.Array
     ) -> Arrays:
-        extra: Arrays = ()
+        k, extra = None, []
         if self.mode is LazyAdamMode.LAZY:
             rate, beta_1, beta_2, epsilon = rest
-            keep_1, keep_2 = beta_1, beta_2
         else:
             last_step, rate, beta_1, beta_2, epsilon, t = rest
             k = (t - last_step).astype(g.dtype)
-            keep_1, keep_2 = beta_1**k, beta_2**k
-            extra = (jnp.broadcast_to(t, last_step.shape),)
+            extra = [jnp.broadcast_to(t, last_step.shape)]
+        keeps = _keeps(k, beta_1, beta_2)
         if self.weight_decay:
             g = g + self.weight_decay * w
-        m = keep_1 * m + (1 - beta_1) * g
-        v = keep_2 * v + (1 - beta_2) * (g * g)
-        root = jnp.sqrt(v) + epsilon
-        direction = m / root if self.epsilon else jnp.where(root == 0, 0.0, m / root)
+        direction, m, v = _moments(g, m, v, keeps, beta_1, beta_2, epsilon, bool(self.epsilon))
         return w - rate * direction, m, v, *extra
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class AdamWOptimizerSpec(OptimizerSpec):
+    """Adam on touched rows with decoupled weight decay, as `optax.adamw`, whose defaults it has.
+
+    `m`, `v`, `t` and `mode` are as for `AdamOptimizerSpec`. With `catch_up`, a touched row first
+    gets the decay of the steps that it missed, at the current rate. That takes 4 bytes a row. ::
+
+        k = t - last_step if catch_up else 1;  last_step = t
+        w = (1 - lr·weight_decay)^k·w - lr·(m / (1 - beta_1^t)) / (√(v / (1 - beta_2^t)) + epsilon)
+
+    >>> spec = snx.AdamWOptimizerSpec(0.1, weight_decay=0.5)
+    >>> g, w, m, v = jnp.array([5.0, 1.0, 0.0, 0.0]).reshape(4, 1, 1)
+    >>> [round(x.item(), 4) for x in spec.update_row(g, w, m, v, *spec.get_hyperparameters(0))]
+    [0.85, 0.5, 0.025]
+    """
+
+    learning_rate: LearningRate = 0.001
+    beta_1: float = 0.9
+    beta_2: float = 0.999
+    epsilon: float = 1e-8
+    weight_decay: float = 1e-4
+    _: dataclasses.KW_ONLY
+    mode: LazyAdamMode = LazyAdamMode.LAZY
+    catch_up: bool = False
+
+    def __post_init__(self) -> None:
+        _check_adam(self)
+
+    def short_name(self) -> str:
+        return "adamw"
+
+    def slot_variables_initializers(self) -> Slots:
+        has_steps = self.catch_up or self.mode is LazyAdamMode.DORMANCY_DECAY
+        steps = {"last_step": StepSlot()} if has_steps else {}
+        return named_slots(momentum=SlotSpec(), velocity=SlotSpec(), **steps)
+
+    def get_hyperparameters(self, step: Step = None) -> Arrays:
+        """Those of Adam, then `lr·weight_decay`, `log|1 - that|`, and `t`."""
+        step = 0 if step is None else step
+        decay = self.get_learning_rate(step) * self.weight_decay
+        # Float32 would round `1 - decay` to 1, so its powers go by its logarithm.
+        logarithm = jnp.log1p(jnp.where(decay <= 1, -decay, decay - 2))
+        return *_corrected(self, step), decay, logarithm, jnp.asarray(step, jnp.int32) + 1
+
+    def update_row(
+        self, g: jax.Array, w: jax.Array, m: jax.Array, v: jax.Array, *rest: jax.Array
+    ) -> Arrays:
+        *last_step, rate, beta_1, beta_2, epsilon, decay, logarithm, t = rest
+        k = (t - last_step[0]).astype(g.dtype) if last_step else None
+        decayed = w - decay * w
+        if self.catch_up:
+            assert k is not None
+            sign = jnp.where((decay > 1) & (2 * jnp.floor(k / 2) != k), -1.0, 1.0)
+            decayed = jnp.where(k == 1, decayed, sign * jnp.exp(k * logarithm) * w)
+        keeps = _keeps(k if self.mode is LazyAdamMode.DORMANCY_DECAY else None, beta_1, beta_2)
+        direction, m, v = _moments(g, m, v, keeps, beta_1, beta_2, epsilon, bool(self.epsilon))
+        return decayed - rate * direction, m, v, *(jnp.broadcast_to(t, x.shape) for x in last_step)
 
 
 class SparseAdamConfig(AdamOptimizerSpec):

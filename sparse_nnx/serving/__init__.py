@@ -1,1 +1,1 @@
-"""Scans a whole table a part at a time: to convert it, or to find its best rows."""
+"""Operations on all of a table's rows: scoring them, finding the best, and converting them."""

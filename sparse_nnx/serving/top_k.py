@@ -13,6 +13,7 @@ from jaxtyping import Float32, Int32
 
 from sparse_nnx import _checks, _meshes
 from sparse_nnx._types import COMPUTE_DTYPE, ArrayInput, Aval, Count, Stored
+from sparse_nnx.exchange import direct
 from sparse_nnx.exchange.context import Context
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.prepare import make_batch
@@ -39,8 +40,7 @@ def _scan(
     count = storage.shape(table.offset + table.shard_rows)[0] - first
     step = min(count, max(k, _BLOCK_VALUES // max(len(query), table.width)) // per_line + 1)
     size, each = step * per_line, jnp.arange(len(query))[:, None]
-    is_here = (exclude >= 0) & ((exclude % stack.shards + table.rotation) % stack.shards == shard)
-    excluded = jnp.where(is_here, table.offset + exclude // stack.shards, -1)
+    excluded = direct.own_rows(context, table, exclude)
 
     def visit(i: Count, best: Best) -> Best:
         start = first + jnp.minimum(i * step, count - step)  # The last overlaps the one before.
@@ -71,8 +71,7 @@ def _lower(
     axes, count = context.stack.axes, len(query)
 
     def on_device(stored: Stored, query: Array, exclude: Array) -> Best:
-        if not context.splits_batch:  # In a user's shard_map, each device has its own queries.
-            query, exclude = context.over(jax.lax.all_gather, (query, exclude), axes, tiled=True)
+        query, exclude = direct.from_everyone(context, (query, exclude))
         scores, ids = _scan(context, table, k, stored, query, exclude)
         if context.stack.shards > 1:
             scores, ids = context.over(jax.lax.all_gather, (scores, ids), axes, axis=1, tiled=True)
@@ -83,8 +82,7 @@ def _lower(
             jnp.where(scores == _LOWEST, -jnp.inf, scores),
             jnp.where(scores == -jnp.inf, -1, ids),
         )
-        own = 0 if context.splits_batch else context.index(axes) * count
-        return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, own, count), best)
+        return direct.own_part(context, best, count)
 
     everywhere = PartitionSpec()
     in_specs = (context.stored_spec, everywhere, everywhere)

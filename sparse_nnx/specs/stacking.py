@@ -32,7 +32,8 @@ Spec = TypeVar("Spec", FeatureSpec, TableSpec)
 Limit = Callable[[str, int], int | None] | None
 _ACTIVATION_BYTES = 2 * 1024 * 1024
 _LONGEST_NAME = 50
-_SHARED = ("optimizer", "combiner", "quantization_config", "dtype")  # By a stack's tables.
+# What the tables of a stack have in common.
+_SHARED = ("optimizer", "combiner", "quantization_config", "dtype", "track_changes")
 
 
 def _shards(global_device_count: int, num_sc_per_device: int) -> int:

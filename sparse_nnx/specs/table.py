@@ -91,6 +91,7 @@ class TableSpec:
       weight_bounds: `(low, high)`, either of which may be `None`; clips a row after its update.
       dtype: float32, or bfloat16, whose updates round stochastically. A frozen table may also be
         int8 or int4, as `astype` gives.
+      track_changes: record when each row last changed, for `changed_rows`. It costs 4 bytes a row.
 
     Raises:
       ValueError, TypeError: naming the field that is wrong.
@@ -111,6 +112,7 @@ class TableSpec:
     quantization_config: QuantizationConfig | None = None
     weight_bounds: Bounds | None = None
     dtype: DTypeLike = np.float32
+    track_changes: bool = False
     # Not arguments, so that `dataclasses.replace` gives an unstacked spec, never a stale one.
     _stacking: tuple[TableSettingInStack, StackedTableSpec] | None = dataclasses.field(
         default=None, init=False, compare=False, repr=False

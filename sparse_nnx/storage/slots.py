@@ -52,6 +52,18 @@ class SlotSpec:
         return jnp.full(shape, self.initial_value, dtype or self.dtype)
 
 
+@dataclasses.dataclass(frozen=True)
+class StepSlot(SlotSpec):
+    """A step number for each row. A row that is reset gets the current step."""
+
+    per_row: bool = True
+    dtype: DTypeLike = jnp.int32
+
+
+LAST_CHANGE = "last change"
+"""With `track_changes`, a hidden slot: what `state.step` is once a row's latest change is over."""
+
+
 class RowOptimizer(Protocol):
     """The part of `OptimizerSpec` that stacks and kernels use, documented there."""
 
@@ -66,6 +78,8 @@ class RowOptimizer(Protocol):
 
 def slots_of(optimizer: RowOptimizer | None) -> dict[str, Initializer]:
     """The slot initializers by name. Those of a plain tuple are `slot_0`, `slot_1`, ..."""
+    if isinstance(optimizer, Tracking):
+        return slots_of(optimizer.rule) | {LAST_CHANGE: StepSlot()}
     initializers = () if optimizer is None else optimizer.slot_variables_initializers()
     names = getattr(initializers, "_fields", [f"slot_{i}" for i in range(len(initializers))])
     return dict(zip(names, initializers, strict=True))
@@ -75,3 +89,25 @@ def slot_specs(optimizer: RowOptimizer | None) -> dict[str, SlotSpec]:
     """The kind of each slot, by name. A plain initializer makes a value for each element."""
     slots = slots_of(optimizer).items()
     return {name: x if isinstance(x, SlotSpec) else SlotSpec() for name, x in slots}
+
+
+@dataclasses.dataclass(frozen=True)
+class Tracking:
+    """A rule, or none, with one more slot and hyperparameter that record when a row was touched."""
+
+    rule: RowOptimizer | None
+
+    def update_row(self, *args: jax.Array) -> Sequence[jax.Array]:
+        assert self.rule is not None
+        own, (*_, step) = 2 + len(slots_of(self.rule)), args
+        new = self.rule.update_row(*args[:own], *args[own + 1 : -1])
+        return *(new if isinstance(new, tuple | list) else [new]), step  # type: ignore[return-value]
+
+    def get_hyperparameters(self, step: jax.Array) -> Sequence[jax.Array]:
+        return *(self.rule.get_hyperparameters(step) if self.rule else ()), step + 1
+
+    def short_name(self) -> str:
+        return self.rule.short_name() if self.rule else "frozen"
+
+    def slot_variables_initializers(self) -> tuple[Initializer, ...]:
+        return *slots_of(self.rule).values(), StepSlot()

@@ -15,7 +15,7 @@ from sparse_nnx._arrays import round_up
 from sparse_nnx._types import AnyMesh, BackendName, Bounds, Count
 from sparse_nnx.storage.array import FLOAT32, Storage
 from sparse_nnx.storage.quantization import QuantizationConfig
-from sparse_nnx.storage.slots import RowOptimizer, slot_specs
+from sparse_nnx.storage.slots import RowOptimizer, Tracking, slot_specs
 
 MAX_ROWS = 2**31 - 1
 
@@ -64,6 +64,12 @@ class Stack:
     axes: tuple[str, ...] = ()
     dtype: np.dtype = FLOAT32
     tight: bool = False
+    tracks_changes: bool = False
+
+    @property
+    def rule(self) -> RowOptimizer | None:
+        """What an update runs on each row: the optimizer, and any bookkeeping."""
+        return Tracking(self.optimizer) if self.tracks_changes else self.optimizer
 
     @functools.cached_property
     def shards(self) -> int:
@@ -77,7 +83,7 @@ class Stack:
     @functools.cached_property
     def slot_storages(self) -> dict[str, Storage]:
         """How each slot is stored, in the order in which the rule takes them."""
-        return {name: self.storage.for_slot(x) for name, x in slot_specs(self.optimizer).items()}
+        return {name: self.storage.for_slot(x) for name, x in slot_specs(self.rule).items()}
 
     @functools.cached_property
     def shard_rows(self) -> int:
@@ -107,6 +113,11 @@ class Stack:
         digest = hashlib.sha256(repr(places).encode()).hexdigest()[:8]
         kind = "" if self.dtype == FLOAT32 else f"-{self.dtype}"
         return f"{self.name}@{self.shards}x{self.shard_rows}x{self.storage.stride}{kind}-{digest}"
+
+    @property
+    def label(self) -> str:
+        """Its name in a profile. The shape tells apart tables that have no name."""
+        return f"{self.name}:{sum(table.rows for table in self.tables)}x{self.storage.width}"
 
     @property
     def in_float32(self) -> "Stack":

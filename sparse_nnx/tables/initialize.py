@@ -61,6 +61,11 @@ def _write(stack: Stack, storage: Storage, table: Table, stored: Stored, rows: A
     return write_rows(stack, stored, rows, table=table, storage=storage, add=False)[0]
 
 
+def draw(initializer: Initializer, key: Key, shape: tuple[int, ...]) -> Array:
+    """Calls an initializer, which need not take a type."""
+    return initializer(key, shape, *[COMPUTE_DTYPE] * _checks.accepts(initializer, 3))
+
+
 def _fill_whole(
     stack: Stack, storage: Storage, table: Table, initializer: Initializer, stored: Stored, key: Key
 ) -> Stored:
@@ -68,8 +73,7 @@ def _fill_whole(
     shape = (table.rows, table.width)
 
     def make(key: Key) -> Array:
-        dtype = (COMPUTE_DTYPE,) if _checks.accepts(initializer, 3) else ()
-        values = initializer(table_key(key, name_words(table.name)), shape, *dtype)
+        values = draw(initializer, table_key(key, name_words(table.name)), shape)
         if (found := getattr(values, "shape", type(values).__name__)) != shape:
             raise ValueError(
                 f"The initializer of table {table.name!r} must return an array of shape {shape}, "
@@ -94,7 +98,7 @@ def initial_array(
         if isinstance(initializer, RowInitializer):
             by_row.setdefault((initializer, table.width), []).append(table)
         elif isinstance(initializer, Pretrained):
-            rows = row_order.rows_from_array(stack, table, initializer.array())
+            rows = row_order.rows_from_array(stack, table, storage, initializer.array())
             stored = _write(stack, storage, table, stored, rows)
         else:
             stored = _fill_whole(stack, storage, table, initializer, stored, key)

@@ -1,7 +1,7 @@
 """The static part of a set of tables: its features, and the stacks that they read."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import cloudpickle
 import jax
@@ -69,6 +69,7 @@ def _stack(
         backend=backend,
         dtype=np.dtype(tables[0].dtype),
         tight=tight,
+        tracks_changes=bool(tables[0].track_changes),
     )
     check_storage(backend, stack.storage)
     if stack.shard_rows > MAX_ROWS:
@@ -132,6 +133,10 @@ class Layout:
         )
         self._identity = (self.stacks, readers, jax.tree.structure(self.features))
         self._hash = hash(self._identity)
+
+    @property
+    def table_names(self) -> Collection[str]:
+        return self._places.keys()
 
     @property
     def is_integer(self) -> bool:
@@ -204,7 +209,11 @@ def _describe(stack: Stack) -> str:
         f"{t.name} {t.rows} x {t.width}" + (f" within {t.bounds}" if t.bounds else "")
         for t in stack.tables
     )
-    options = {"quantization": stack.quantization, "capacity": stack.capacity}
+    options = {
+        "quantization": stack.quantization,
+        "capacity": stack.capacity,
+        "track_changes": stack.tracks_changes or None,
+    }
     given = "".join(f", {name} {value}" for name, value in options.items() if value is not None)
     return f"{stack.key}: {tables}, {stack.optimizer or 'frozen'}{given}"
 

@@ -70,7 +70,7 @@ def adopt_tables(own: Layout, source: EmbeddingTables) -> EmbeddingTables:
 
 
 def _slot_meanings(stack: Stack) -> tuple[object, ...]:
-    return (stack.optimizer.short_name(), stack.slot_storages) if stack.optimizer else ()
+    return (stack.rule.short_name(), stack.slot_storages) if stack.rule else ()
 
 
 def adopt_state(

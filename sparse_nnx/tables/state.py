@@ -1,6 +1,7 @@
 """The optimizers' state, and the training step."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,19 +11,17 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Bool
 
 from sparse_nnx import _meshes
-from sparse_nnx._types import Count, Flag, Stored
+from sparse_nnx._types import ArrayInput, Count, Key, Stored
+from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.counting import MOST, saturating_add
-from sparse_nnx.inputs.prepare import total_invalid
+from sparse_nnx.inputs.prepare import make_batch, total_invalid
 from sparse_nnx.inputs.terms import Terms
-from sparse_nnx.ops import checks, row_order
+from sparse_nnx.ops import by_id, checks, row_order
 from sparse_nnx.ops.checks import refuse_integers
-from sparse_nnx.ops.lookup import count_once
 from sparse_nnx.ops.processor import GradientProcessor
-from sparse_nnx.ops.update import Controls, update
-from sparse_nnx.storage.array import BFLOAT16
-from sparse_nnx.storage.rounding import seed_of
-from sparse_nnx.storage.slots import slots_of
-from sparse_nnx.tables import initialize
+from sparse_nnx.specs.initializers import ScaledNormal
+from sparse_nnx.storage.slots import LAST_CHANGE, Initializer, slots_of
+from sparse_nnx.tables import initialize, slots_by_id, stepping
 from sparse_nnx.tables.grad import (
     SparseGrad,
     check_grad,
@@ -32,6 +31,7 @@ from sparse_nnx.tables.grad import (
     token_of,
 )
 from sparse_nnx.tables.layout import HasLayout, Layout, rebuilt
+from sparse_nnx.tables.stepping import RateScale, Where, as_flag
 from sparse_nnx.tables.tables import EmbeddingTables
 
 _Static = tuple[Layout, GradientProcessor | None]
@@ -50,19 +50,6 @@ def as_sparse(grads: SparseGrad | EmbeddingTables) -> SparseGrad:
     dense = (term for stack, x in pairs if stack.optimizer for term in dense_terms(stack, x))
     token = jnp.zeros(grads._batch_shape, jnp.uint32)
     return make_grad(grads._layout, Terms(dense=tuple(dense)), token)
-
-
-def as_flag(where: Flag) -> Bool[Array, ""]:
-    """`where` as a boolean scalar on which all devices agree."""
-    flag = jnp.asarray(where)
-    if flag.shape or flag.dtype != bool:
-        raise ValueError(f"where must be one boolean, got {flag.dtype}{list(flag.shape)}.")
-    if axes := sorted(_meshes.varying(flag)):
-        raise ValueError(
-            f"where may differ between the devices along {axes}, but all must agree. Compute it "
-            "from snx.global_norm(grads), or reduce it with jax.lax.pmin."
-        )
-    return flag
 
 
 def next_step(step: Count, taken: Bool[Array, ""]) -> Count:
@@ -121,7 +108,7 @@ class OptimizerState(HasLayout):
             return jax.vmap(lambda tables: cls.init(tables, processor))(tables)
         layout = tables._layout
         slots = [
-            {n: initialize.initial_slot(stack, n, x) for n, x in slots_of(stack.optimizer).items()}
+            {n: initialize.initial_slot(stack, n, x) for n, x in slots_of(stack.rule).items()}
             for stack in layout.stacks
         ]
         return cls(layout, processor, slots, counter(layout), counter(layout))
@@ -137,7 +124,12 @@ class OptimizerState(HasLayout):
         return self._invalid_ids
 
     def update(
-        self, tables: EmbeddingTables, grads: SparseGrad | EmbeddingTables, where: Flag = True
+        self,
+        tables: EmbeddingTables,
+        grads: SparseGrad | EmbeddingTables,
+        where: Where = True,
+        *,
+        rate_scale: RateScale = 1.0,
     ) -> tuple[EmbeddingTables, "OptimizerState"]:
         """One step: sums each touched row's gradients and runs its table's rule on it once.
 
@@ -146,37 +138,129 @@ class OptimizerState(HasLayout):
         Args:
           tables: those that the state was made for.
           grads: their gradient. A dense one, as `jax.grad` gives, touches every row.
-          where: one boolean. If it is false nothing changes, not even `step`.
+          where: one boolean. If it is false nothing changes, not even `step`. Or a dict of
+            booleans by table, which skips those tables only; `step` then advances.
+          rate_scale: multiplies the learning rate, with no recompiling. Or a dict by table.
 
         Returns:
           The new tables and the new state.
 
         Raises:
-          ValueError: if the tables, the gradient and the state don't belong together.
+          ValueError: if the tables, the gradient and the state don't belong together, or for an
+            unknown table.
         """
-        if (
-            isinstance(tables, EmbeddingTables)
-            and tables._layout.is_integer > self._layout.is_integer
-        ):
-            refuse_integers("trained")
-        if not isinstance(tables, EmbeddingTables) or tables._layout.stacks != self._layout.stacks:
-            raise ValueError(
-                f"This state was made for tables with {self._layout}. Call "
-                "state.update(tables, grads) with those, or make another with OptimizerState.init."
-            )
+        self._check_tables(tables)
         grad = as_sparse(grads)
         check_grad(grad, self._layout)
         checks.check_vma()
-        return self._stepped(tables, grad, as_flag(where))
+        stepping.check_names(self._layout.table_names, where=where, rate_scale=rate_scale)
+        processor, taken = self._processor, as_flag(stepping.for_all(where))
+        config = None if processor is None or processor == GradientProcessor() else processor.config
+        stored, slots = list(tables._stored), list(self._slots)
+        terms, token = stepping.only_where(terms_of(grad), where), token_of(grad)
+        for i, stack in enumerate(self._layout.stacks):
+            if stack.optimizer is not None and (own := terms.of(stack.tables)):
+                arrays = [stored[i], *(slots[i][name] for name in stack.slot_storages)]
+                stored[i], *new = stepping.step_stack(
+                    stack, arrays, own, self.step, taken, rate_scale, token, config
+                )
+                slots[i] = dict(zip(stack.slot_storages, new, strict=True))
+        invalid = jnp.where(taken, total_invalid(term.batch for term in terms.sparse), 0)
+        counters = next_step(self.step, taken), saturating_add(self.invalid_ids, invalid)
+        new_state = OptimizerState(self._layout, processor, slots, *counters)
+        return EmbeddingTables(tables._layout, tuple(stored)), new_state
 
-    def get_slots(self, name: str) -> dict[str, Array]:
-        """The slots of table `name` by slot name: `[V, D]` each, or `[V]` if per-row."""
+    def get_slots(self, name: str, ids: ArrayInput = None) -> dict[str, Array]:
+        """The slots of table `name`, by slot name.
+
+        Args:
+          ids: the rows to read, as for `get_rows`. By default all, whole on every device.
+
+        Returns:
+          `[V, D]` or `[*ids.shape, D]` for each slot, without `D` if it is per-row.
+        """
+        index, table = self._layout.locate(name)
+        stack, batch = (
+            self._layout.stacks[index],
+            None if ids is None else make_batch(name, table, "none", ids),
+        )
+        found = {}
+        for slot in slots_of(stack.optimizer):
+            array = stack.slot_storages[slot], self._slots[index][slot]
+            found[slot] = (
+                row_order.read_logical(stack, table, *array)
+                if batch is None
+                else by_id.get_rows(stack, *array, batch)
+            )
+        return found
+
+    def set_slots(
+        self, name: str, slots: Mapping[str, ArrayInput], ids: ArrayInput = None
+    ) -> "OptimizerState":
+        """A new state, in which some slots of table `name` are replaced.
+
+        Args:
+          slots: by slot name, in the shapes that `get_slots` gives. Those left out stay.
+          ids: the rows to write, as for `set_rows`. By default all.
+
+        Raises:
+          ValueError: for an unknown table or slot, or a wrong shape.
+        """
+        index, table = self._layout.locate(name)
+        slots_by_id.check_slot_names(self._layout.stacks[index], table, slots)
+        return self._with_slots(
+            name, slots, None if ids is None else make_batch(name, table, "none", ids)
+        )
+
+    def reset_rows(
+        self,
+        tables: EmbeddingTables,
+        name: str,
+        ids: ArrayInput,
+        key: Key,
+        *,
+        initializer: Initializer | None = None,
+    ) -> tuple[EmbeddingTables, "OptimizerState"]:
+        """Draws some rows of table `name` again, and gives them the slots of a row that is new now.
+
+        Args:
+          ids: as for `set_rows`.
+          key: for the initializer.
+          initializer: is called with the shape `[ids.size, D]`. The default is normal with variance
+            `1 / D`, and never the table's own.
+
+        Returns:
+          The new tables and the new state.
+        """
+        self._check_tables(tables)
+        index, table = self._layout.locate(name)
+        stack, batch = self._layout.stacks[index], make_batch(name, table, "none", ids)
+        rows = initialize.draw(initializer or ScaledNormal(), key, (batch.ids.size, table.width))
+        tables = tables.set_rows(name, ids, jnp.reshape(rows, batch.pooled_shape))
+        new = self._with_slots(
+            name, slots_by_id.slots_of_new_rows(stack, batch, key, self.step), batch
+        )
+        invalid = saturating_add(self.invalid_ids, total_invalid([batch]))
+        return tables, OptimizerState(self._layout, self._processor, new._slots, self.step, invalid)
+
+    def changed_rows(self, name: str, since: ArrayInput = 0) -> np.ndarray:
+        """The sorted ids that `update` or `reset_rows` has changed since `step` was `since`.
+
+        It runs on the host. Rows that `set_rows` or `set_table` wrote are not among them.
+
+        Raises:
+          ValueError: unless the table has `track_changes=True` and `0 <= since <= step`.
+        """
         index, table = self._layout.locate(name)
         stack = self._layout.stacks[index]
-        return {
-            slot: row_order.read_logical(stack, table, storage, self._slots[index][slot])
-            for slot, storage in stack.slot_storages.items()
-        }
+        if not stack.tracks_changes:
+            raise ValueError(f"Table {name!r} keeps no record. Make it with track_changes=True.")
+        if isinstance(last_changes := self._slots[index][LAST_CHANGE], jax.core.Tracer):
+            raise TypeError("changed_rows runs on the host: call it outside jit.")
+        checks.check_stored(stack, stack.slot_storages[LAST_CHANGE], last_changes)
+        if not 0 <= (since := operator.index(since)) <= int(self.step):
+            raise ValueError(f"since={since} is no step of this state, which is at {self.step}.")
+        return slots_by_id.changed_ids(stack, table, last_changes, since)
 
     def partition_specs(self) -> "OptimizerState":
         """This pytree with a `PartitionSpec` for each leaf, for `shard_map`."""
@@ -201,37 +285,29 @@ class OptimizerState(HasLayout):
     def _batch_shape(self) -> tuple[int, ...]:
         return getattr(self._step, "shape", ())
 
-    def _stepped(
-        self, tables: EmbeddingTables, grad: SparseGrad, where: Bool[Array, ""]
-    ) -> tuple[EmbeddingTables, "OptimizerState"]:
-        processor = self._processor
-        config = None if processor is None or processor == GradientProcessor() else processor.config
-        stored, slots = list(tables._stored), list(self._slots)
-        all_terms, token = terms_of(grad), token_of(grad)
-        for i, stack in enumerate(self._layout.stacks):
-            if stack.optimizer is None or not (terms := all_terms.of(stack.tables)):
-                continue
-            arrays = [stored[i], *(slots[i][name] for name in stack.slot_storages)]
-            for storage, x in zip(
-                [stack.storage, *stack.slot_storages.values()], arrays, strict=True
-            ):
-                checks.check_stored(stack, storage, x)
-            scalars = tuple(map(jnp.asarray, stack.optimizer.get_hyperparameters(self.step)))
-            seed = seed_of(self.step) if stack.dtype == BFLOAT16 else jnp.int32(0)
-            terms, controls = (
-                count_once(stack, stored[i], terms),
-                Controls(scalars, where, token, seed),
-            )
-            stored[i], *new = update(stack, arrays, terms, controls, config=config)
-            slots[i] = dict(zip(stack.slot_storages, new, strict=True))
-        invalid = jnp.where(where, total_invalid(term.batch for term in all_terms.sparse), 0)
-        return EmbeddingTables(tables._layout, tuple(stored)), OptimizerState(
-            self._layout,
-            processor,
-            slots,
-            next_step(self.step, where),
-            saturating_add(self.invalid_ids, invalid),
+    def _check_tables(self, tables: object) -> None:
+        if isinstance(tables, EmbeddingTables) and tables._layout.stacks == self._layout.stacks:
+            return
+        if isinstance(tables, EmbeddingTables) and tables._layout.is_integer:
+            refuse_integers("trained")
+        raise ValueError(
+            f"This state was made for tables with {self._layout}. Call "
+            "state.update(tables, grads) with those, or make another with OptimizerState.init."
         )
+
+    def _with_slots(
+        self, name: str, values: Mapping[str, ArrayInput], batch: Batch | None
+    ) -> "OptimizerState":
+        (index, table), slots = self._layout.locate(name), [*map(dict, self._slots)]
+        stack = self._layout.stacks[index]
+        for slot, x in values.items():
+            array = stack.slot_storages[slot], slots[index][slot]
+            slots[index][slot] = (
+                row_order.write_logical(stack, table, *array, x)
+                if batch is None
+                else by_id.set_rows(stack, *array, batch, x)
+            )
+        return OptimizerState(self._layout, self._processor, slots, self.step, self.invalid_ids)
 
     def tree_flatten(self) -> tuple[tuple, _Static]:
         return (*self._slots, self._step, self._invalid_ids), (self._layout, self._processor)

@@ -30,9 +30,8 @@ from sparse_nnx.inputs.maximum import pool_maxima
 from sparse_nnx.inputs.prepare import make_batch, total_invalid
 from sparse_nnx.inputs.terms import SparseTerm, Terms
 from sparse_nnx.kernels.registry import check_backend
-from sparse_nnx.ops import checks, ordering, row_order
+from sparse_nnx.ops import by_id, checks, ordering, row_order
 from sparse_nnx.ops.lookup import lookup
-from sparse_nnx.ops.rows import write_rows
 from sparse_nnx.serving.convert import convert
 from sparse_nnx.serving.top_k import Best, top_k
 from sparse_nnx.specs.feature import FeatureSpec, list_tables
@@ -189,10 +188,36 @@ class EmbeddingTables(HasLayout):
         """
         index, table = self._layout.locate(name)
         stack, stored = self._layout.stacks[index], list(self._stored)
-        checks.check_stored(stack, stack.storage, stored[index])
-        rows = row_order.rows_from_array(stack, table, array)
-        options = {"table": table, "storage": stack.storage}
-        (stored[index],) = write_rows(stack, stored[index], rows, add=False, **options)
+        stored[index] = row_order.write_logical(stack, table, stack.storage, stored[index], array)
+        return type(self)(self._layout, tuple(stored))
+
+    def get_rows(self, name: str, ids: ArrayInput) -> Float[Array, "*ids width"]:
+        """Some rows of table `name`, bit for bit, in the type that `get_table` has.
+
+        Args:
+          ids: of any shape. -1 gives zeros. Others outside the table are treated as in a lookup.
+        """
+        stack, table, stored = find_table(self, name)
+        return by_id.get_rows(stack, stack.storage, stored, make_batch(name, table, "none", ids))
+
+    def set_rows(self, name: str, ids: ArrayInput, rows: ArrayInput) -> "EmbeddingTables":
+        """New tables, with some rows replaced. It works in place under a `jit` that donates them.
+
+        Args:
+          ids: of any shape. -1 is skipped, and of repeated ids the last wins.
+          rows: `[*ids.shape, D]`.
+
+        Raises:
+          ValueError: for an unknown table, a wrong shape, or a known id outside the table.
+
+        >>> embed = snx.Embed.from_weights(np.zeros((3, 1)), optimizer=None)
+        >>> embed.set_rows([2, -1, 2], [[1.0], [2.0], [3.0]])
+        >>> embed.get_rows([2, 0]).tolist()
+        [[3.0], [0.0]]
+        """
+        (index, table), stored = self._layout.locate(name), list(self._stored)
+        stack, batch = self._layout.stacks[index], make_batch(name, table, "none", ids)
+        stored[index] = by_id.set_rows(stack, stack.storage, stored[index], batch, rows)
         return type(self)(self._layout, tuple(stored))
 
     def top_k(self, name: str, query: ArrayInput, k: int, *, exclude: ArrayInput = None) -> Best:
@@ -297,7 +322,10 @@ class EmbeddingTables(HasLayout):
         for index, keys in sorted(keys_by_stack.items()):
             stack, stored = self._layout.stacks[index], self._stored[index]
             checks.check_stored(stack, stack.storage, stored)
-            pooled = lookup(stack, stored, [_linear(batches[key]) for key in keys], quantized=True)
+            with jax.named_scope(f"lookup[{stack.label}]"):
+                pooled = lookup(
+                    stack, stored, [_linear(batches[key]) for key in keys], quantized=True
+                )
             for key, x in zip(keys, pooled, strict=True):
                 x = pool_maxima(batches[key], x) if batches[key].takes_max else x
                 shape = _output_shape(self._layout.feature(key), batches[key])

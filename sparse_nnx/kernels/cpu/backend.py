@@ -76,6 +76,8 @@ class CpuBackend(Backend):
         )
         return call(stored, rows, new, stride=np.int64(storage.stride))
 
+    assign = write_packed  # The rows are written in turn, so they need not be distinct.
+
     def merge(self, groups: Groups, values: Values) -> tuple[Array, Array]:
         operands, optionals = _operands(groups, values)
         count, width = sum(group.rows.size for group in groups), values[0].shape[1]

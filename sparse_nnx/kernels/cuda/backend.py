@@ -104,13 +104,13 @@ class CudaBackend(Backend):
         words: Array,
         enabled: Flag,
     ) -> Arrays:
-        entries, gradients = join(only_if(enabled, groups)), jnp.concatenate(values)
+        entries, gradients = join(groups), jnp.concatenate(values)
         size, bags, weights = len(entries.rows), entries.bag_of_entry(), entries.weights
         shape = Shape(storage, rule.width, False, weights is not None, weights is not None)
         # XLA uses CUB's radix sort for one payload only, so weights are reached by position.
         payload = bags if weights is None else jnp.arange(size, dtype=jnp.int32)
         rows, moved = sort_by_key(entries.rows, [payload], stable=True)
-        operands = [pad_to(gradients, (len(gradients), shape.padded)), rows]
+        operands = [pad_to(gradients, (len(gradients), shape.padded)), only_if(enabled, rows)]
         operands += [moved] * 3 if weights is None else [bags, weights, moved]
         partials = self._partials(shape, operands, size)
         code = source.rule_code(program, rule, storage)

@@ -191,14 +191,15 @@ class TpuVectorBackend(Launcher, Backend):
         words: Array,
         enabled: Flag,
     ) -> Arrays:
-        entries, gradients = join(only_if(enabled, groups)), jnp.concatenate(values)
+        entries, gradients = join(groups), jnp.concatenate(values)
         padded = pad_to(gradients, (len(gradients), storage.stride))
         gradients = jnp.tile(padded, (1, storage.rows_per_line))
         update = functools.partial(self._update, storage, gradients, rule, program, words)
         if storage.dtype != BFLOAT16:
-            return update(None, arrays, *sort_by_row(entries))
+            rows, bags, weights = sort_by_row(entries)
+            return update(None, arrays, only_if(enabled, rows), bags, weights)
         # Odd lines get the sign bit, which sorts them after the even ones and before padding.
-        keys = entries.rows | (entries.rows // storage.rows_per_line << 31)
+        keys = only_if(enabled, entries.rows | (entries.rows // storage.rows_per_line << 31))
         keys, bags, weights = sort_by_row(entries.with_rows(keys))
         arrays = update(0, arrays, jnp.maximum(keys, -1), bags, weights)
         odd = jnp.where(keys < -1, keys & (2**31 - 1), -1), bags, weights

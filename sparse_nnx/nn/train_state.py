@@ -1,0 +1,138 @@
+"""A train state for Flax Linen, or for any pytree of parameters."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import struct
+
+from sparse_nnx._types import ArrayInput, Key, PyTree
+from sparse_nnx.autodiff.trainable import trainable
+from sparse_nnx.nn import mixed, names
+from sparse_nnx.nn.tx_checks import checked_init
+from sparse_nnx.ops.processor import GradientProcessor
+from sparse_nnx.storage.slots import Initializer
+from sparse_nnx.tables.layout import layout_of
+from sparse_nnx.tables.state import OptimizerState, next_step
+from sparse_nnx.tables.stepping import RateScale, Where, as_flag, for_all
+from sparse_nnx.tables.tables import EmbeddingTables
+from sparse_nnx.tables.trees import is_tables
+
+
+def _split(tree: PyTree, like: PyTree) -> tuple[dict[str, Any], PyTree]:
+    """A tree's tables by path, and the tree with `None` for all but the dense weights of `like`."""
+    tables, is_trained = {}, iter(trainable(like, EmbeddingTables))
+
+    def take(path: jax.tree_util.KeyPath, original: object, x: PyTree) -> PyTree:
+        if is_tables(original):
+            tables[jax.tree_util.keystr(path, simple=True, separator="/")] = x
+        return x if next(is_trained) and not is_tables(original) else None
+
+    return tables, jax.tree.map_with_path(take, like, tree, is_leaf=is_tables)
+
+
+class TrainState(struct.PyTreeNode):
+    """As Flax's `TrainState`, for any tree of parameters that holds `EmbeddingTables`.
+
+    `tx` sees only the dense parameters. `table_states` has an `OptimizerState` for each set of
+    tables, by its path.
+
+    >>> params = {"bias": jnp.zeros(())}
+    >>> state = snx.linen.TrainState.create(apply_fn=None, params=params, tx=optax.sgd(0.5))
+    >>> state.apply_gradients(grads={"bias": jnp.ones(())}).params["bias"].item()
+    -0.5
+    """
+
+    step: jax.Array
+    apply_fn: Callable[..., Any] = struct.field(pytree_node=False)
+    params: PyTree
+    tx: optax.GradientTransformation = struct.field(pytree_node=False)
+    opt_state: optax.OptState
+    table_states: dict[str, OptimizerState]
+
+    @classmethod
+    def create(
+        cls,
+        *,
+        apply_fn: Callable[..., Any],
+        params: PyTree,
+        tx: optax.GradientTransformation,
+        processor: GradientProcessor | None = None,
+        **kwargs: Any,
+    ) -> "TrainState":
+        """The state before the first step. `kwargs` fill the fields that a subclass adds."""
+        tables, dense = _split(params, params)
+        states = {path: OptimizerState.init(x, processor) for path, x in tables.items()}
+        opt_state = checked_init(tx, dense, params)
+        return cls(jnp.zeros((), jnp.int32), apply_fn, params, tx, opt_state, states, **kwargs)
+
+    def apply_gradients(
+        self, *, grads: PyTree, where: Where = True, rate_scale: RateScale = 1.0, **kwargs: Any
+    ) -> "TrainState":
+        """The state after one step, with `where` and `rate_scale` as for `snx.Optimizer.update`.
+
+        `kwargs` replace fields, even in a step that is skipped.
+        """
+        wheres, scales = (
+            names.by_path(self._holders, where),
+            names.by_path(self._holders, rate_scale),
+        )
+        where = for_all(where)
+        tables, dense = _split(self.params, self.params)
+        table_grads, dense_grads = _split(grads, self.params)
+        updated = {
+            path: mixed.update_tables(
+                path, self.table_states[path], x, table_grads.get(path), wheres[path], scales[path]
+            )
+            for path, x in tables.items()
+        }
+        _, dense, opt_state = mixed.update_dense(self.tx, dense, dense_grads, self.opt_state, where)
+        new_tables = (x for x, _ in updated.values())
+
+        def latest(old: PyTree, new: PyTree) -> PyTree:
+            return next(new_tables) if is_tables(old) else old if new is None else new
+
+        params = jax.tree.map(latest, self.params, dense, is_leaf=is_tables)
+        return self.replace(
+            step=next_step(self.step, as_flag(where)),
+            params=params,
+            opt_state=opt_state,
+            table_states={path: state for path, (_, state) in updated.items()},
+            **kwargs,
+        )
+
+    def get_slots(self, name: str, ids: ArrayInput = None) -> dict[str, jax.Array]:
+        """As `OptimizerState.get_slots`."""
+        return self.table_states[self._path(name)].get_slots(name, ids)
+
+    def set_slots(
+        self, name: str, slots: Mapping[str, ArrayInput], ids: ArrayInput = None
+    ) -> "TrainState":
+        """As `OptimizerState.set_slots`."""
+        state = self.table_states[path := self._path(name)].set_slots(name, slots, ids)
+        return self.replace(table_states=self.table_states | {path: state})
+
+    def changed_rows(self, name: str, since: ArrayInput = 0) -> np.ndarray:
+        """As `OptimizerState.changed_rows`. `since` is an earlier value of `self.step`."""
+        return mixed.changed_rows(self.table_states[self._path(name)], name, self.step, since)
+
+    def reset_rows(
+        self, name: str, ids: ArrayInput, key: Key, *, initializer: Initializer | None = None
+    ) -> "TrainState":
+        """As `OptimizerState.reset_rows`, for a table among the parameters."""
+        old = _split(self.params, self.params)[0][path := self._path(name)]
+        new, state = self.table_states[path].reset_rows(
+            old, name, ids, key, initializer=initializer
+        )
+        params = jax.tree.map(lambda x: new if x is old else x, self.params, is_leaf=is_tables)
+        return self.replace(params=params, table_states=self.table_states | {path: state})
+
+    @property
+    def _holders(self) -> names.Holders:
+        return [(path, layout_of(state), False) for path, state in self.table_states.items()]
+
+    def _path(self, name: str) -> str:
+        return names.locate(self._holders, name)[0]

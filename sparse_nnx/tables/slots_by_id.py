@@ -1,0 +1,64 @@
+"""Writes a table's slots as users ask, and reads the record of changed rows."""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental import multihost_utils
+
+from sparse_nnx._types import Count, Key, Stored
+from sparse_nnx.inputs.batch import Batch
+from sparse_nnx.storage.slots import LAST_CHANGE, SlotSpec, StepSlot, slots_of
+from sparse_nnx.storage.stack import Stack, Table
+from sparse_nnx.tables.initialize import draw
+
+
+def check_slot_names(stack: Stack, table: Table, slots: object) -> None:
+    known = list(slots_of(stack.optimizer))
+    if not isinstance(slots, Mapping) or not set(slots) <= set(known):
+        given = list(slots) if isinstance(slots, Mapping) else type(slots).__name__
+        raise ValueError(
+            f"Table {table.name!r}: slots go in a dict with some of the names {known}; got {given}."
+        )
+
+
+def step_of_new_rows(slot: str, step: Count | int) -> Count | int:
+    """What a `StepSlot` holds for a row that is reset. The change counts towards the next step."""
+    return step + (slot == LAST_CHANGE)
+
+
+def slots_of_new_rows(stack: Stack, batch: Batch, key: Key, step: Count) -> dict[str, Array]:
+    """The slots that the rows of a batch start with, if they are reset at `step`."""
+    values, (*leading, width) = {}, batch.pooled_shape
+    for i, (name, slot) in enumerate(slots_of(stack.rule).items()):
+        if isinstance(slot, SlotSpec):
+            value = (
+                step_of_new_rows(name, step) if isinstance(slot, StepSlot) else slot.initial_value
+            )
+            values[name] = jnp.full((*leading, *[width] * (not slot.per_row)), value, slot.dtype)
+        else:
+            drawn = draw(slot, jax.random.fold_in(key, i), (batch.ids.size, width))
+            values[name] = drawn.reshape(batch.pooled_shape)
+    return values
+
+
+def changed_ids(stack: Stack, table: Table, last_changes: Stored, since: int) -> np.ndarray:
+    """The sorted ids whose last change is after `since`. Each host reads its own shards."""
+    found = [np.zeros(0, np.int32)]
+    for shard in last_changes.addressable_shards:
+        if shard.replica_id == 0:
+            first = (
+                (shard.index[0].start or 0) // stack.shard_rows - table.rotation
+            ) % stack.shards
+            held = len(range(first, table.rows, stack.shards))
+            is_changed = np.asarray(shard.data[table.offset : table.offset + held] > since)
+            found.append(np.int32(first + stack.shards * np.flatnonzero(is_changed)))  # type: ignore[arg-type]
+    ids = np.concatenate(found)
+    if not last_changes.is_fully_addressable:
+        most = int(multihost_utils.process_allgather(np.int32(len(ids))).max())
+        ids = multihost_utils.process_allgather(
+            np.pad(ids, (0, most + 1 - len(ids)), constant_values=-1)
+        )
+    return np.sort(ids[ids >= 0])
