@@ -84,6 +84,7 @@ py_library(
         "@pypi//numpy",
         "@pypi//optax",
         "@pypi//orbax_checkpoint",
+        "@pypi//tensorstore",
         "@pypi//xxhash",
     ],
 )

@@ -1,5 +1,8 @@
 """Embedding tables and sparse optimizers for JAX and Flax NNX."""
 
+import importlib
+import typing
+
 from sparse_nnx import linen
 from sparse_nnx.autodiff.grad import grad, value_and_grad
 from sparse_nnx.autodiff.in_place import assert_in_place
@@ -46,6 +49,9 @@ from sparse_nnx.tables.state import OptimizerState
 from sparse_nnx.tables.tables import EmbeddingTables
 from sparse_nnx.tables.trees import clip_by_global_norm, global_norm, sum_grads
 
+if typing.TYPE_CHECKING:
+    from sparse_nnx.checkpoint.manager import RestoreArgs, SaveArgs
+
 __all__ = [
     "AdagradMomentumOptimizerSpec",
     "AdagradOptimizerSpec",
@@ -69,9 +75,11 @@ __all__ = [
     "OptimizerState",
     "QuantizationConfig",
     "RaggedBags",
+    "RestoreArgs",
     "RowIdInitializer",
     "RowwiseAdagradOptimizerSpec",
     "SGDOptimizerSpec",
+    "SaveArgs",
     "SlotSpec",
     "SparseAdamConfig",
     "SparseGrad",
@@ -93,3 +101,10 @@ __all__ = [
     "sum_grads",
     "value_and_grad",
 ]
+
+
+def __getattr__(name: str) -> type:
+    """Orbax is slow to import, so only those who use its manager wait for it."""
+    if name in ("RestoreArgs", "SaveArgs"):
+        return getattr(importlib.import_module("sparse_nnx.checkpoint.manager"), name)
+    raise AttributeError(f"module 'sparse_nnx' has no attribute {name!r}")

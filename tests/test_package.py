@@ -28,8 +28,8 @@ PUBLIC = """
     CustomOptimizerSpec
     Embed EmbedCollection EmbeddingTables F2AOptimizerSpec FTRLOptimizerSpec FeatureIdTransformation
     FeatureSpec GradientClipConfig GradientProcessor LaPropOptimizerSpec LazyAdamMode Optimizer
-    OptimizerSpec OptimizerState QuantizationConfig RaggedBags RowIdInitializer
-    RowwiseAdagradOptimizerSpec SGDOptimizerSpec SlotSpec SparseAdamConfig SparseGrad
+    OptimizerSpec OptimizerState QuantizationConfig RaggedBags RestoreArgs RowIdInitializer
+    RowwiseAdagradOptimizerSpec SGDOptimizerSpec SaveArgs SlotSpec SparseAdamConfig SparseGrad
     StackedTableSpec TableSettingInStack TableSpec assert_in_place auto_stack_tables
     clip_by_global_norm global_norm grad hash_ids linen prepare_feature_specs_for_training restore
     save stack_tables stats sum_grads value_and_grad

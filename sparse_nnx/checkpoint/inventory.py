@@ -1,15 +1,17 @@
 """Lists what a tree holds, under the names that a checkpoint uses."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 
-from sparse_nnx._types import PyTree
+from sparse_nnx._types import AnyMesh, PyTree
 from sparse_nnx.nn.variables import UNNAMED_TABLES, UnnamedTableState
 from sparse_nnx.storage.stack import Stack, Table
-from sparse_nnx.tables.access import StoredArray, arrays_of_stack
+from sparse_nnx.tables.access import Holder, StoredArray, arrays_of_stack
 from sparse_nnx.tables.grad import SparseGrad
 from sparse_nnx.tables.layout import batch_shape_of, layout_of
 from sparse_nnx.tables.state import OptimizerState
@@ -17,6 +19,10 @@ from sparse_nnx.tables.tables import EmbeddingTables
 
 _SPARSE = EmbeddingTables | OptimizerState | SparseGrad
 Path = tuple[str, ...]
+
+
+def is_key(x: Any) -> bool:
+    return hasattr(x, "dtype") and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def _is_node(x: object) -> bool:
@@ -41,32 +47,46 @@ class Item:
     value: Any
     alias: str | None = None
 
-    @property
-    def is_sparse(self) -> bool:
-        """Whether it is saved by table. Tables with batch axes are saved as they are stored."""
-        return self.has_layout and not batch_shape_of(self.value)
+    @functools.cached_property
+    def stacks(self) -> tuple[Stack, ...]:
+        """None for a dense leaf."""
+        return layout_of(self.value).stacks if isinstance(self.value, Holder) else ()
 
     @property
     def kind(self) -> str:
-        return "table" if isinstance(self.value, EmbeddingTables) else "state"
+        kinds = {EmbeddingTables: "table", OptimizerState: "state"}
+        return next((kinds[cls] for cls in kinds if isinstance(self.value, cls)), "dense")
+
+    @property
+    def mesh(self) -> AnyMesh | None:
+        return self.stacks[0].mesh
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return batch_shape_of(self.value)
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name, *_ in self.tables()]
 
     def tables(self) -> list[tuple[str, int, Stack, Table]]:
         """Each table's name in a checkpoint, with its stack's index, its stack and its place."""
-        stacks = layout_of(self.value).stacks if self.is_sparse else ()
-        return [(self.alias or t.name, i, s, t) for i, s in enumerate(stacks) for t in s.tables]
+        return [
+            (self.alias or t.name, i, s, t) for i, s in enumerate(self.stacks) for t in s.tables
+        ]
 
     def arrays(self, index: int) -> list[StoredArray]:
         """What it stores for a stack: the weights, or the slots."""
         return arrays_of_stack(self.value, index)
 
-    @property
-    def has_layout(self) -> bool:
-        return isinstance(self.value, EmbeddingTables | OptimizerState)
+    def facts(self) -> dict[str, object]:
+        """What the manifest holds of it besides arrays."""
+        counters = ("step", "invalid_ids") if self.kind == "state" else ()
+        return {name: np.asarray(getattr(self.value, name)).tolist() for name in counters}
 
     def dense_leaves(self) -> list[tuple[Path, Any]]:
-        """Its leaves by path, unless it is saved by table. Functions are not data."""
-        leaves = [] if self.is_sparse else jax.tree.leaves_with_path(self.value)
-        return [(self.path + _names(keys), leaf) for keys, leaf in leaves if not callable(leaf)]
+        """Itself, if it is a dense leaf. Functions are not data."""
+        return [] if self.stacks or callable(self.value) else [(self.path, self.value)]
 
 
 class Inventory:

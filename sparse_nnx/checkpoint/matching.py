@@ -1,136 +1,122 @@
 """Finds the record for each thing to restore, or says why there is none."""
 
+import collections
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeAlias
 
+from sparse_nnx.checkpoint.files import Record
 from sparse_nnx.checkpoint.inventory import Item, Path
-from sparse_nnx.storage.stack import Stack, Table
-from sparse_nnx.tables.access import StoredArray
 
-Record = dict[str, Any]
+WARM_START = "pass strict=False to take what fits and keep the rest of `like`"
+
+Matches: TypeAlias = tuple[list[list[Record | None]], list[Record | None]]
+"""The record of each item's tables, and that of each dense leaf. `None` if there is none."""
 
 
-def _show(path: Sequence[str]) -> str:
+def show(path: Sequence[str]) -> str:
     return repr("/".join(path))
 
 
-class _Tables:
-    """The records of tables and of optimizer states."""
+def describe(kind: str, name: str) -> str:
+    owner = {"table": "", "state": "the optimizer state of ", "vocabulary": "the vocabulary of "}
+    return f"{owner[kind]}table {name!r}"
 
-    def __init__(self, records: Sequence[Record]) -> None:
-        self._records = records
-        self._by_place: dict[tuple[str, Path], list[Record]] = {}
-        for record in records:
-            self._by_place.setdefault((record["kind"], tuple(record["path"])), []).append(record)
+
+class _Records:
+    """A manifest's records, by where and under which name they were saved."""
+
+    def __init__(self, manifest: Record, strict: bool) -> None:
+        self._strict = strict
+        self.dense = {tuple(record["path"]): record for record in manifest["dense"]}
+        self._by_place: dict[tuple[str, Path], dict[str, Record]] = collections.defaultdict(dict)
+        self._by_name: dict[tuple[str, str], list[Record]] = collections.defaultdict(list)
+        for record in manifest["tables"]:
+            self._by_place[record["kind"], tuple(record["path"])][record["name"]] = record
+            self._by_name[record["kind"], record["name"]].append(record)
+        self.roots_of: dict[Path, set[Path]] = collections.defaultdict(set)
+        for path in [*self.dense, *(path for _, path in self._by_place)]:
+            for n in range(len(path) + 1):
+                self.roots_of[path[n:]].add(path[:n])
 
     def in_place(self, root: Path, item: Item, name: str) -> Record | None:
         """The table's record, if it was saved just where it is now, below `root`."""
-        here = self._by_place.get((item.kind, root + item.path), [])
+        here = self._by_place.get((item.kind, root + item.path), {})
         if item.alias is not None and len(here) == 1:
-            return here[0]
-        return next((record for record in here if record["name"] == name), None)
+            return next(iter(here.values()))
+        return here.get(name)
 
-    def by_name(self, item: Item, name: str) -> Record:
-        what = f"table {name!r}"
-        what = what if item.kind == "table" else f"the optimizer state of {what}"
-        same_kind = [record for record in self._records if record["kind"] == item.kind]
-        named = [record for record in same_kind if record["name"] == name]
+    def by_name(self, item: Item, name: str, taken: set[int]) -> Record | None:
+        """The record of a table that has moved. `taken` has the `id` of those found in place."""
+        named, what = self._by_name.get((item.kind, name), []), describe(item.kind, name)
+        is_bare = item.alias == ""  # All bare, unnamed modules have one name.
+        if not self._strict:
+            named = [] if is_bare else [record for record in named if id(record) not in taken]
+            if not named:
+                return None
         if not named:
-            held = sorted({record["name"] for record in same_kind})
-            raise ValueError(f"The checkpoint does not hold {what}. It has those of: {held}.")
-        if len(named) > 1 or item.alias == "":  # All bare, unnamed modules have one name.
-            places = ", ".join(_show(record["path"]) for record in named)
+            held = sorted(name for kind, name in self._by_name if kind == item.kind)
             raise ValueError(
-                f"The checkpoint holds {what} at {places}, and not at {_show(item.path)}. Give "
-                "`like` the structure that was saved."
+                f"The checkpoint does not hold {what}. It has those of: {held}. If it is new, "
+                f"{WARM_START}."
+            )
+        if len(named) > 1 or is_bare:
+            places = ", ".join(show(record["path"]) for record in named)
+            raise ValueError(
+                f"The checkpoint holds {what} at {places}, and not at {show(item.path)}. Give "
+                f"`like` the structure that was saved{f', or {WARM_START}' * is_bare}."
             )
         return named[0]
 
-
-def _check_table(record: Record, stack: Stack, table: Table, stored: list[StoredArray]) -> None:
-    """Raises unless the record has just these arrays, in their logical shapes."""
-    name, saved = record["name"], record["arrays"]
-    arrays = {array.name: array.storage for array in stored}
-    optimizer = stack.optimizer.short_name() if stack.optimizer else None
-    if set(saved) != set(arrays) or record.get("optimizer", optimizer) != optimizer:
-        raise ValueError(
-            f"Table {name!r} was saved with optimizer {record['optimizer']} and slots "
-            f"{list(saved)}, but now has {optimizer} and {list(arrays)}. Restore the weights "
-            "alone, and make a new optimizer state."
-        )
-    for slot, storage in arrays.items():
-        shape = list(storage.decoded_shape(table.rows, table.width))
-        if (saved[slot]["shape"], saved[slot]["dtype"]) != (shape, storage.dtype.name):
-            raise ValueError(
-                f"Table {name!r}: the checkpoint has {slot} of shape {tuple(saved[slot]['shape'])} "
-                f"in {saved[slot]['dtype']}, but the spec asks for {tuple(shape)} in "
-                f"{storage.dtype.name}. Restore into the sizes that were saved."
-            )
+    def below(self, root: Path, items: Sequence[Item], leaves: Sequence[Path]) -> Matches:
+        placed = [{name: self.in_place(root, x, name) for name in x.names} for x in items]
+        taken = {id(record) for records in placed for record in records.values()}
+        tables = [
+            [record or self.by_name(item, name, taken) for name, record in records.items()]
+            for item, records in zip(items, placed, strict=True)
+        ]
+        return tables, [self.dense.get(root + path) for path in leaves]
 
 
-def _check_dense(record: Record, path: Path, leaf: Any) -> None:
-    have, want = tuple(record.get("shape", ())), getattr(leaf, "shape", ())
-    dtypes = record.get("dtype"), str(leaf.dtype) if hasattr(leaf, "dtype") else None
-    if have != want or (all(dtypes) and dtypes[0] != dtypes[1]):
-        raise ValueError(
-            f"{_show(path)} was saved as {dtypes[0]}{list(have)}, but `like` has "
-            f"{dtypes[1]}{list(want)}."
-        )
+def match(manifest: Record, items: Sequence[Item], strict: bool) -> Matches:
+    """The records for the items, which are taken for one subtree of what was saved.
 
-
-def _check_tables(items: Sequence[Item], matches: Sequence[Sequence[Record]]) -> None:
-    users: dict[int, Path] = {}
-    for item, records in zip(items, matches, strict=True):
-        for (name, index, stack, table), record in zip(item.tables(), records, strict=True):
-            _check_table(record, stack, table, item.arrays(index))
-            if users.setdefault(id(record), item.path) != item.path:
-                raise ValueError(f"`like` has table {name!r} twice, but the checkpoint only once.")
-        if len({record.get("step") for record in records}) > 1:
-            steps = {record["name"]: record["step"] for record in records}
-            raise ValueError(
-                f"These tables were saved at different steps, {steps}, so they can't share a state."
-            )
-
-
-def match(manifest: Record, items: Sequence[Item]) -> tuple[list[list[Record]], list[Record]]:
-    """The record of each item's tables, and that of each dense leaf.
-
-    The items are taken for one subtree of what was saved: that which has all their dense leaves,
-    and the most of their tables in place. Tables that have moved are found by name.
+    That is the one with the most of their dense leaves, which must be all if `strict`, and of their
+    tables in place. Tables that have moved are found by name.
     """
-    tables = _Tables(manifest["tables"])
-    dense = {tuple(record["path"]): record for record in manifest["dense"]}
-    leaves = [leaf for item in items for leaf in item.dense_leaves()]
-    paths = [*dense, *(tuple(record["path"]) for record in manifest["tables"])]
-    roots = {path[:n] for path in paths for n in range(len(path) + 1)} | {()}
-    placed = {
-        root: sum(bool(tables.in_place(root, x, name)) for x in items for name, *_ in x.tables())
-        for root in roots
-        if all(root + path in dense for path, _ in leaves)
-    }
-    if not placed:
-        missing = next(path for path, _ in leaves if path not in dense)
+    records = _Records(manifest, strict)
+    leaves = [path for item in items for path, _ in item.dense_leaves()]
+    dense = collections.Counter(
+        root for path in leaves for root in records.roots_of[path] if root + path in records.dense
+    )
+    placed = collections.Counter(
+        root
+        for item in items
+        for root in records.roots_of[item.path]
+        for name in item.names
+        if records.in_place(root, item, name)
+    )
+    roots = [root for root in {(), *dense, *placed} if not strict or dense[root] == len(leaves)]
+    if not roots:
+        nearest = max(sorted({(), *dense}), key=dense.__getitem__)
+        missing = next(path for path in leaves if nearest + path not in records.dense)
         raise ValueError(
-            f"The checkpoint holds nothing at {_show(missing)}. Give `like` the structure that was "
-            "saved, or a part of it."
+            f"The checkpoint holds nothing at {show(missing)}. Give `like` the structure that was "
+            f"saved or a part of it, or {WARM_START}."
         )
-
-    def below(root: Path) -> tuple[list[list[Record]], list[Record]]:
-        def find(item: Item, name: str) -> Record:
-            return tables.in_place(root, item, name) or tables.by_name(item, name)
-
-        found = [[find(item, name) for name, *_ in item.tables()] for item in items]
-        return found, [dense[root + path] for path, _ in leaves]
-
-    most = max(placed.values())
-    best = sorted(root for root in placed if placed[root] == most)
-    found = below(best[0])
-    if best[0] and any(below(root) != found for root in best[1:]):
+    most = max(dense[root] + placed[root] for root in roots)
+    best = sorted(root for root in roots if dense[root] + placed[root] == most)
+    found = records.below(best[0], items, leaves)
+    if best[0] and any(records.below(root, items, leaves) != found for root in best[1:]):
         raise ValueError(
-            f"`like` fits the checkpoint at {', '.join(map(_show, best))}. Give it the structure "
+            f"`like` fits the checkpoint at {', '.join(map(show, best))}. Give it the structure "
             "that was saved, with the key that you mean."
         )
-    _check_tables(items, found[0])
-    for record, leaf in zip(found[1], leaves, strict=True):
-        _check_dense(record, *leaf)
+    users: dict[int, Path] = {}
+    for item, own in zip(items, found[0], strict=True):
+        for name, record in zip(item.names, own, strict=True):
+            if record and users.setdefault(id(record), item.path) != item.path:
+                raise ValueError(
+                    f"`like` has table {name!r} twice, but the checkpoint only once. Give the "
+                    f"new one another name, and {WARM_START}."
+                )
     return found

@@ -7,7 +7,7 @@ import dataclasses
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from flax import nnx
 
 import sparse_nnx as snx
 from sparse_nnx._types import BackendName, Combiner
+from sparse_nnx.checkpoint import files
 from sparse_nnx.kernels.registry import BACKENDS, resolve
 
 try:
@@ -26,6 +27,9 @@ try:
     from sparse_nnx.examples import data
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f'{error}. Run: pip install ".[examples]"') from error
+
+if TYPE_CHECKING:
+    import orbax.checkpoint as ocp
 
 WIDTH = 32
 BATCH = 1024
@@ -161,17 +165,32 @@ class Run:
     examples_per_second: float | None
 
 
-def _resume(folder: str, progress: dict[str, Any]) -> dict[str, Any]:
-    try:
-        saved = snx.restore(folder, {"data": ""})
-    except FileNotFoundError:
-        snx.save(folder, progress)  # So that an unusable directory fails before training.
+def _manager(folder: str) -> "ocp.CheckpointManager":
+    """Keeps the last epoch, and saves in the background."""
+    import orbax.checkpoint as ocp  # It is slow to import.
+
+    options = ocp.CheckpointManagerOptions(max_to_keep=1)
+    return ocp.CheckpointManager(files.directory(folder), options=options)
+
+
+def _resume(manager: "ocp.CheckpointManager", progress: dict[str, Any]) -> dict[str, Any]:
+    folder, step = manager.directory, manager.latest_step()
+
+    def restore(like: dict[str, Any]) -> dict[str, Any]:
+        if step is None:  # The directory is one that snx.save wrote.
+            return snx.restore(folder, like)
+        return manager.restore(step, args=snx.RestoreArgs(like))
+
+    if step is None and not (folder / "manifest.json").exists():
+        manager.save(0, args=snx.SaveArgs(progress))
+        manager.wait_until_finished()  # So that an unusable directory fails before training.
         return progress
+    saved = restore({"data": ""})
     if saved["data"] != progress["data"]:
         raise ValueError(
             f"{folder} holds a run on other ratings or another seed. Pass a new --checkpoint_dir."
         )
-    progress = snx.restore(folder, progress)
+    progress = restore(progress)
     print(f"Resuming after epoch {progress['epoch']}")
     return progress
 
@@ -196,8 +215,9 @@ def train(
         "epoch": 0,
         "data": seen.fingerprint(),
     }
-    if checkpoint_dir is not None:
-        progress = _resume(checkpoint_dir, progress)
+    manager = None if checkpoint_dir is None else _manager(checkpoint_dir)
+    if manager is not None:
+        progress = _resume(manager, progress)
         model, optimizer = progress["model"], progress["optimizer"]
         if progress["epoch"] >= epochs > 0:
             print(f"Nothing to train: pass --epochs above {progress['epoch']} to go on")
@@ -209,8 +229,10 @@ def train(
         errors = np.sum(jax.device_get([train_step(model, optimizer, batch) for batch in shuffled]))
         seconds.append(time.perf_counter() - start)
         bar.set_postfix_str(f"training RMSE {deviation * np.sqrt(errors / len(seen)):.3f}")
-        if checkpoint_dir is not None:
-            snx.save(checkpoint_dir, progress | {"epoch": epoch + 1})
+        if manager is not None:
+            manager.save(epoch + 1, args=snx.SaveArgs(progress | {"epoch": epoch + 1}))
+    if manager is not None:
+        manager.close()
 
     def rmse(predictions: Any) -> float:
         clipped = np.clip(predictions, seen.values.min(), seen.values.max())

@@ -2,8 +2,8 @@
 
 - In *shard order* they are as `read_rows` gives them: id `i` is on shard `i % n`, but for rotation.
 - In *logical order* row `i` is id `i`, as users see a table.
-- *Ranges* are logical order, padded so that each shard holds an equal range of ids. Checkpoints and
-  JAX's initializers use them, since no device then holds a whole table.
+- *Ranges* are logical order, padded so that each shard holds an equal range of ids. JAX's
+  initializers fill them, since no device then holds a whole table.
 """
 
 import functools
@@ -18,7 +18,7 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jaxtyping import Shaped
 
 from sparse_nnx import _meshes
-from sparse_nnx._arrays import align, pad_to, round_up
+from sparse_nnx._arrays import pad_to, round_up
 from sparse_nnx._types import ArrayInput, Count, PyTree, Stored
 from sparse_nnx.ops import checks
 from sparse_nnx.ops.rows import read_rows, write_rows
@@ -67,16 +67,16 @@ def ranges_length(stack: Stack, table: Table) -> int:
 
 
 def _transpose(
-    stack: Stack, x: Shaped[Array, "shards n ..."], roll_before: int, roll_after: int
+    stack: Stack, x: Shaped[Array, "shards n ..."], roll: int
 ) -> Shaped[Array, "shards n ..."]:
-    """An `all_to_all` between two rolls of the first axis, in chunks to bound its buffers."""
+    """An `all_to_all` after a roll of the first axis, in chunks to bound its buffers."""
     count = x.shape[1]
     step = min(count, max(1, _CHUNK_BYTES // (x.dtype.itemsize * x.size // count)))
 
     def move(i: Count, moved: Array) -> Array:
         # The last chunk is shifted back to fit, and overlaps the one before.
-        chunk = jnp.roll(jax.lax.dynamic_slice_in_dim(x, i * step, step, 1), roll_before, 0)
-        chunk = jnp.roll(jax.lax.all_to_all(chunk, stack.axes, 0, 0), roll_after, 0)
+        chunk = jnp.roll(jax.lax.dynamic_slice_in_dim(x, i * step, step, 1), roll, 0)
+        chunk = jax.lax.all_to_all(chunk, stack.axes, 0, 0)
         return jax.lax.dynamic_update_slice_in_dim(moved, chunk, i * step, 1)
 
     return jax.lax.fori_loop(0, -(-count // step), move, jnp.zeros_like(x))
@@ -89,23 +89,9 @@ def from_ranges(stack: Stack, table: Table, ranges: Array) -> Array:
 
     def move(own: Array) -> Array:
         x = einops.rearrange(own, "(n shard) ... -> shard n ...", shard=stack.shards)
-        return _transpose(stack, x, table.rotation, 0).reshape(own.shape)[: table.shard_rows]
+        return _transpose(stack, x, table.rotation).reshape(own.shape)[: table.shard_rows]
 
     return on_shards(stack, move, stack.spec)(ranges)
-
-
-def to_ranges(stack: Stack, table: Table, rows: Array) -> Array:
-    """Rows in shard order as ranges, padded with zeros."""
-    if stack.shards == 1:
-        return rows[: table.rows]
-
-    def move(rows: Array) -> Array:
-        real = stack.ids_at(table, shard_index(stack), jnp.arange(len(rows))) >= 0
-        x = pad_to(jnp.where(align(real, rows), rows, 0), (round_up(len(rows), stack.shards),))
-        x = _transpose(stack, x.reshape(stack.shards, -1, *rows.shape[1:]), 0, -table.rotation)
-        return einops.rearrange(x, "shard n ... -> (n shard) ...")
-
-    return on_shards(stack, move, stack.spec)(rows)
 
 
 def in_logical_order(stack: Stack, table: Table, x: Array, axis: int) -> Array:

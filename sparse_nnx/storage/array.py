@@ -158,6 +158,26 @@ class Storage:
         scale = jnp.where(is_finite, scale, np.nan)
         return jnp.concatenate([words, scale.view(np.uint32), low.view(np.uint32)], axis=1)
 
+    def compact(self, packed: np.ndarray, width: int) -> np.ndarray:
+        """Of packed rows on the host, the elements that a table of that width needs.
+
+        The result does not depend on the stride or on the stack, and is what checkpoints hold.
+        """
+        if self.per_row or not self.bits:
+            return packed if self.per_row else packed[:, :width]
+        factors = packed[:, self.code_words : self.code_words + 2]
+        return np.concatenate([packed[:, : -(-width * self.bits // 32)], factors], axis=1)
+
+    def compact_shape(self, rows: int, width: int) -> tuple[int, ...]:
+        return self.decoded_shape(rows, -(-width * self.bits // 32) + 2 if self.bits else width)
+
+    def expand(self, compact: Array) -> Packed:
+        """The inverse of `compact`."""
+        if self.bits:
+            codes = pad_to(compact[:, :-2], (len(compact), self.code_words))
+            compact = jnp.concatenate([codes, compact[:, -2:]], axis=1)
+        return pad_to(compact, self.decoded_shape(len(compact), self.stride))
+
     def in_lines(self, packed: Packed) -> Stored:
         """Packed rows as stored. Zeros fill the rest of the last line."""
         count = round_up(len(packed), self.rows_per_line)

@@ -124,6 +124,14 @@ class Stack:
         """The same tables, as their gradient is stored if it has to be."""
         return dataclasses.replace(self, dtype=FLOAT32)
 
+    def ids_of(self, table: Table, shard: int) -> range:
+        """The ids that a shard holds, in the order of its rows from the table's offset on."""
+        return range((shard - table.rotation) % self.shards, table.rows, self.shards)
+
+    def shard_of(self, index: tuple[slice, ...], storage: Storage) -> int:
+        """The number of the shard that has that index in a whole stored array."""
+        return (index[-storage.rank].start or 0) // storage.shape(self.shard_rows)[0]
+
     def ids_at(self, table: Table, shard: Count, rows: Int32[Array, "*n"]) -> Int32[Array, "*n"]:
         """The ids that `shard` holds in a table's `rows`, counted from its offset; else -1."""
         first = (shard - table.rotation) % self.shards

@@ -49,12 +49,11 @@ def changed_ids(stack: Stack, table: Table, last_changes: Stored, since: int) ->
     found = [np.zeros(0, np.int32)]
     for shard in last_changes.addressable_shards:
         if shard.replica_id == 0:
-            first = (
-                (shard.index[0].start or 0) // stack.shard_rows - table.rotation
-            ) % stack.shards
-            held = len(range(first, table.rows, stack.shards))
-            is_changed = np.asarray(shard.data[table.offset : table.offset + held] > since)
-            found.append(np.int32(first + stack.shards * np.flatnonzero(is_changed)))  # type: ignore[arg-type]
+            held = stack.ids_of(
+                table, stack.shard_of(shard.index, stack.slot_storages[LAST_CHANGE])
+            )
+            is_changed = np.asarray(shard.data[table.offset : table.offset + len(held)] > since)
+            found.append((held.start + held.step * np.flatnonzero(is_changed)).astype(np.int32))
     ids = np.concatenate(found)
     if not last_changes.is_fully_addressable:
         most = int(multihost_utils.process_allgather(np.int32(len(ids))).max())

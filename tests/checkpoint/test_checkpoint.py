@@ -1,8 +1,6 @@
 """Checkpoints restore whole, in any layout, or say why not."""
 
 import functools
-import json
-import shutil
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +11,7 @@ import pytest
 from flax import nnx
 
 import sparse_nnx as snx
+from sparse_nnx.checkpoint import version_2
 from tests.helpers import (
     ADAGRAD,
     ADAM,
@@ -65,51 +64,17 @@ def test_subsets(saved):
 @pytest.mark.parametrize(
     "like, message",
     [
-        (lambda: init(feature("z"))[0], r"does not hold table 'z'.*\['a', 'b', 'c'\]"),
-        (lambda: init(feature("a", 100, 5))[0], r"Table 'a'.*\(101, 5\).*\(100, 5\)"),
-        (lambda: init(feature("a", 101, 5, ADAGRAD)), "Table 'a' was saved with optimizer adam"),
-        (lambda: {"w": jnp.ones(2)}, "holds nothing at 'w'"),
+        (lambda: init(feature("z"))[0], r"does not hold table 'z'.*\['a', 'b', 'c'\].*=False"),
+        (lambda: init(feature("a", 100, 5))[0], r"Table 'a'.*\(101, 5\).*\(100, 5\).*strict=False"),
+        (lambda: init(feature("a", 101, 5, ADAGRAD)), "'a' was saved with optimizer adam.*=False"),
+        (lambda: {"w": jnp.ones(2)}, "holds nothing at 'w'.*strict=False"),
+        (lambda: init(feature("a", 101, 5, dtype="bfloat16"))[0], "in float32.*strict=False"),
         (lambda: [init(FEATURES[0])[0]] * 2, "table 'a' twice"),
     ],
 )
 def test_mismatches(saved, like, message):
     with pytest.raises(ValueError, match=message):
         snx.restore(saved[0], jax.eval_shape(like))
-
-
-def data_files(folder):
-    return [file for file in folder.glob("data-*/**/d/*") if file.is_file()]
-
-
-def edit_manifest(folder, edit):
-    manifest = json.loads((folder / "manifest.json").read_text())
-    edit(manifest)
-    (folder / "manifest.json").write_text(json.dumps(manifest))
-
-
-@pytest.mark.parametrize(
-    "damage, message",
-    [
-        (shutil.rmtree, "No checkpoint at"),
-        (lambda f: (f / "manifest.json").write_text('{"format": "spa'), "truncated"),
-        (lambda f: edit_manifest(f, lambda m: m.update(version=2)), "version 2, newer"),
-        (lambda f: shutil.rmtree(f / "data-1"), "weights of table 'a'.*missing"),
-        (
-            lambda f: [x.write_bytes(x.read_bytes()[:50]) for x in data_files(f)],
-            "table 'a'.*truncated",
-        ),
-        (
-            lambda f: edit_manifest(
-                f, lambda m: m["tables"][0]["arrays"]["weights"].update(checksum=0)
-            ),
-            "table 'a'.*checksum",
-        ),
-    ],
-)
-def test_damage(saved, tmp_path, damage, message):
-    damage(folder := shutil.copytree(saved[0], tmp_path / "copy"))
-    with pytest.raises((ValueError, FileNotFoundError), match=message):
-        snx.restore(folder, jax.eval_shape(lambda: init(*FEATURES)))
 
 
 def test_saving_replaces_only_a_checkpoint(tmp_path, monkeypatch):
@@ -249,3 +214,28 @@ def test_an_abstract_model_is_restored_onto_its_devices(tmp_path):
     assert_close(*(tuple(jax.tree.leaves(x)) for x in (restored, run)), 0)
     with pytest.raises(ValueError, match="inside `with jax.set_mesh"):
         snx.restore(tmp_path, [{"head": like[0].head}])
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "int8", "int4"])
+def test_every_type_keeps_its_bits_in_any_stack(dtype, tmp_path, monkeypatch):
+    monkeypatch.setattr(version_2, "PART_BYTES", 2**9)
+    features = [feature("a", 101, 17, None, dtype=dtype), feature("b", 37, 24, None, dtype=dtype)]
+    snx.save(tmp_path, tables := init(*features, mesh=mesh_of(2))[0])
+    like = jax.eval_shape(lambda: init(features[0], mesh=mesh_of(3), backend="interpret")[0])
+    assert_close(snx.restore(tmp_path, like).get_table("a"), tables.get_table("a"), 0)
+
+
+def test_an_ensemble_moves_to_another_mesh(tmp_path):
+    def make(mesh):
+        def member(start):
+            return init(
+                feature("t", 9, 3, ADAGRAD, initializer=start + jnp.ones((9, 3))), mesh=mesh
+            )
+
+        return jax.vmap(member)(jnp.arange(2.0))
+
+    tables, state = make(mesh_of(2))
+    snx.save(tmp_path, (tables, jax.tree.map(lambda x: x + 1, state)))
+    tables, state = snx.restore(tmp_path, jax.eval_shape(lambda: make(mesh_of(3))))
+    assert_close(tables.get_table("t"), np.arange(1, 3)[:, None, None] * np.ones((9, 3)), 0)
+    assert state.step.tolist() == [1, 1]

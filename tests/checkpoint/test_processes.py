@@ -1,7 +1,9 @@
 """Tests that need real processes. Run as a script, this file is those processes."""
 
+import itertools
 import os
 import pathlib
+import shutil
 import signal
 import socket
 import subprocess
@@ -61,7 +63,10 @@ def host(rank, port, folder):
         coordinator_bind_address=address,
         initialization_timeout=120,
     )
+    import orbax.checkpoint as ocp
+
     import sparse_nnx as snx
+    from sparse_nnx.checkpoint import files
 
     mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,))
 
@@ -71,21 +76,57 @@ def host(rank, port, folder):
         )
 
     for seeds in ([0], [1, 2]):
-        tree = {"both": fresh(mesh=mesh), "dense": jax.numpy.arange(3.0)}
+        tree = {"both": fresh(mesh=mesh), "dense": own_half(np.arange(4.0)), "local": fresh()[0]}
         tree = snx.restore(folder, tree) if seeds[0] else tree
-        snx.save(folder, tree | {"both": steps(tree["both"], seeds, own_half)})
+        snx.save(folder, tree := tree | {"both": steps(tree["both"], seeds, own_half)})
+
+    def full_disk(*_):
+        raise OSError("No space left on device")
+
+    with ocp.CheckpointManager(f"{folder}-managed") as manager:
+        manager.save(0, args=snx.SaveArgs(tree))
+        assert manager.wait_until_finished() or manager.restore(0, args=snx.RestoreArgs(tree))
+    if rank:
+        files._write = full_disk
+    with pytest.raises(OSError if rank else RuntimeError, match="No space"):
+        snx.save(folder, tree)
+    manager = ocp.CheckpointManager(f"{folder}-managed")
+    with pytest.raises(OSError if rank else RuntimeError, match="No space"):
+        manager.save(1, args=snx.SaveArgs(tree))
+        manager.wait_until_finished()
 
 
-def dying_writer(folder):
+def killed_at_every_write(folder):
+    """A kill leaves the files as they are, so this keeps a copy of them after each change."""
+    import orbax.checkpoint as ocp
+
     import sparse_nnx as snx
-    from sparse_nnx.checkpoint import storage, writing
+    from sparse_nnx.checkpoint import files
+    from sparse_nnx.checkpoint import folder as generations
 
-    def write_and_die(*args, write=storage.write_piece):
-        write(*args)
-        os.kill(os.getpid(), signal.SIGKILL)
+    run, copies = pathlib.Path(folder, "run"), itertools.count()
+    snx.save(run / "plain", {"both": fresh(), "day": 0})
+    manager = ocp.CheckpointManager(
+        run / "managed", options=ocp.CheckpointManagerOptions(max_to_keep=1)
+    )
+    manager.save(0, args=snx.SaveArgs({"both": fresh(), "day": 0}))
+    manager.wait_until_finished()
 
-    storage.write_piece, writing._PIECE_BYTES = write_and_die, 1
-    snx.save(folder, fresh())
+    def copying(function):
+        def wrapped(*args):
+            shutil.copytree(run, f"{folder}/{next(copies)}")
+            function(*args)
+            shutil.copytree(run, f"{folder}/{next(copies)}")
+
+        return wrapped
+
+    write, files._THREADS = files._write, 1
+    files._write, generations._remove = copying(write), copying(generations._remove)
+    snx.save(run / "plain", tree := {"both": steps(fresh(), [0]), "day": 1})
+    manager.save(1, args=snx.SaveArgs(tree))
+    manager.close()
+    files._write = lambda *args: write(*args) or os.kill(os.getpid(), signal.SIGKILL)
+    snx.save(run / "plain", {"both": fresh(), "day": 0})
 
 
 def test_two_hosts_equal_one_and_it_resumes_from_them(tmp_path):
@@ -96,22 +137,29 @@ def test_two_hosts_equal_one_and_it_resumes_from_them(tmp_path):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     finish(*(start("host", rank, port, tmp_path) for rank in range(2)))
-    restored = snx.restore(tmp_path, {"both": fresh(), "dense": np.zeros(3, np.float32)})
-    assert restored["dense"].tolist() == [0, 1, 2]
+    restored = snx.restore(tmp_path, {"both": fresh(), "dense": np.zeros(4, np.float32)})
+    assert restored["dense"].tolist() == [0, 1, 2, 3]
+    assert sorted(x.name for x in tmp_path.iterdir()) == ["data-2", "manifest.json"]
     assert_close(contents(*steps(restored["both"], [3])), contents(*steps(fresh(), range(4))))
 
 
 @pytest.mark.once
-def test_a_killed_writer_leaves_the_earlier_checkpoint(tmp_path):
+def test_a_killed_writer_leaves_a_whole_checkpoint(tmp_path):
+    import orbax.checkpoint as ocp
+
     import sparse_nnx as snx
     from tests.helpers import assert_close, contents
 
-    snx.save(tmp_path, earlier := steps(fresh(), range(2)))
-    finish(start("dying_writer", tmp_path), expected=-signal.SIGKILL)
-    assert (tmp_path / "data-2" / "0").exists()
-    assert_close(contents(*snx.restore(tmp_path, fresh())), contents(*earlier), 0)
-    snx.save(tmp_path, earlier)
-    assert [x.name for x in tmp_path.glob("data-*")] == ["data-3"]
+    finish(start("killed_at_every_write", tmp_path), expected=-signal.SIGKILL)
+    like, days = {"both": fresh(), "day": 0}, [contents(*fresh()), contents(*steps(fresh(), [0]))]
+    assert len(copies := list(tmp_path.iterdir())) == 19
+    for copy in copies:
+        with ocp.CheckpointManager(copy / "managed") as manager:
+            managed = manager.restore(manager.latest_step(), args=snx.RestoreArgs(like))
+        for found in (snx.restore(copy / "plain", like), managed):
+            assert_close(contents(*found["both"]), days[found["day"]], 0)
+        snx.save(copy / "plain", like)
+        assert len(list((copy / "plain").iterdir())) == 2
 
 
 if __name__ == "__main__":

@@ -26,10 +26,10 @@ def test_a_table_beside_dense_state():
     assert tree["epoch"] == 7
 
 
-@pytest.mark.parametrize("sharded", [False, True])
-def test_tables_with_batch_axes(sharded):
+@pytest.mark.parametrize("sharded, onto_mesh", [(False, False), (True, True), (True, False)])
+def test_tables_with_batch_axes(sharded, onto_mesh):
     """The step gave a gradient of ones to row 1 of the first member, and row 4 of the second."""
-    like = trees.ensemble(trees.two_devices() if sharded else None)
+    like = trees.ensemble(trees.two_devices() if onto_mesh else None)
     _, model, states = opened("v1-ensemble" + "-sharded" * sharded, like)
     start = np.stack([trees.numbered(5, 96), 100 + trees.numbered(5, 96)])
     touched = np.eye(5)[[1, 4]]

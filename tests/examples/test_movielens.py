@@ -127,6 +127,15 @@ def test_resuming_equals_an_unbroken_run(few, tmp_path):
         movielens.train(few, seed=1, checkpoint_dir=tmp_path)
 
 
+@pytest.mark.once
+def test_resuming_from_a_directory_without_a_manager(few, tmp_path):
+    with movielens._manager(tmp_path / "managed") as manager:
+        movielens.train(few, epochs=1, checkpoint_dir=manager.directory)
+    old = tmp_path / "managed" / "1" / "default"  # As snx.save writes it.
+    resumed = movielens.train(few, epochs=2, checkpoint_dir=old)
+    assert_close(tables(resumed), tables(movielens.train(few, epochs=2)), 0)
+
+
 def command(*flags):
     arguments = [sys.executable, "-m", "sparse_nnx.examples.movielens", *map(str, flags)]
     return subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True, timeout=300)

@@ -1,0 +1,163 @@
+"""Decides how much of each record fits the thing that it was matched with.
+
+Whatever does not fit is an error in a strict restore, and a line in the log in a warm start.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl import logging
+
+from sparse_nnx.checkpoint.files import Record
+from sparse_nnx.checkpoint.inventory import Item, Path, is_key
+from sparse_nnx.checkpoint.matching import WARM_START, describe, show
+from sparse_nnx.inputs.counting import MOST
+from sparse_nnx.storage.slots import LAST_CHANGE, slots_of
+from sparse_nnx.storage.stack import Stack, Table
+from sparse_nnx.tables.access import WEIGHTS
+
+
+@dataclasses.dataclass(frozen=True)
+class Fit:
+    """What to restore of one table.
+
+    Attributes:
+      arrays: the saved arrays to read, by name. Others keep the values of `like`.
+      rows: how many of its first rows the checkpoint has. The others are new.
+      has_rule: whether it is a state that was saved by the same optimizer.
+    """
+
+    arrays: dict[str, Record]
+    rows: int
+    has_rule: bool = False
+
+
+class Judge:
+    """Compares records with `like`."""
+
+    def __init__(self, strict: bool) -> None:
+        self._strict = strict
+
+    def misfit(self, problem: str, outcome: str, fix: str = "Restore into what was saved") -> None:
+        if self._strict:
+            raise ValueError(f"{problem}. {fix}, or {WARM_START}.")
+        logging.warning("%s: %s.", problem, outcome)
+
+    def table(
+        self, item: Item, name: str, stack: Stack, table: Table, record: Record | None
+    ) -> Fit:
+        if record is None:
+            self.misfit(
+                f"The checkpoint does not hold {describe(item.kind, name)}", "it starts new"
+            )
+            return Fit({}, 0)
+        if (batch := tuple(record.get("batch", ()))) != item.batch_shape:
+            raise ValueError(
+                f"Table {name!r} was saved with batch axes {batch}, but now has "
+                f"{item.batch_shape}. Restore into the members that were saved."
+            )
+        if item.kind == "state":
+            return self._state(name, stack, table, record)
+        saved = record["arrays"][WEIGHTS]
+        shape, kind = (table.rows, table.width), stack.storage.kind
+        if (tuple(saved["shape"]), saved["dtype"]) != (shape, kind):
+            problem = (
+                f"Table {name!r}: the checkpoint has weights of shape {tuple(saved['shape'])} in "
+                f"{saved['dtype']}, but the spec asks for {shape} in {kind}"
+            )
+            if saved["shape"][1] != table.width:
+                raise ValueError(f"{problem}. Keep the width, or give the new table another name.")
+            self.misfit(problem, f"took the first {min(saved['shape'][0], table.rows):,} rows")
+        return Fit({WEIGHTS: saved}, min(saved["shape"][0], table.rows))
+
+    def _state(self, name: str, stack: Stack, table: Table, record: Record) -> Fit:
+        saved, slots = dict(record["arrays"]), slots_of(stack.optimizer)
+        rows = record.get("rows", next((x["shape"][0] for x in saved.values()), table.rows))
+        changes = saved.pop(LAST_CHANGE, None)
+        optimizer = stack.optimizer.short_name() if stack.optimizer else None
+        kinds = {
+            slot: (stack.slot_storages[slot].rank, stack.slot_storages[slot].kind) for slot in slots
+        }
+        has_rule = record.get("optimizer", optimizer) == optimizer and kinds == {
+            slot: (len(x["shape"]), x["dtype"]) for slot, x in saved.items()
+        }
+        if not has_rule:
+            self.misfit(
+                f"Table {name!r} was saved with optimizer {record.get('optimizer')} and slots "
+                f"{list(saved)}, but now has {optimizer} and {list(slots)}",
+                "its slots start new",
+                "Restore the weights alone",
+            )
+        elif widths := {x["shape"][-1] for x in saved.values() if len(x["shape"]) == 2} - {
+            table.width
+        }:
+            raise ValueError(
+                f"Table {name!r} has width {table.width}, but its slots were saved with "
+                f"{widths.pop()}. Keep the width, or give the new table another name."
+            )
+        elif saved and rows != table.rows:
+            problem = (
+                f"Table {name!r} has {table.rows:,} rows, but its slots were saved with {rows:,}"
+            )
+            self.misfit(problem, f"took the first {min(rows, table.rows):,}")
+        if stack.tracks_changes and changes is None:
+            problem = f"Table {name!r} was saved without track_changes"
+            self.misfit(problem, "every row counts as changed in the last step")
+        tracked = {LAST_CHANGE: changes} if stack.tracks_changes and changes else {}
+        return Fit((saved if has_rule else {}) | tracked, min(rows, table.rows), has_rule)
+
+    def counters(
+        self, item: Item, records: Sequence[Record | None], fits: Sequence[Fit]
+    ) -> tuple[np.ndarray, np.ndarray] | None:
+        """A state's step and count of invalid ids, unless none of its slots are restored."""
+        is_trained = [stack.optimizer is not None for _, _, stack, _ in item.tables()]
+        kept = [
+            record
+            for record, fit, trained in zip(records, fits, is_trained, strict=True)
+            if record and fit.has_rule and (trained or not any(is_trained))
+        ]
+        if not kept:
+            return None
+        steps = {record["name"]: record["step"] for record in kept}
+        if any(step != kept[0]["step"] for step in steps.values()):
+            problem = f"These tables were saved at different steps, {steps}"
+            self.misfit(problem, "their state goes on from the last", "Keep their states apart")
+        invalid = {tuple(record["path"]): record["invalid_ids"] for record in kept}
+        total = np.minimum(np.sum(list(invalid.values()), axis=0), MOST)
+        return np.max(list(steps.values()), axis=0).astype(np.int32), total.astype(np.int32)
+
+    def dense(self, path: Path, like: Any, record: Record | None) -> bool:
+        """Whether to restore a dense leaf."""
+        if record is None:
+            self.misfit(f"The checkpoint holds nothing at {show(path)}", "it keeps its value")
+            return False
+        have, want = tuple(record.get("shape", ())), getattr(like, "shape", ())
+        dtypes = record.get("dtype"), str(like.dtype) if hasattr(like, "dtype") else None
+        if have == want and (dtypes[0] == dtypes[1] or not all(dtypes)):
+            return True
+        is_float = not is_key(like) and all("float" in (x or "") for x in dtypes)
+        fits = have == want and is_float
+        self.misfit(
+            f"{show(path)} was saved as {dtypes[0]}{list(have)}, but `like` has "
+            f"{dtypes[1]}{list(want)}",
+            "it was cast" if fits else "it keeps its value",
+        )
+        return fits
+
+
+def kept(path: Path, like: Any) -> Any:
+    """A copy of a leaf of `like`, so that donating the result leaves `like` whole."""
+    check_concrete(path, like)
+    return jnp.copy(like) if isinstance(like, jax.Array) else like
+
+
+def check_concrete(path: Path, like: object) -> None:
+    if isinstance(like, jax.ShapeDtypeStruct):
+        raise ValueError(
+            f"The checkpoint does not fill {show(path)}, and `like` has no values for the rest: it "
+            "is abstract. For a warm start, pass the newly initialized model itself."
+        )

@@ -1,0 +1,56 @@
+"""Keeps the hosts of one save or restore in step, so that a failure on one ends it on all."""
+
+import itertools
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+
+Result = TypeVar("Result")
+
+# Hosts may finish far apart. JAX's own heartbeat ends the job if one of them dies.
+_PATIENCE_MS = 24 * 3600 * 1000
+_numbers = itertools.count()
+
+
+class Hosts:
+    """All hosts, for one operation. Each must make these in the same order.
+
+    They talk through JAX's coordination service and not through the devices, so a background
+    thread may use one while training goes on.
+    """
+
+    def __init__(self) -> None:
+        self.is_first = jax.process_index() == 0
+        self._name, self._steps = f"sparse_nnx/{next(_numbers)}", itertools.count()
+
+    def each(self, work: Callable[[], Result]) -> Result:
+        """`work()`, once it is over on every host. If it raises on one, this raises on all."""
+        return self._together(work, shares=False)[0]
+
+    def first(self, work: Callable[[], str | None]) -> str:
+        """The same for work that only the first host does. All get its answer."""
+        return self._together(work if self.is_first else lambda: None, shares=True)[1]
+
+    def _together(self, work: Callable[[], Result], shares: bool) -> tuple[Result, str]:
+        if jax.process_count() == 1:
+            return (result := work()), str(result) if shares else ""
+        import orbax.checkpoint as ocp  # It is slow to import.
+
+        client = ocp.multihost.get_jax_distributed_client()
+        step = f"{self._name}/{next(self._steps)}"
+        try:
+            result = work()
+            if shares and self.is_first:
+                client.key_value_set(f"{step}/answer", str(result))
+        except BaseException as error:
+            message = f"host {jax.process_index()}: {type(error).__name__}: {error}"
+            client.key_value_set(f"{step}/failures/{jax.process_index()}", message)
+            raise
+        finally:
+            client.wait_at_barrier(step, _PATIENCE_MS)
+        if failures := client.key_value_dir_get(f"{step}/failures"):
+            raise RuntimeError(f"The checkpoint failed on {failures[0][1]}")
+        return result, client.blocking_key_value_get(
+            f"{step}/answer", _PATIENCE_MS
+        ) if shares else ""

@@ -1,0 +1,172 @@
+"""Restoring."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+from etils import epath
+
+from sparse_nnx._types import AnyMesh, PyTree, Stored
+from sparse_nnx.checkpoint import dense, files, fitting, matching, version_1, version_2
+from sparse_nnx.checkpoint.files import Record
+from sparse_nnx.checkpoint.fitting import Fit, Judge
+from sparse_nnx.checkpoint.hosts import Hosts
+from sparse_nnx.checkpoint.inventory import Inventory, Item
+from sparse_nnx.checkpoint.shards import Builder, Part
+from sparse_nnx.ops.checks import refuse_not_finite
+from sparse_nnx.storage.slots import LAST_CHANGE, StepSlot, slots_of
+from sparse_nnx.storage.stack import Table
+from sparse_nnx.tables.access import Holder, StoredArray, with_arrays
+from sparse_nnx.tables.slots_by_id import step_of_new_rows
+
+Reader: TypeAlias = version_1.Reader | version_2.Reader
+_STEPS_A_PART = 2**22
+
+
+def _everywhere(mesh: AnyMesh | None, value: np.ndarray) -> jax.Array:
+    if not isinstance(mesh, jax.sharding.Mesh):
+        return jax.numpy.array(value)
+    sharding = jax.NamedSharding(mesh, jax.P())
+    return jax.make_array_from_callback(value.shape, sharding, lambda _: np.array(value))
+
+
+def _finite(table: Table, parts: Iterator[Part]) -> Iterator[Part]:
+    for part in parts:
+        if not np.isfinite(
+            part.rows[: len(range(part.ids.start, table.rows, part.ids.step))]
+        ).all():
+            refuse_not_finite(table)
+        yield part
+
+
+def _steps(ids: range, steps: np.ndarray) -> Iterator[Part]:
+    """Parts that give those rows of each member its step."""
+    for member, step in enumerate(steps.ravel()):
+        for start in range(0, len(ids), _STEPS_A_PART):
+            some = ids[start : start + _STEPS_A_PART]
+            yield Part(member, some, np.full(len(some), step, np.int32))
+
+
+def _restore_array(
+    reader: Reader,
+    item: Item,
+    array: StoredArray,
+    fits: dict[str, tuple[str, Fit]],
+    step: np.ndarray,
+) -> Stored:
+    """A stack's weights, or a slot. `fits` has each table's name in the checkpoint, and its fit."""
+    stack, slot, storage, like = array
+    counts_steps = item.kind == "state" and isinstance(slots_of(stack.rule)[slot], StepSlot)
+    is_whole = counts_steps or all(
+        slot in fits[t.name][1].arrays and fits[t.name][1].rows == t.rows for t in stack.tables
+    )
+    if not is_whole:
+        fitting.check_concrete(item.path, like)
+    builder = Builder(stack, storage, item.batch_shape, None if is_whole else like)
+    for table in stack.tables:
+        name, fit = fits[table.name]
+        if (saved := fit.arrays.get(slot)) is not None:
+            wants, what = functools.partial(builder.wants, table), f"the {slot} of table {name!r}"
+            parts = reader.rows(saved, math.prod(item.batch_shape), wants, what)
+            source = version_2.storage_of(saved)
+            builder.write(
+                table, source, _finite(table, parts) if storage.bits and not source.bits else parts
+            )
+        if counts_steps:  # Rows without a record count from now, and new ones as reset now.
+            builder.write(table, storage, _steps(range(0 if saved else fit.rows), step))
+            new = np.asarray(step_of_new_rows(slot, step))
+            builder.write(table, storage, _steps(range(fit.rows, table.rows), new))
+    return builder.finish()
+
+
+def _plan_holder(
+    reader: Reader, judge: Judge, item: Item, records: Sequence[Record | None]
+) -> Callable[[], Holder]:
+    tables = item.tables()
+    fits = [
+        judge.table(item, name, stack, table, record)
+        for (name, _, stack, table), record in zip(tables, records, strict=True)
+    ]
+    counters = judge.counters(item, records, fits) if item.kind == "state" else ()
+    if counters is None:  # The saved steps of changes mean nothing to a count that starts again.
+        fitting.check_concrete(item.path, item.value.step)
+        counters = np.asarray(item.value.step), np.asarray(item.value.invalid_ids)
+        for fit in fits:
+            fit.arrays.pop(LAST_CHANGE, None)
+    by_table = {
+        table.name: (name, fit) for (name, _, _, table), fit in zip(tables, fits, strict=True)
+    }
+
+    def read() -> Holder:
+        step = counters[0] if counters else np.zeros(())
+        arrays = [
+            {x.name: _restore_array(reader, item, x, by_table, step) for x in item.arrays(index)}
+            for index in range(len(item.stacks))
+        ]
+        return with_arrays(item.value, arrays, [_everywhere(item.mesh, x) for x in counters])
+
+    return read
+
+
+def _plan_dense(
+    reader: Reader,
+    judge: Judge,
+    item: Item,
+    record: Record | None,
+    meshes: Sequence[AnyMesh | None],
+) -> Callable[[], Any]:
+    if judge.dense(item.path, item.value, record) and record:
+        return lambda: dense.restore_leaf(item.path, item.value, record, reader.dense, meshes)
+    return lambda: fitting.kept(item.path, item.value)
+
+
+def _read(path: epath.PathLike, items: Sequence[Item], strict: bool, mesh: AnyMesh) -> list[Any]:
+    """A value for each item. Everything is compared before anything is read."""
+    folder = files.directory(path)
+    manifest = files.read_manifest(folder)
+    reader: Reader
+    if manifest["version"] == 1:
+        reader = version_1.Reader(folder / manifest["data"])
+        manifest = version_1.with_batched_tables(manifest, items, reader)
+    else:
+        reader = version_2.Reader(files.Generation(folder / manifest["data"], manifest["nonce"]))
+    tables, leaves = matching.match(manifest, items, strict)
+    judge, remaining = Judge(strict), iter(leaves)
+    meshes = [mesh, *(item.mesh for item in items if item.stacks)]
+    plans: list[Callable[[], Any]] = []
+    for item, records in zip(items, tables, strict=True):
+        if item.stacks:
+            plans.append(_plan_holder(reader, judge, item, records))
+        elif item.dense_leaves():
+            plans.append(_plan_dense(reader, judge, item, next(remaining), meshes))
+        else:
+            plans.append(functools.partial(fitting.kept, item.path, item.value))
+    return [plan() for plan in plans]
+
+
+def restore(path: epath.PathLike, like: PyTree, *, strict: bool = True) -> PyTree:
+    """A new tree with the structure of `like` and the saved values. All hosts call it.
+
+    Args:
+      path: the directory that was saved to.
+      like: is left as it is. It may be a part of what was saved, or abstract, as `jax.eval_shape`
+        and `nnx.eval_shape` give. Its tables may have any stacking, mesh and backend.
+      strict: if false, this is a warm start. It takes what fits, keeps the values of `like` for the
+        rest, and logs a line for each thing that is not restored whole.
+
+    Raises:
+      FileNotFoundError: if there is no checkpoint.
+      ValueError: if it is damaged, or does not fit `like`. A table's width must always fit.
+    """
+    mesh = jax.sharding.get_mesh()
+
+    def read() -> tuple[Inventory, list[Any]]:
+        inventory = Inventory(like)
+        with jax.set_mesh(None):  # Each device works by itself.
+            return inventory, _read(path, inventory.items, strict, mesh)
+
+    inventory, values = Hosts().each(read)
+    return inventory.rebuild(values)

@@ -1,0 +1,150 @@
+"""Moves parts between the host and the shards of a stored array. No device waits for another."""
+
+import functools
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
+
+from sparse_nnx._types import Count, Stored
+from sparse_nnx.inputs.batch import check_size
+from sparse_nnx.kernels import cpu
+from sparse_nnx.kernels.member import MemberBackend
+from sparse_nnx.kernels.slices import take_lines
+from sparse_nnx.kernels.xla import XlaBackend
+from sparse_nnx.storage.array import Storage
+from sparse_nnx.storage.stack import Stack, Table
+
+
+class Part(NamedTuple):
+    """Some rows of a table on the host.
+
+    Attributes:
+      member: its position along the flattened batch axes, or 0.
+      rows: one for each id, as `Storage.compact` gives them.
+    """
+
+    member: int
+    ids: range
+    rows: np.ndarray
+
+
+def _power_of_two(count: int) -> int:
+    """Parts are padded to a few sizes, so that few programs are compiled."""
+    return 1 << (count - 1).bit_length()
+
+
+def own_shards(x: Array) -> Iterator[jax.Shard]:
+    """The shards that this host saves. Of an array that each host has by itself, the first's."""
+    if jax.process_index() == 0 or not x.is_fully_addressable:
+        yield from (shard for shard in x.addressable_shards if shard.replica_id == 0)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _take(storage: Storage, count: int, shard: Stored, member: Count, first: Count) -> Stored:
+    if not storage.batch_shape(shard):
+        return take_lines(shard, first, count)
+    members = shard.reshape(-1, *shard.shape[-storage.rank :])
+    starts, sizes = (member, first, np.int32(0)), (1, count, storage.line_width)
+    return jax.lax.dynamic_slice(members, starts[: members.ndim], sizes[: members.ndim])[0]
+
+
+def read(storage: Storage, shard: Stored, member: int, rows: range, width: int) -> np.ndarray:
+    """Consecutive rows of a single device's array, compacted."""
+    per_line, lines = storage.rows_per_line, shard.shape[-storage.rank]
+    first, last = rows.start // per_line, -(-rows.stop // per_line)
+    count = min(_power_of_two(last - first - 1) + 1, lines)
+    first = min(first, lines - count)
+    packed = storage.by_row(np.asarray(_take(storage, count, shard, *np.int32([member, first]))))
+    return storage.compact(packed[rows.start - first * per_line :][: len(rows)], width)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=3)
+def _put(
+    platform: str, source: Storage, target: Storage, shard: Stored, rows: Array, place: Array
+) -> Stored:
+    """Writes compacted rows, converting them if their type is another."""
+    first_of_member, first, step, count = place
+    if source.kind == target.kind:
+        packed = target.expand(rows)
+    else:
+        packed = target.pack(source.unpack(source.expand(rows)))
+    index = jnp.arange(len(rows), dtype=jnp.int32)
+    where = jnp.where(index < count, first + step * index, -1)
+    in_cpp = platform == "cpu" and not cpu.problem()
+    kernels = cpu.CpuBackend() if in_cpp else XlaBackend.for_platform(platform)
+    if batch := target.batch_shape(shard):
+        return MemberBackend(kernels, batch, first_of_member).assign(shard, target, where, packed)
+    return kernels.write_packed(shard, target, where, packed)
+
+
+def common(ids: range, held: range) -> slice:
+    """The positions in `ids` of those that are also in `held`, which starts below its step."""
+    period = held.step // math.gcd(ids.step, held.step)
+    stop = len(range(ids.start, min(ids.stop, held.stop), ids.step))
+    return slice(next((i for i in range(min(period, stop)) if ids[i] in held), stop), stop, period)
+
+
+class Builder:
+    """One of a stack's arrays, as it is filled on this host's devices."""
+
+    def __init__(
+        self, stack: Stack, storage: Storage, batch: tuple[int, ...], start: Stored | None
+    ) -> None:
+        """`start` has the values of the rows that will not be written. By default they are zero."""
+        check_size(math.prod(batch) * stack.shard_rows - 1)
+        self._stack, self._storage = stack, storage
+        self._shape = batch + storage.shape(stack.shards * stack.shard_rows)
+        self._sharding, own_shape = None, batch + storage.shape(stack.shard_rows)
+        if stack.mesh is not None and not isinstance(stack.mesh, Mesh):
+            raise ValueError(
+                f"Stack {stack.name!r} has an abstract mesh. Make `like` with a mesh of devices."
+            )
+        if stack.mesh is None:
+            self._numbers = [0]
+            self._shards = [
+                jnp.zeros(own_shape, storage.dtype) if start is None else jnp.array(start)
+            ]
+            return
+        self._sharding = jax.NamedSharding(stack.mesh, stack.batched_spec(len(batch)))
+        indices = self._sharding.addressable_devices_indices_map(self._shape)
+        self._numbers = [stack.shard_of(index, storage) for index in indices.values()]  # type: ignore[arg-type]
+        if start is None:
+            self._shards = [jnp.zeros(own_shape, storage.dtype, device=x) for x in indices]
+        else:
+            given = {
+                x.device: x.data for x in jax.device_put(start, self._sharding).addressable_shards
+            }
+            self._shards = [jnp.array(given[device]) for device in indices]
+
+    def wants(self, table: Table, ids: range) -> bool:
+        """Whether this host holds any of those ids."""
+        return any(ids[common(ids, self._stack.ids_of(table, i))] for i in set(self._numbers))
+
+    def write(self, table: Table, source: Storage, parts: Iterable[Part]) -> None:
+        """Writes the rows that this host holds. `source` has their type and width."""
+        for part in parts:
+            for i, number in enumerate(self._numbers):
+                own = common(part.ids, self._stack.ids_of(table, number))
+                if part.ids[own]:
+                    self._write(i, table, source, Part(part.member, part.ids[own], part.rows[own]))
+
+    def _write(self, i: int, table: Table, source: Storage, part: Part) -> None:
+        rows, shards = part.rows, self._stack.shards
+        if missing := _power_of_two(len(rows)) - len(rows):
+            rows = np.pad(rows, [(0, missing), (0, 0)][: rows.ndim])
+        first, step = table.offset + part.ids.start // shards, part.ids.step // shards
+        place = np.int32([part.member * self._stack.shard_rows, first, step, len(part.ids)])
+        (device,) = self._shards[i].devices()
+        shard = self._shards[i].block_until_ready()  # Or parts would pile up in the device's queue.
+        self._shards[i] = _put(device.platform, source, self._storage, shard, rows, place)
+
+    def finish(self) -> Stored:
+        if self._sharding is None:
+            return self._shards[0]
+        return jax.make_array_from_single_device_arrays(self._shape, self._sharding, self._shards)

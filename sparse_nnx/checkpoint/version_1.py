@@ -1,0 +1,133 @@
+"""Reads format version 1, whose arrays are in Orbax checkpoints.
+
+Its tables with batch axes are dense leaves, laid out as they were in memory and filed under their
+stack's key. `with_batched_tables` gives them the records that they would have today.
+"""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from etils import epath
+from jax.sharding import AbstractMesh
+
+from sparse_nnx.checkpoint import files
+from sparse_nnx.checkpoint.files import Record
+from sparse_nnx.checkpoint.inventory import Item, Path
+from sparse_nnx.checkpoint.shards import Part
+from sparse_nnx.checkpoint.version_2 import PART_BYTES
+from sparse_nnx.storage.array import FLOAT32
+from sparse_nnx.storage.slots import slots_of
+from sparse_nnx.storage.stack import Stack
+from sparse_nnx.tables.access import WEIGHTS
+from sparse_nnx.tables.layout import Layout, layout_of
+
+
+class Reader:
+    """As `version_2.Reader`. Orbax writes each saved shard as one chunk, which is read whole."""
+
+    def __init__(self, data: epath.Path) -> None:
+        self._data = data
+
+    def _read(self, saved: Record, what: str, use: Callable[[Any], Any]) -> Any:
+        import tensorstore
+
+        piece = f"{self._data / str(saved['piece'])}/"
+        base = piece if files.is_remote(self._data) else {"driver": "file", "path": piece}
+        store = {"driver": "ocdbt", "base": base, "path": saved["key"]}
+        try:
+            return use(tensorstore.open({"driver": "zarr", "kvstore": store}, read=True).result())
+        except (ValueError, IndexError) as error:
+            cause = f"files in {piece} are missing, truncated or corrupt ({str(error)[:200]})"
+            raise files.damaged(what, cause) from error
+
+    def _slice(self, saved: Record, index: Sequence[int | slice], what: str) -> np.ndarray:
+        return self._read(saved, what, lambda x: x[tuple(index)].read().result())
+
+    def dense(self, record: Record, index: Sequence[slice], what: str) -> np.ndarray:
+        if "piece" not in record:
+            return np.zeros(record["shape"], record["dtype"])[tuple(index)]
+        return self._slice(record, index, what)
+
+    def rows(
+        self, saved: Record, members: int, wants: Callable[[range], bool], what: str
+    ) -> Iterator[Part]:
+        for part in self._batched(saved, what) if "stack" in saved else self._ranges(saved, what):
+            size = 1 << max(0, (PART_BYTES // part.rows[:1].nbytes).bit_length() - 1)
+            for i in range(0, len(part.ids), size):
+                yield Part(part.member, part.ids[i : i + size], part.rows[i : i + size])
+
+    def _ranges(self, saved: Record, what: str) -> Iterator[Part]:
+        """Every row is read, since the checksum is the sum of all their words."""
+        size = self._read(saved, what, lambda x: x.chunk_layout.read_chunk.shape[0])
+        total, count = 0, saved["shape"][0]
+        for ids in (range(start, min(start + size, count)) for start in range(0, count, size)):
+            rows = self._slice(saved, [slice(ids.start, ids.stop)], what)
+            total += int(rows.view(np.uint32).sum(dtype=np.uint32))
+            yield Part(0, ids, rows)
+        if total % 2**32 != saved["checksum"]:
+            raise files.damaged(what, f"its data in {self._data} is corrupt (wrong checksum)")
+
+    def _batched(self, saved: Record, what: str) -> Iterator[Part]:
+        stack, table, storage, batch = saved["stack"]
+        lines = storage.shape(stack.shard_rows)[0]
+        for number in range(stack.shards):
+            index = [*[slice(None)] * len(batch), slice(number * lines, (number + 1) * lines)]
+            shard, ids = self._slice(saved, index, what), stack.ids_of(table, number)
+            for member, place in enumerate(np.ndindex(*batch) if ids else ()):
+                packed = storage.by_row(shard[place])[table.offset :][: len(ids)]
+                yield Part(member, ids, storage.compact(packed, table.width))
+
+
+def _stacks_as_saved(item: Item, keys: set[str]) -> Sequence[Stack]:
+    """The item's stacks as version 1 laid them out, for the shard count that `keys` show."""
+    found = (re.search(r"@(\d+)x\d+x\d+-\w{8}$", key) for key in keys)
+    shards = next((int(match[1]) for match in found if match), 1)
+    layout = Layout(layout_of(item.value).features, AbstractMesh((shards,), ("x",)), None, "xla")
+    return [dataclasses.replace(stack, dtype=FLOAT32, tight=False) for stack in layout.stacks]
+
+
+def _records_at(
+    item: Item, path: Path, dense: dict[Path, Record], reader: Reader
+) -> Iterator[Record]:
+    below = {key[len(path) :]: record for key, record in dense.items() if key[: len(path)] == path}
+    facts = {}
+    if item.kind == "state":
+        counters = {name: below[name,] for name in ("step", "invalid_ids")}
+        facts = {name: reader.dense(x, (), "a step").tolist() for name, x in counters.items()}
+    for stack in _stacks_as_saved(item, {key[0] for key in below}):
+        storages = {WEIGHTS: stack.storage}
+        if item.kind == "state":
+            storages = {name: stack.slot_storages[name] for name in slots_of(stack.optimizer)}
+        saved = {(*key, WEIGHTS)[1]: x for key, x in below.items() if key[0] == stack.key}
+        if set(saved) != set(storages):
+            continue
+        for table in stack.tables:
+            arrays, batch = {}, np.shape(facts.get("step"))
+            for name, storage in storages.items():
+                batch = tuple(saved[name]["shape"][: -storage.rank])
+                shape = storage.decoded_shape(table.rows, table.width)
+                arrays[name] = saved[name] | {
+                    "shape": shape,
+                    "stack": (stack, table, storage, batch),
+                }
+            record = {"kind": item.kind, "name": item.alias or table.name, "path": path}
+            yield record | facts | {"batch": batch, "arrays": arrays}
+
+
+def with_batched_tables(manifest: Record, items: Sequence[Item], reader: Reader) -> Record:
+    """The manifest, with a table record wherever its dense leaves are an item's."""
+    dense = {tuple(record["path"]): record for record in manifest["dense"]}
+    found = {}
+    for item in (item for item in items if item.kind in ("table", "state") and item.batch_shape):
+        paths = {
+            path[:-1]
+            for path in dense
+            if path[:-1][len(path) - 1 - len(item.path) :] == item.path
+            if (path[-1] == "invalid_ids" if item.kind == "state" else "@" in path[-1])
+        }
+        for record in (x for path in sorted(paths) for x in _records_at(item, path, dense, reader)):
+            found[record["path"], record["name"]] = record
+    return manifest | {"tables": [*manifest["tables"], *found.values()]}

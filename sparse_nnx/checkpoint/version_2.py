@@ -1,0 +1,160 @@
+"""The current format: which part holds which rows of a table, and which box of a dense leaf."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sparse_nnx.checkpoint import files, shards
+from sparse_nnx.checkpoint.files import Generation, Record
+from sparse_nnx.checkpoint.inventory import Item, Path, is_key
+from sparse_nnx.checkpoint.shards import Part
+from sparse_nnx.storage.array import Storage
+from sparse_nnx.storage.stack import Table
+from sparse_nnx.tables.access import StoredArray
+
+PART_BYTES = 16 * 2**20
+
+Fetch: TypeAlias = Callable[[], np.ndarray]
+"""Copies a part to the host."""
+
+
+def storage_of(saved: Record) -> Storage:
+    """The type and width of a saved array of rows."""
+    if len(saved["shape"]) == 1:
+        return Storage(1, 1, jnp.dtype(saved["dtype"]), per_row=True)
+    return Storage.of_width(saved["shape"][1], jnp.dtype(saved["dtype"]), tight=True)
+
+
+def _parts(saved: Record, members: int, first: int) -> Iterator[tuple[str, int, range]]:
+    """The name, member and ids of each part of the shard whose first id is `first`."""
+    ids, size = range(first, saved["shape"][0], saved["shards"]), saved["part_rows"]
+    for member, start in itertools.product(range(members), range(0, len(ids), size)):
+        yield f"{saved['number']}-{member}-{ids[start]}", member, ids[start : start + size]
+
+
+def _box(index: Sequence[slice], shape: Sequence[int]) -> list[list[int]]:
+    return [list(each.indices(size)[:2]) for each, size in zip(index, shape, strict=True)]
+
+
+class Contents:
+    """What is to be saved: the manifest's records, and the parts that this host writes."""
+
+    def __init__(self, items: Sequence[Item]) -> None:
+        self.parts: dict[str, Fetch] = {}
+        self._numbers = itertools.count()
+        self.records = {
+            "tables": [record for item in items for record in self._tables(item)],
+            "dense": [self._dense(*leaf) for item in items for leaf in item.dense_leaves()],
+        }
+
+    def _tables(self, item: Item) -> Iterator[Record]:
+        facts = item.facts()
+        for name, index, stack, table in item.tables():
+            record = {"kind": item.kind, "name": name, "path": item.path, "rows": table.rows}
+            record["batch"] = item.batch_shape
+            record["arrays"] = {x.name: self._rows(x, table) for x in item.arrays(index)}
+            if item.kind == "state":
+                record["optimizer"] = stack.optimizer.short_name() if stack.optimizer else None
+            yield record | facts
+
+    def _rows(self, array: StoredArray, table: Table) -> Record:
+        stack, _, storage, value = array
+        members = math.prod(batch := storage.batch_shape(value))
+        saved = {
+            "shape": storage.decoded_shape(table.rows, table.width),
+            "dtype": storage.kind,
+            "number": next(self._numbers),
+            "shards": stack.shards,
+            "part_rows": 1
+            << max(0, int(math.log2(PART_BYTES / storage.stride / storage.dtype.itemsize))),
+        }
+        value = jnp.asarray(value)
+        if value.sharding.shard_shape(value.shape) != batch + storage.shape(stack.shard_rows):
+            value = _as_laid_out(array)
+        for shard in shards.own_shards(value):
+            held = stack.ids_of(table, stack.shard_of(shard.index, storage))
+            for name, member, ids in _parts(saved, members, held.start):
+                first = table.offset + ids.start // stack.shards
+                rows = range(first, first + len(ids))
+                self.parts[name] = functools.partial(
+                    shards.read, storage, shard.data, member, rows, table.width
+                )
+        return saved
+
+    def _dense(self, path: Path, leaf: Any) -> Record:
+        if isinstance(leaf, bool | int | float | str) and not isinstance(leaf, np.generic):
+            return {"path": path, "value": leaf}
+        if not isinstance(leaf, jax.Array | np.ndarray | np.generic) or leaf.dtype == object:
+            raise TypeError(
+                f"A checkpoint can't hold the {type(leaf).__name__} at {'/'.join(path)!r}. Make it "
+                "an array of numbers, a number or a string."
+            )
+        x: Any = jax.random.key_data(leaf) if is_key(leaf) else leaf
+        if isinstance(x, jax.Array) and (jax.process_count() == 1 or not x.is_fully_addressable):
+            indices = x.sharding.devices_indices_map(x.shape).values()
+            own = [(shard.index, shard.data) for shard in shards.own_shards(x)]
+        else:  # Each host has its own, and the first host's is saved.
+            indices = [(slice(None),) * x.ndim]  # type: ignore[assignment]
+            own = [(index, x) for index in indices if jax.process_index() == 0]
+        every = sorted(_box(index, x.shape) for index in indices)
+        boxes, number = [box for box, _ in itertools.groupby(every)], next(self._numbers)
+        for index, data in own:
+            name = f"{number}-{boxes.index(_box(index, x.shape))}"
+            self.parts[name] = functools.partial(np.array, data)
+        data = {"shape": x.shape, "dtype": str(x.dtype), "number": number, "boxes": boxes}
+        return {"path": path, "shape": leaf.shape, "dtype": str(leaf.dtype), "data": data}
+
+
+def _as_laid_out(array: StoredArray) -> jax.Array:
+    """An array that a user split in another way, with one of the stack's shards on each device."""
+    stack, value = array.stack, jnp.asarray(array.value)
+    mesh = getattr(value.sharding, "mesh", None) if stack.mesh is None else stack.mesh
+    if not isinstance(mesh, jax.sharding.Mesh):
+        raise ValueError(
+            f"Stack {stack.name!r} is not on its mesh. Make it with a mesh of devices."
+        )
+    spec = stack.batched_spec(len(array.storage.batch_shape(value)))
+    return jax.device_put(value, jax.NamedSharding(mesh, spec))
+
+
+class Reader:
+    """Reads the arrays that records describe. `what` names one in errors."""
+
+    def __init__(self, generation: Generation) -> None:
+        self._generation = generation
+
+    def rows(
+        self, saved: Record, members: int, wants: Callable[[range], bool], what: str
+    ) -> Iterator[Part]:
+        """The parts of a table's array, but for those whose ids are not wanted."""
+        storage = storage_of(saved)
+
+        def read(name: str, member: int, ids: range) -> Part:
+            shape = storage.compact_shape(len(ids), storage.width)
+            return Part(member, ids, self._generation.read(name, shape, storage.dtype, what))
+
+        parts = (x for first in range(saved["shards"]) for x in _parts(saved, members, first))
+        return files.in_threads(functools.partial(read, *x) for x in parts if wants(x[2]))
+
+    def dense(self, record: Record, index: Sequence[slice], what: str) -> np.ndarray:
+        """A box of a dense leaf. `index` has a slice for each of its first axes."""
+        data, dtype = record["data"], jnp.dtype(record["data"]["dtype"])
+        index = [*index, *[slice(None)] * (len(data["shape"]) - len(index))]
+        wanted = np.array(_box(index, data["shape"]), int).reshape(-1, 2)
+        result = np.empty(wanted[:, 1] - wanted[:, 0], dtype)
+        for i, box in enumerate(np.array(x, int).reshape(-1, 2) for x in data["boxes"]):
+            low, high = np.maximum(box[:, 0], wanted[:, 0]), np.minimum(box[:, 1], wanted[:, 1])
+            if (low < high).all():
+                shape = tuple(box[:, 1] - box[:, 0])
+                part = self._generation.read(f"{data['number']}-{i}", shape, dtype, what)
+                into, out_of = (
+                    tuple(map(slice, low - x[:, 0], high - x[:, 0])) for x in (wanted, box)
+                )
+                result[into] = part[out_of]
+        return result

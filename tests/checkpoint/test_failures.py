@@ -1,0 +1,139 @@
+"""Damage is noticed, and a save that fails leaves the last checkpoint and nothing else."""
+
+import json
+import os
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from etils import epath
+
+import sparse_nnx as snx
+from sparse_nnx.checkpoint import files
+from tests.helpers import ADAGRAD, ROOT, assert_close, contents, feature, init, mesh_of, normal
+
+
+@pytest.fixture(scope="module")
+def tree():
+    both = init(feature("a", 8, 4, ADAGRAD), feature("b", 8, 4, ADAGRAD), mesh=mesh_of(2))
+    return {"both": both, "w": jnp.asarray(normal(4, 4)), "epoch": 3}
+
+
+def visible(tree):
+    return contents(*tree["both"]), tree["w"], tree["epoch"]
+
+
+def names(folder):
+    return sorted(x.name for x in folder.iterdir())
+
+
+def test_damage_to_any_file_raises_or_does_no_harm(tree, tmp_path):
+    snx.save(tmp_path, tree)
+    rng, paths = np.random.default_rng(0), sorted(x for x in tmp_path.rglob("*") if x.is_file())
+    assert len(paths) == 10
+    for file, neighbour in zip(paths, np.roll(paths, 1), strict=True):
+        good = file.read_bytes()
+        versions = [good[:-1], b"", good[16:32] + good[:16] + good[32:], neighbour.read_bytes()]
+        for at in rng.integers(len(good), size=150 if file.suffix else 3):
+            versions.append(good[:at] + bytes([good[at] ^ 1 << rng.integers(8)]) + good[at + 1 :])
+        for bad in versions:
+            file.write_bytes(bad)
+            try:
+                restored = snx.restore(tmp_path, tree)
+            except ValueError as error:
+                assert str(file) in str(error) or "newer than" in str(error)
+            else:
+                assert_close(visible(restored), visible(tree), 0)
+        file.write_bytes(good)
+
+
+def edit(folder, old, new):
+    (folder / "manifest.json").write_text((folder / "manifest.json").read_text().replace(old, new))
+
+
+@pytest.mark.parametrize(
+    "damage, message",
+    [
+        (shutil.rmtree, "No checkpoint at"),
+        (lambda f: edit(f, '"version": 2', '"version": 3'), "version 3, newer"),
+        (lambda f: edit(f, '"version": 2', '"version": 1'), "the manifest.*checksum"),
+        (lambda f: edit(f, '"step": 0', '"step": 4'), "the manifest.*checksum"),
+        (lambda f: shutil.rmtree(f / "data-1"), "weights of table 'a'.*missing"),
+        (lambda f: (f / "data-1" / "3-0-1").write_bytes(b""), "accumulator of table 'b'.*trunc"),
+        (lambda f: (f / "data-1" / "4-0").write_bytes(bytes(72)), "'w'.*checksum"),
+    ],
+)
+def test_the_error_names_what_is_damaged(tree, tmp_path, damage, message):
+    snx.save(tmp_path, tree)
+    damage(tmp_path)
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        snx.restore(tmp_path, tree)
+
+
+def test_version_1_is_checked_by_its_own_sum(tmp_path):
+    folder = shutil.copytree(ROOT / "tests" / "checkpoints" / "v1", tmp_path / "v1")
+    like = init(feature("item", 5, 2))[0]
+    edit(folder, '"checksum": 0', '"checksum": 1')
+    with pytest.raises(ValueError, match="weights of table 'item'.*checksum"):
+        snx.restore(folder, like)
+    shutil.rmtree(folder / "data-1" / "0")
+    with pytest.raises(ValueError, match="weights of table 'item'.*missing"):
+        snx.restore(folder, like)
+
+
+@pytest.mark.parametrize("failing", ["0-0-1", files.DRAFT])
+def test_a_failed_save_cleans_up(tree, tmp_path, monkeypatch, failing):
+    def write(path, *chunks, write=files._write):
+        write(path, *chunks)
+        if path.name == failing:
+            raise OSError("No space left on device")
+
+    old = shutil.copytree(ROOT / "tests" / "checkpoints" / "v1", tmp_path / "old")
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "_write", write)
+        for folder in (old, old, tmp_path / "new"):
+            with pytest.raises(OSError, match="No space"):
+                snx.save(folder, tree)
+    assert names(old) == ["data-1", "manifest.json"] and not names(tmp_path / "new")
+    assert snx.restore(old, {"epoch": 0}) == {"epoch": 7}
+    snx.save(old, tree)
+    assert names(old) == ["data-2", "manifest.json"]
+    assert json.loads((old / "manifest.json").read_text())["version"] == 2
+
+
+@pytest.mark.parametrize("scheme", ["s3", "az"])
+def test_other_stores_are_refused_at_once(scheme):
+    with pytest.raises(ValueError, match="Mount the store"):
+        snx.save(f"{scheme}://bucket/run", {})
+
+
+def test_a_stand_in_for_gcs(tree, tmp_path, monkeypatch):
+    """Like the store, it lists a folder's placeholder, which is all that one rmtree removes."""
+    local, gone = epath.backend.os_backend, set()
+
+    def on_disk(x):
+        return x.replace("gs:/", str(tmp_path)) if isinstance(x, str) else x
+
+    class Bucket:
+        def __getattr__(self, name):
+            return lambda *args, **kwargs: getattr(local, name)(*map(on_disk, args), **kwargs)
+
+        def listdir(self, path):
+            return ["", *os.listdir(on_disk(path))]
+
+        def rmtree(self, path):
+            local.rmtree(on_disk(path)) if path in gone else gone.add(path)
+
+    monkeypatch.setitem(epath.gpath._PREFIX_TO_BACKEND, "gs", Bucket())
+    monkeypatch.setattr(epath.gpath, "_is_tf_installed", lambda: False)
+    monkeypatch.setattr(ocp.utils.gcs_utils, "is_hierarchical_namespace_enabled", lambda _: False)
+    (tmp_path / "bucket" / "run").mkdir(parents=True)
+    for _ in range(2):
+        snx.save("gs://bucket/run", tree)
+    assert names(tmp_path / "bucket" / "run") == ["data-2", "manifest.json"]
+    assert_close(
+        visible(snx.restore("gs://bucket/run", jax.tree.map(np.copy, tree))), visible(tree), 0
+    )
