@@ -10,6 +10,7 @@ from sparse_nnx.checkpoint import restore, save
 from sparse_nnx.inputs.bags import Bags, RaggedBags
 from sparse_nnx.inputs.hashing import hash_ids
 from sparse_nnx.nn.embed import Embed, EmbedCollection
+from sparse_nnx.nn.keyed import KeyedEmbed
 from sparse_nnx.nn.optimizer import Optimizer
 from sparse_nnx.nn.stats import stats
 from sparse_nnx.ops.processor import GradientClipConfig, GradientProcessor
@@ -48,6 +49,8 @@ from sparse_nnx.tables.grad import SparseGrad
 from sparse_nnx.tables.state import OptimizerState
 from sparse_nnx.tables.tables import EmbeddingTables
 from sparse_nnx.tables.trees import clip_by_global_norm, global_norm, sum_grads
+from sparse_nnx.vocabulary.forms import as_keys
+from sparse_nnx.vocabulary.vocabulary import Vocabulary
 
 if typing.TYPE_CHECKING:
     from sparse_nnx.checkpoint.manager import RestoreArgs, SaveArgs
@@ -68,6 +71,7 @@ __all__ = [
     "FeatureSpec",
     "GradientClipConfig",
     "GradientProcessor",
+    "KeyedEmbed",
     "LaPropOptimizerSpec",
     "LazyAdamMode",
     "Optimizer",
@@ -86,6 +90,8 @@ __all__ = [
     "StackedTableSpec",
     "TableSettingInStack",
     "TableSpec",
+    "Vocabulary",
+    "as_keys",
     "assert_in_place",
     "auto_stack_tables",
     "clip_by_global_norm",

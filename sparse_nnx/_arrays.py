@@ -61,3 +61,11 @@ def sum_segments(
     summed = pad_to(jnp.repeat(inside, _CHUNK), (len(x),))
     rest = jnp.where(summed[:, None], 0, x)
     return sum_segments(sums, first, count).at[segments].add(rest, indices_are_sorted=True)
+
+
+def first_true(
+    totals: Int32[Array, " n"], skipped: Array | int, count: int
+) -> Int32[Array, " count"]:
+    """Where a mask's next `count` true elements are, and then `n`. `totals` is its running sum."""
+    wanted = skipped + jnp.arange(1, count + 1, dtype=jnp.int32)
+    return jnp.searchsorted(totals, wanted).astype(jnp.int32)

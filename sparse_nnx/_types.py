@@ -8,6 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float32, Int32, PRNGKeyArray, Shaped, UInt32
 
+PADDING = -1
+"""The id, and the key, that stands for nothing."""
+
 COMPUTE_DTYPE = jnp.float32
 """The type of lookups' results, of gradients and of rules, however a table is stored."""
 

@@ -21,18 +21,17 @@ PACKAGE = ROOT / "sparse_nnx"
 SOURCES = sorted(PACKAGE.rglob("*.py"))
 LAYERS = """
     _types _checks _compat _arrays _meshes storage inputs kernels exchange ops serving optim specs
-    tables autodiff nn linen checkpoint __init__ check examples
+    tables vocabulary autodiff nn linen checkpoint __init__ check examples
 """.split()
 PUBLIC = """
     AdagradMomentumOptimizerSpec AdagradOptimizerSpec AdamOptimizerSpec AdamWOptimizerSpec Bags
-    CustomOptimizerSpec
-    Embed EmbedCollection EmbeddingTables F2AOptimizerSpec FTRLOptimizerSpec FeatureIdTransformation
-    FeatureSpec GradientClipConfig GradientProcessor LaPropOptimizerSpec LazyAdamMode Optimizer
-    OptimizerSpec OptimizerState QuantizationConfig RaggedBags RestoreArgs RowIdInitializer
-    RowwiseAdagradOptimizerSpec SGDOptimizerSpec SaveArgs SlotSpec SparseAdamConfig SparseGrad
-    StackedTableSpec TableSettingInStack TableSpec assert_in_place auto_stack_tables
-    clip_by_global_norm global_norm grad hash_ids linen prepare_feature_specs_for_training restore
-    save stack_tables stats sum_grads value_and_grad
+    CustomOptimizerSpec Embed EmbedCollection EmbeddingTables F2AOptimizerSpec FTRLOptimizerSpec
+    FeatureIdTransformation FeatureSpec GradientClipConfig GradientProcessor KeyedEmbed
+    LaPropOptimizerSpec LazyAdamMode Optimizer OptimizerSpec OptimizerState QuantizationConfig
+    RaggedBags RestoreArgs RowIdInitializer RowwiseAdagradOptimizerSpec SGDOptimizerSpec SaveArgs
+    SlotSpec SparseAdamConfig SparseGrad StackedTableSpec TableSettingInStack TableSpec Vocabulary
+    as_keys assert_in_place auto_stack_tables clip_by_global_norm global_norm grad hash_ids linen
+    prepare_feature_specs_for_training restore save stack_tables stats sum_grads value_and_grad
 """.split()
 
 

@@ -18,6 +18,8 @@ from sparse_nnx.ops.rows import write_rows
 from sparse_nnx.ops.update import update
 from sparse_nnx.storage.stack import Stack
 from sparse_nnx.tables.access import WEIGHTS, Holder, StoredArray, stored_arrays
+from sparse_nnx.vocabulary.operations import admit, assign
+from sparse_nnx.vocabulary.vocabulary import BUCKETS, Vocabulary, stored_buckets
 
 _XLA_TYPES = {"float32": "f32", "bfloat16": "bf16", "int32": "s32", "uint32": "u32"}
 
@@ -28,12 +30,15 @@ def _name(stack: Stack) -> str:
 
 
 def _what(array: StoredArray) -> str:
+    if array.name == BUCKETS and array.stack.optimizer is None:
+        return "a vocabulary"
     return _name(array.stack) if array.name == WEIGHTS else f"the slots of {_name(array.stack)}"
 
 
 def _stored(tree: PyTree) -> Iterator[StoredArray]:
-    for x in jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, Holder)):
-        yield from stored_arrays(x) if isinstance(x, Holder) else ()
+    for x in jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, Holder | Vocabulary)):
+        if isinstance(x, Holder | Vocabulary):
+            yield from stored_arrays(x) if isinstance(x, Holder) else [stored_buckets(x)]
 
 
 def _filtered(step: Callable[..., PyTree], args: PyTree, kwargs: PyTree) -> jax.stages.Traced:
@@ -146,7 +151,7 @@ def assert_in_place(
             "No argument of the step holds tables, so none can be updated in place. Pass them in "
             "and donate them, instead of closing over them."
         )
-    writers = (update.primitive, scatter.primitive, write_rows.primitive, set_by_id.primitive)
+    writers = [x.primitive for x in (update, scatter, write_rows, set_by_id, admit, assign)]
     stacks = {eqn.params["stack"] for eqn in eqns if eqn.primitive in writers}
     written = [x for x in arrays if x.stack in stacks]
     problems = [

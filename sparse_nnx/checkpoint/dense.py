@@ -58,7 +58,7 @@ def restore_leaf(
             if sharding is None
             else jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__)
         )
-        return jax.random.wrap_key_data(data, dtype=like.dtype)
+        return jax.random.wrap_key_data(data, dtype=like.dtype)  # type: ignore[arg-type]
     if sharding is None:
         return jnp.asarray(box())
     return jax.make_array_from_callback(like.shape, sharding, box, like.dtype)

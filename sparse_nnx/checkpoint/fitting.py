@@ -47,19 +47,24 @@ class Judge:
             raise ValueError(f"{problem}. {fix}, or {WARM_START}.")
         logging.warning("%s: %s.", problem, outcome)
 
-    def table(
-        self, item: Item, name: str, stack: Stack, table: Table, record: Record | None
-    ) -> Fit:
+    def _is_there(self, item: Item, name: str, record: Record | None) -> bool:
         if record is None:
             self.misfit(
                 f"The checkpoint does not hold {describe(item.kind, name)}", "it starts new"
             )
-            return Fit({}, 0)
+            return False
         if (batch := tuple(record.get("batch", ()))) != item.batch_shape:
             raise ValueError(
                 f"Table {name!r} was saved with batch axes {batch}, but now has "
                 f"{item.batch_shape}. Restore into the members that were saved."
             )
+        return True
+
+    def table(
+        self, item: Item, name: str, stack: Stack, table: Table, record: Record | None
+    ) -> Fit:
+        if not self._is_there(item, name, record) or record is None:
+            return Fit({}, 0)
         if item.kind == "state":
             return self._state(name, stack, table, record)
         saved = record["arrays"][WEIGHTS]
@@ -109,6 +114,19 @@ class Judge:
             self.misfit(problem, "every row counts as changed in the last step")
         tracked = {LAST_CHANGE: changes} if stack.tracks_changes and changes else {}
         return Fit((saved if has_rule else {}) | tracked, min(rows, table.rows), has_rule)
+
+    def vocabulary(self, item: Item, record: Record | None) -> bool:
+        """Whether to restore a vocabulary."""
+        (name,), capacity = item.names, item.value.capacity
+        if not self._is_there(item, name, record) or record is None:
+            return False
+        saved = record["capacity"]
+        problem = f"Vocabulary {name!r} has capacity {capacity:,}, but was saved with {saved:,}"
+        if capacity < saved:
+            raise ValueError(f"{problem}. It can't shrink, since keys keep their rows: raise it.")
+        if capacity > saved:
+            self.misfit(problem, "its keys keep their rows")
+        return True
 
     def counters(
         self, item: Item, records: Sequence[Record | None], fits: Sequence[Fit]

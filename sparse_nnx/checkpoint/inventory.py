@@ -9,15 +9,16 @@ import numpy as np
 from flax import nnx
 
 from sparse_nnx._types import AnyMesh, PyTree
-from sparse_nnx.nn.variables import UNNAMED_TABLES, UnnamedTableState
+from sparse_nnx.nn.variables import UNNAMED_TABLES, UnnamedTableState, VocabularyState
 from sparse_nnx.storage.stack import Stack, Table
 from sparse_nnx.tables.access import Holder, StoredArray, arrays_of_stack
 from sparse_nnx.tables.grad import SparseGrad
 from sparse_nnx.tables.layout import batch_shape_of, layout_of
 from sparse_nnx.tables.state import OptimizerState
 from sparse_nnx.tables.tables import EmbeddingTables
+from sparse_nnx.vocabulary.vocabulary import Vocabulary, settings_of, stored_buckets
 
-_SPARSE = EmbeddingTables | OptimizerState | SparseGrad
+_SPARSE = EmbeddingTables | OptimizerState | SparseGrad | Vocabulary
 Path = tuple[str, ...]
 
 
@@ -35,12 +36,12 @@ def _names(keys: jax.tree_util.KeyPath) -> Path:
 
 @dataclasses.dataclass(frozen=True)
 class Item:
-    """A dense leaf, a set of tables or an optimizer state.
+    """A dense leaf, a set of tables, an optimizer state or a vocabulary.
 
     Attributes:
       path: where it is in the tree.
       alias: for the table of an unnamed `Embed`, that module's path within its model, which
-        is empty if it is the model.
+        is empty if it is the model. A vocabulary goes by the name of its table, or by its path.
     """
 
     path: Path
@@ -49,12 +50,14 @@ class Item:
 
     @functools.cached_property
     def stacks(self) -> tuple[Stack, ...]:
-        """None for a dense leaf."""
+        """Those that it stores. A dense leaf has none."""
+        if isinstance(self.value, Vocabulary):
+            return (settings_of(self.value).stack,)
         return layout_of(self.value).stacks if isinstance(self.value, Holder) else ()
 
     @property
     def kind(self) -> str:
-        kinds = {EmbeddingTables: "table", OptimizerState: "state"}
+        kinds = {EmbeddingTables: "table", OptimizerState: "state", Vocabulary: "vocabulary"}
         return next((kinds[cls] for cls in kinds if isinstance(self.value, cls)), "dense")
 
     @property
@@ -63,6 +66,8 @@ class Item:
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
+        if isinstance(self.value, Vocabulary):
+            return self.stacks[0].storage.batch_shape(self.arrays(0)[0].value)
         return batch_shape_of(self.value)
 
     @property
@@ -76,11 +81,16 @@ class Item:
         ]
 
     def arrays(self, index: int) -> list[StoredArray]:
-        """What it stores for a stack: the weights, or the slots."""
+        """What it stores for a stack: the weights, the slots, or the buckets."""
+        if isinstance(self.value, Vocabulary):
+            return [stored_buckets(self.value)]
         return arrays_of_stack(self.value, index)
 
     def facts(self) -> dict[str, object]:
         """What the manifest holds of it besides arrays."""
+        if isinstance(self.value, Vocabulary):
+            numbers = np.asarray(jax.tree.leaves(self.value)[-1])
+            return {"capacity": self.value.capacity, "counters": numbers.tolist()}
         counters = ("step", "invalid_ids") if self.kind == "state" else ()
         return {name: np.asarray(getattr(self.value, name)).tolist() for name in counters}
 
@@ -111,7 +121,8 @@ class Inventory:
             )
             self._holders.append((holder, structure))
             self.items += [
-                Item(root + path + _names(k), x, _alias(holder, path)) for k, x in leaves
+                Item(root + path + _names(k), x, _alias(holder, path, x, _names(k)))
+                for k, x in leaves
             ]
         for item in self.items:
             if isinstance(item.value, SparseGrad):
@@ -133,7 +144,11 @@ class Inventory:
         return self._outer.unflatten([next(nodes if node else others) for node in self._is_node])
 
 
-def _alias(holder: object, path: Path) -> str | None:
+def _alias(holder: object, path: Path, value: object, below: Path) -> str | None:
+    if isinstance(holder, VocabularyState):
+        return holder.get_metadata()["table"] or "/".join(path[:-1])
+    if isinstance(value, Vocabulary):
+        return "/".join(path + below)
     if isinstance(holder, UnnamedTableState):  # The optimizer keys it by its table's path.
         path = tuple(path[-1].split("/"))
     elif not isinstance(holder, UNNAMED_TABLES):

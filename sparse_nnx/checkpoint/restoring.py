@@ -1,5 +1,6 @@
 """Restoring."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +22,7 @@ from sparse_nnx.storage.slots import LAST_CHANGE, StepSlot, slots_of
 from sparse_nnx.storage.stack import Table
 from sparse_nnx.tables.access import Holder, StoredArray, with_arrays
 from sparse_nnx.tables.slots_by_id import step_of_new_rows
+from sparse_nnx.vocabulary.vocabulary import BUCKETS, Vocabulary, grown, settings_of
 
 Reader: TypeAlias = version_1.Reader | version_2.Reader
 _STEPS_A_PART = 2**22
@@ -77,7 +79,7 @@ def _restore_array(
             )
         if counts_steps:  # Rows without a record count from now, and new ones as reset now.
             builder.write(table, storage, _steps(range(0 if saved else fit.rows), step))
-            new = np.asarray(step_of_new_rows(slot, step))
+            new = step + np.int32(step_of_new_rows(slot, 0))
             builder.write(table, storage, _steps(range(fit.rows, table.rows), new))
     return builder.finish()
 
@@ -111,6 +113,27 @@ def _plan_holder(
     return read
 
 
+def _plan_vocabulary(
+    reader: Reader, judge: Judge, item: Item, record: Record | None
+) -> Callable[[], Vocabulary]:
+    """It is read with the capacity that was saved. `restore` then lets it grow."""
+    if not judge.vocabulary(item, record) or record is None:
+        return lambda: jax.tree.map(functools.partial(fitting.kept, item.path), item.value)
+    settings = dataclasses.replace(settings_of(item.value), capacity=record["capacity"])
+
+    def read() -> Vocabulary:
+        stack, what = settings.stack, matching.describe(item.kind, item.names[0])
+        builder, table = Builder(stack, stack.storage, item.batch_shape, None), stack.tables[0]
+        wants, members = functools.partial(builder.wants, table), math.prod(item.batch_shape)
+        builder.write(
+            table, stack.storage, reader.rows(record["arrays"][BUCKETS], members, wants, what)
+        )
+        counters = _everywhere(item.mesh, np.array(record["counters"], np.int32))
+        return Vocabulary(settings, builder.finish(), counters)
+
+    return read
+
+
 def _plan_dense(
     reader: Reader,
     judge: Judge,
@@ -138,7 +161,9 @@ def _read(path: epath.PathLike, items: Sequence[Item], strict: bool, mesh: AnyMe
     meshes = [mesh, *(item.mesh for item in items if item.stacks)]
     plans: list[Callable[[], Any]] = []
     for item, records in zip(items, tables, strict=True):
-        if item.stacks:
+        if item.kind == "vocabulary":
+            plans.append(_plan_vocabulary(reader, judge, item, records[0]))
+        elif item.stacks:
             plans.append(_plan_holder(reader, judge, item, records))
         elif item.dense_leaves():
             plans.append(_plan_dense(reader, judge, item, next(remaining), meshes))
@@ -169,4 +194,7 @@ def restore(path: epath.PathLike, like: PyTree, *, strict: bool = True) -> PyTre
             return inventory, _read(path, inventory.items, strict, mesh)
 
     inventory, values = Hosts().each(read)
+    for i, item in enumerate(inventory.items):  # This needs every host, so none may have failed.
+        if item.kind == "vocabulary" and values[i].capacity != item.value.capacity:
+            values[i] = grown(values[i], settings_of(item.value))
     return inventory.rebuild(values)

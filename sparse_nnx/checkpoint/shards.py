@@ -60,7 +60,8 @@ def read(storage: Storage, shard: Stored, member: int, rows: range, width: int) 
     first, last = rows.start // per_line, -(-rows.stop // per_line)
     count = min(_power_of_two(last - first - 1) + 1, lines)
     first = min(first, lines - count)
-    packed = storage.by_row(np.asarray(_take(storage, count, shard, *np.int32([member, first]))))
+    packed = np.asarray(_take(storage, count, shard, np.int32(member), np.int32(first)))
+    packed = packed.reshape(storage.decoded_shape(-1, storage.stride))
     return storage.compact(packed[rows.start - first * per_line :][: len(rows)], width)
 
 
@@ -139,7 +140,9 @@ class Builder:
         if missing := _power_of_two(len(rows)) - len(rows):
             rows = np.pad(rows, [(0, missing), (0, 0)][: rows.ndim])
         first, step = table.offset + part.ids.start // shards, part.ids.step // shards
-        place = np.int32([part.member * self._stack.shard_rows, first, step, len(part.ids)])
+        place = np.array(
+            [part.member * self._stack.shard_rows, first, step, len(part.ids)], np.int32
+        )
         (device,) = self._shards[i].devices()
         shard = self._shards[i].block_until_ready()  # Or parts would pile up in the device's queue.
         self._shards[i] = _put(device.platform, source, self._storage, shard, rows, place)

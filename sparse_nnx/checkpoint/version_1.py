@@ -105,7 +105,7 @@ def _records_at(
         if set(saved) != set(storages):
             continue
         for table in stack.tables:
-            arrays, batch = {}, np.shape(facts.get("step"))
+            arrays, batch = {}, np.shape(facts.get("step", 0))
             for name, storage in storages.items():
                 batch = tuple(saved[name]["shape"][: -storage.rank])
                 shape = storage.decoded_shape(table.rows, table.width)

@@ -95,7 +95,8 @@ class Contents:
                 f"A checkpoint can't hold the {type(leaf).__name__} at {'/'.join(path)!r}. Make it "
                 "an array of numbers, a number or a string."
             )
-        x: Any = jax.random.key_data(leaf) if is_key(leaf) else leaf
+        x: Any = leaf
+        x = jax.random.key_data(x) if is_key(x) else x
         if isinstance(x, jax.Array) and (jax.process_count() == 1 or not x.is_fully_addressable):
             indices = x.sharding.devices_indices_map(x.shape).values()
             own = [(shard.index, shard.data) for shard in shards.own_shards(x)]

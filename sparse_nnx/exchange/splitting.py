@@ -12,9 +12,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from sparse_nnx._arrays import pad_to, round_up, sum_segments
-from sparse_nnx._types import Count, Rows
+from sparse_nnx._types import PADDING, Count, Rows
 from sparse_nnx.exchange.context import Context
-from sparse_nnx.inputs.bags import PADDING
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.terms import DenseTerm, SparseTerm, Terms
 

@@ -7,9 +7,10 @@ from typing import Any, TypeAlias, TypeVar, cast
 import jax
 import numpy as np
 
-from sparse_nnx._types import ArrayInput
+from sparse_nnx import _checks
+from sparse_nnx._types import PADDING, ArrayInput
+from sparse_nnx.inputs.keys import Keys, to_keys
 
-PADDING = -1
 INVALID = -2
 """What an id that is outside its table becomes, where it can't raise."""
 
@@ -76,13 +77,16 @@ class Bags:
         lists: Sequence[Sequence[int | None] | None],
         weights: Sequence[Sequence[float] | None] | None = None,
         width: int | None = None,
+        truncate: bool = False,
     ) -> "Bags":
         """Pads lists of ids.
 
         Args:
           lists: a list of ids for each bag. A bag that is `None` is empty, and such an id padding.
+            For a `KeyedEmbed`, each bag is the result of `as_keys`.
           weights: a number for each id, in lists of the same lengths.
           width: the length to pad to, by default the longest. Fix it to avoid recompiling.
+          truncate: keep the first `width` ids of a longer bag, instead of raising.
 
         Raises:
           TypeError: if the ids are not integers.
@@ -95,29 +99,40 @@ class Bags:
         lengths = np.array([len(bag) for bag in bags], int)
         longest = int(lengths.max(initial=0))
         width = max(longest, 1) if width is None else width
-        if longest > width:
+        if longest > width and not truncate:
             raise ValueError(
                 f"Bag {lengths.argmax()} has {longest} ids, more than width={width}. Raise the "
-                "width, or use snx.RaggedBags."
+                "width, pass truncate=True, or use snx.RaggedBags."
             )
-        flat = np.array([PADDING if i is None else i for bag in bags for i in bag])
-        if flat.size and flat.dtype.kind not in "iu":
-            raise TypeError(f"Ids must be integers, got {flat.dtype}. {MISSING_IDS}")
-        if flat.size and (wide := flat[flat != flat.astype(np.int32)]).size:
-            raise ValueError(f"Id {wide[0]} does not fit in int32. Map it with snx.hash_ids.")
         filled = np.arange(width) < lengths[:, None]
-        ids = np.full(filled.shape, PADDING, np.int32)
-        ids[filled] = flat
+        has_keys = any(isinstance(bag, Keys) for bag in bags)
+        ids = np.full(filled.shape, PADDING, np.int64 if has_keys else np.int32)
+        if has_keys:
+            ids[filled] = np.concatenate([np.asarray(to_keys(bag[:width])) for bag in bags])
+        else:
+            ids[filled] = _as_int32([PADDING if i is None else i for x in bags for i in x[:width]])
         if weights is None:
-            return cls(ids)
+            return cls(to_keys(ids) if has_keys else ids)
         factors = [_items(bag) for bag in weights]
         if [len(bag) for bag in factors] != lengths.tolist():
             raise ValueError(
                 "weights must hold one number for each id, in lists as long as theirs."
             )
         padded = np.zeros(filled.shape, np.float32)
-        padded[filled] = [0 if x is None else x for bag in factors for x in bag]
-        return cls(ids, padded)
+        padded[filled] = [0 if x is None else x for bag in factors for x in bag[:width]]
+        return cls(to_keys(ids) if has_keys else ids, padded)
+
+
+def _as_int32(ids: Sequence[object]) -> np.ndarray:
+    flat = np.array(ids)
+    if flat.size and flat.dtype.kind not in "iu":
+        raise TypeError(f"Ids must be integers, got {flat.dtype}. {MISSING_IDS}")
+    if flat.size and (wide := flat[flat != flat.astype(np.int32)]).size:
+        raise ValueError(
+            f"Id {wide[0]} does not fit in int32. Map it with snx.hash_ids, or pass each bag "
+            "through snx.as_keys."
+        )
+    return flat
 
 
 def _items(bag: ArrayInput) -> Sequence[Any]:
@@ -126,7 +141,9 @@ def _items(bag: ArrayInput) -> Sequence[Any]:
         return ()
     if not isinstance(bag, Sized):
         raise TypeError(f"Each bag must be a list, or None if it is missing; got {bag!r}.")
-    return bag.tolist() if isinstance(bag, np.ma.MaskedArray) else cast(Sequence[Any], bag)
+    if isinstance(bag, np.ma.MaskedArray):
+        return bag.tolist()
+    return cast(Sequence[Any], bag) if isinstance(bag, Keys | np.ndarray) else [*cast(Any, bag)]
 
 
 @_register
@@ -149,6 +166,43 @@ class RaggedBags:
     values: ArrayInput
     offsets: ArrayInput
     weights: ArrayInput = None
+
+    @classmethod
+    def from_arrow(cls, column: Any, size: int) -> "RaggedBags":
+        """The bags of a PyArrow list column, which may be sliced or chunked.
+
+        Args:
+          column: a null list is an empty bag, and a null in a list is padding. Integers stay whole,
+            for `as_keys`. Strings and bytes become keys.
+          size: the length of the buffer. Fix it to avoid recompiling.
+
+        Raises:
+          TypeError: unless the column holds lists of integers, strings or bytes.
+          ValueError: if it has more than `size` ids.
+
+        >>> import pyarrow
+        >>> bags = snx.RaggedBags.from_arrow(pyarrow.array([[4, None], None, [7]]), 4)
+        >>> bags.values.tolist(), bags.offsets.tolist()
+        ([4, -1, 7, -1], [0, 2, 2, 3])
+        """
+        if not hasattr(getattr(column, "type", None), "value_field"):
+            raise TypeError(
+                "from_arrow takes a PyArrow column of lists, as pyarrow.array(lists) gives; got "
+                f"{getattr(column, 'type', type(column).__name__)}."
+            )
+        from pyarrow import compute, types
+
+        flat, lengths = compute.list_flatten(column), compute.list_value_length(column).fill_null(0)
+        if len(flat) > _checks.integer("from_arrow", "size", size):
+            raise ValueError(
+                f"The column has {len(flat):,} ids, more than size={size}. Raise the size, or take "
+                "fewer rows."
+            )
+        values = np.pad(np.asarray(to_keys(flat)), (0, size - len(flat)), constant_values=PADDING)
+        offsets = np.cumsum(np.pad(np.asarray(lengths), (1, 0)), dtype=np.int32)
+        kind = getattr(flat.type, "value_type", flat.type)  # That of a dictionary's values.
+        is_text = not (types.is_integer(kind) or types.is_null(kind))
+        return cls(to_keys(values) if is_text else values, offsets)
 
 
 Ids: TypeAlias = Bags | RaggedBags | ArrayInput

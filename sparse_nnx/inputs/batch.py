@@ -14,8 +14,7 @@ from jaxtyping import Bool, Float32, Int32
 
 from sparse_nnx import _meshes
 from sparse_nnx._arrays import align, sum_segments
-from sparse_nnx._types import AxisSpec, Count
-from sparse_nnx.inputs.bags import PADDING
+from sparse_nnx._types import PADDING, AxisSpec, Count
 from sparse_nnx.storage.stack import MAX_ROWS, Table
 
 

@@ -5,8 +5,7 @@ import numpy as np
 import xxhash
 
 from sparse_nnx import _checks
-from sparse_nnx._types import ArrayInput
-from sparse_nnx.inputs.bags import PADDING
+from sparse_nnx._types import PADDING, ArrayInput
 from sparse_nnx.storage.stack import MAX_ROWS
 
 _PRIMES = np.array(

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from sparse_nnx import _meshes
-from sparse_nnx._types import COMPUTE_DTYPE, ArrayInput, Combiner, Count
-from sparse_nnx.inputs.bags import INVALID, MISSING_IDS, PADDING, Bags, Ids, RaggedBags, unmasked
+from sparse_nnx._types import COMPUTE_DTYPE, PADDING, ArrayInput, Combiner, Count
+from sparse_nnx.inputs.bags import INVALID, MISSING_IDS, Bags, Ids, RaggedBags, unmasked
 from sparse_nnx.inputs.batch import Batch, check_size
 from sparse_nnx.inputs.counting import saturating_sum
+from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.inputs.terms import SparseTerm
 from sparse_nnx.storage.stack import Table
 
@@ -39,6 +40,11 @@ def _array(owner: str, what: str, x: ArrayInput) -> _AnyArray:
 
 
 def _integers(owner: str, what: str, x: ArrayInput) -> _AnyArray:
+    if isinstance(x, Keys):
+        raise TypeError(
+            f"{owner}: these are keys, not rows. Look them up in a snx.KeyedEmbed, or pass "
+            "vocabulary.find(keys)."
+        )
     x = _array(owner, what, x)
     if not jnp.issubdtype(x.dtype, jnp.integer):
         fix = MISSING_IDS if what == "ids" else "Cast them with .astype('int64')."

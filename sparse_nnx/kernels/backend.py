@@ -11,6 +11,8 @@ from jax import Array
 
 from sparse_nnx._arrays import sum_segments
 from sparse_nnx._types import Arrays, Count, Flag, Hyperparameters, Packed, RowIndices, Rows, Stored
+from sparse_nnx.inputs.keys import Keys
+from sparse_nnx.kernels import buckets
 from sparse_nnx.kernels.entries import (
     Entries,
     distinct_rows,
@@ -208,6 +210,19 @@ class Backend(abc.ABC):
         rows, order = sort_by_key(rows, [jnp.arange(len(rows), dtype=jnp.int32)], stable=True)
         rows, order = sort_by_key(jnp.where(run_starts(rows[::-1])[::-1], rows, -1), [order])
         return self.write_packed(stored, storage, rows, new[order])
+
+    def probe(
+        self, stored: Stored, storage: Storage, rows: Array, keys: Keys, now: Count | None = None
+    ) -> tuple[Stored, Array]:
+        """Seeks each key in its two `rows` of a vocabulary's buckets, of which -1 is none.
+
+        Returns the buckets, in which the keys' times are `now` if that is given, and their states.
+        """
+        states, index = self.finished(
+            rows,
+            lambda: buckets.search(self.read_packed(stored, storage, rows.ravel()), rows, keys),
+        )
+        return stored if now is None else buckets.stamp(stored, rows, index, now), states
 
     def fuses(self, program: Program, rule: Rule, storage: Storage) -> bool:
         """Whether `run` can take the program. If not, the rule runs in XLA on gathered rows."""

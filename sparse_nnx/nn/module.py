@@ -9,6 +9,8 @@ are descriptors, and whichever is set last makes the tables agree with the layou
 import weakref
 from typing import Any, Self
 
+import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
@@ -78,6 +80,9 @@ class TablesModule(nnx.Module):
         new.embedding = variable_for(
             tables, not isinstance(old, UNNAMED_TABLES), **old.get_metadata()
         )
+        # Training donates this module's arrays, so the new one must share none.
+        others = nnx.state(new, lambda _, x: not isinstance(_tables_in(x), EmbeddingTables))
+        nnx.update(new, jax.tree.map(jnp.copy, others))
         if hasattr(new, "param_dtype"):
             new.param_dtype = dtype
         return new

@@ -10,8 +10,10 @@ import optax
 from flax import nnx
 
 from sparse_nnx._types import ArrayInput, Key, PyTree
+from sparse_nnx.inputs.bags import Ids
 from sparse_nnx.inputs.counting import saturating_sum
-from sparse_nnx.nn import mixed, names
+from sparse_nnx.nn import keyed, mixed, names
+from sparse_nnx.nn.keyed import KeyedEmbed
 from sparse_nnx.nn.tx_checks import checked_init
 from sparse_nnx.nn.variables import TableState, UnnamedTableParam, UnnamedTableState
 from sparse_nnx.ops.processor import GradientProcessor
@@ -107,6 +109,10 @@ class Optimizer(nnx.Pytree):
             (path, layout_of(x.get_value()), isinstance(x, UnnamedTableParam))
             for path, x in tables.items()
         )
+        # `admit` gets a module without its model. Those that look alike are told where they are.
+        for _, node in nnx.iter_graph(model) if isinstance(model, nnx.Module) else ():
+            if isinstance(node, KeyedEmbed) and len(paths := self._paths_like(node)) > 1:
+                node._places |= {(paths, x) for x in paths if tables[x] is node.embedding}
 
     @property
     def invalid_ids(self) -> jax.Array:
@@ -195,6 +201,31 @@ class Optimizer(nnx.Pytree):
         tables, state = state.reset_rows(param.get_value(), own, ids, key, initializer=initializer)
         param.set_value(tables)
         self.tables[path].set_value(state)
+
+    def admit(self, embed: KeyedEmbed, keys: Ids) -> None:
+        """Gives rows to new keys, and resets those rows and their slots, in place.
+
+        Call it in the training step, before `snx.grad`. See `Vocabulary.admit`.
+
+        Args:
+          embed: a `KeyedEmbed` of the model that this optimizer was made for.
+          keys: what it is about to look up.
+        """
+        if not isinstance(embed, KeyedEmbed):
+            raise TypeError(f"admit takes a KeyedEmbed of the model, got a {type(embed).__name__}.")
+        alike = self._paths_like(embed)
+        paths = [x for x in alike if len(alike) == 1 or (alike, x) in embed._places]
+        if len(paths) != 1:
+            raise ValueError(
+                f"This optimizer can't tell which of its tables, at {list(self.tables)}, is this "
+                "KeyedEmbed's. Make the optimizer for this model, or give each module a name=."
+            )
+        with jax.named_scope("snx.admit"):
+            self.tables[paths[0]].set_value(keyed.admit(embed, self._state(paths[0]), keys))
+
+    def _paths_like(self, embed: KeyedEmbed) -> tuple[str, ...]:
+        own = layout_of(embed.embedding.get_value())
+        return tuple(path for path, layout, _ in self._holders if layout == own)
 
     def _state(self, path: str) -> OptimizerState:
         layout = next(layout for own, layout, _ in self._holders if own == path)

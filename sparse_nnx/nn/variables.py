@@ -1,6 +1,6 @@
 """The NNX variables that hold tables and their optimizer states."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -11,8 +11,16 @@ from sparse_nnx._types import PyTree
 from sparse_nnx.tables import copying, loading
 from sparse_nnx.tables.layout import layout_of
 from sparse_nnx.tables.tables import EmbeddingTables
+from sparse_nnx.vocabulary import vocabulary
+from sparse_nnx.vocabulary.vocabulary import Vocabulary
 
 _KEEP: Any = object()
+
+
+def _adopt(own: PyTree, given: PyTree) -> PyTree:
+    if isinstance(own, Vocabulary) and isinstance(given, Vocabulary | Mapping):
+        return vocabulary.adopt(own, given)
+    return loading.adopt(own, given)
 
 
 class _Packed(nnx.Variable):
@@ -22,17 +30,17 @@ class _Packed(nnx.Variable):
     """
 
     def set_raw_value(self, value: PyTree, **options: bool) -> None:
-        super().set_raw_value(loading.adopt(self.get_raw_value(), value), **options)
+        super().set_raw_value(_adopt(self.get_raw_value(), value), **options)
 
     def set_value(self, value: PyTree, *, index: object = ...) -> None:
         if index is not ...:
             raise TypeError("Tables are stored packed. Write one with set_table().")
         value = value.get_value() if isinstance(value, nnx.Variable) else value
-        super().set_value(loading.adopt(self.get_raw_value(), value))
+        super().set_value(_adopt(self.get_raw_value(), value))
 
     def update_from_state(self, variable_state: nnx.Variable) -> None:
         given = variable_state.get_raw_value()
-        value = loading.adopt(self.get_raw_value(), given)
+        value = _adopt(self.get_raw_value(), given)
         super().update_from_state(variable_state if value is given else variable_state.copy(value))
 
     @property
@@ -102,3 +110,11 @@ class TableState(_Packed, nnx.OptState):
 
 class UnnamedTableState(TableState):
     """The state of an `UnnamedTableParam`."""
+
+
+class VocabularyState(_Packed):
+    """A variable whose value is a `Vocabulary`. Its metadata `table` names its table, if any."""
+
+    @property
+    def size(self) -> jax.Array:  # type: ignore[override]
+        return self.get_value().size

@@ -25,6 +25,7 @@ from sparse_nnx import _meshes
 from sparse_nnx._types import COMPUTE_DTYPE, Aval, AxisSpec, PyTree
 from sparse_nnx.exchange.context import Context
 from sparse_nnx.inputs.batch import Batch
+from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.inputs.terms import SparseTerm
 from sparse_nnx.kernels.member import MemberBackend
 from sparse_nnx.kernels.registry import get_backend
@@ -62,7 +63,7 @@ def is_absent(x: Tangent) -> bool:
 
 
 def _holds_ids(x: object) -> bool:
-    return isinstance(x, Batch | SparseTerm)
+    return isinstance(x, Batch | SparseTerm | Keys)
 
 
 def _mesh_and_replicas(stack: Stack, types: PyTree) -> tuple[AbstractMesh, tuple[str, ...]]:

@@ -31,7 +31,13 @@ _LOWEST = float(np.finfo(np.float32).min)
 
 
 def _scan(
-    context: Context, table: Table, k: int, stored: Stored, query: Array, exclude: Array
+    context: Context,
+    table: Table,
+    k: int,
+    stored: Stored,
+    query: Array,
+    exclude: Array,
+    allowed: Array | None,
 ) -> Best:
     """The best of this shard."""
     stack, storage = context.stack, context.stack.storage
@@ -47,6 +53,8 @@ def _scan(
         local = start * per_line + jnp.arange(size, dtype=jnp.int32)
         is_new = local >= (first + i * step) * per_line
         ids = jnp.where(is_new, stack.ids_at(table, shard, local - table.offset), -1)
+        if allowed is not None:
+            ids = jnp.where(allowed[ids], ids, -1)
         rows = storage.decode(take_lines(stored, start, step), table.width).astype(COMPUTE_DTYPE)
         scores = jnp.einsum("qd,rd->qr", query, rows, precision="highest")
         # A row must beat padding even if it scores minus infinity.
@@ -66,13 +74,19 @@ def _scan(
 
 
 def _lower(
-    context: Context, stored: Stored, query: Array, exclude: Array, table: Table, k: int
+    context: Context,
+    stored: Stored,
+    query: Array,
+    exclude: Array,
+    allowed: Array | None,
+    table: Table,
+    k: int,
 ) -> Best:
     axes, count = context.stack.axes, len(query)
 
-    def on_device(stored: Stored, query: Array, exclude: Array) -> Best:
+    def on_device(stored: Stored, query: Array, exclude: Array, allowed: Array | None) -> Best:
         query, exclude = direct.from_everyone(context, (query, exclude))
-        scores, ids = _scan(context, table, k, stored, query, exclude)
+        scores, ids = _scan(context, table, k, stored, query, exclude, allowed)
         if context.stack.shards > 1:
             scores, ids = context.over(jax.lax.all_gather, (scores, ids), axes, axis=1, tiled=True)
             order = jnp.argsort(ids, axis=1)  # Of equal scores the least id wins, on any mesh.
@@ -85,12 +99,12 @@ def _lower(
         return direct.own_part(context, best, count)
 
     everywhere = PartitionSpec()
-    in_specs = (context.stored_spec, everywhere, everywhere)
-    return context.per_device(on_device, in_specs, everywhere)(stored, query, exclude)
+    in_specs = (context.stored_spec, everywhere, everywhere, everywhere)
+    return context.per_device(on_device, in_specs, everywhere)(stored, query, exclude, allowed)
 
 
 def _types(
-    stack: Stack, stored: Aval, query: Aval, exclude: Aval, table: Table, k: int
+    stack: Stack, stored: Aval, query: Aval, exclude: Aval, allowed: Aval, table: Table, k: int
 ) -> list[Aval]:
     operands = stored, query, exclude
     place = (*query.shape[:-1], k), _meshes.mesh_of(operands), (), _meshes.varying(operands)
@@ -115,9 +129,15 @@ _top_k.define_jvp(_jvp)
 
 
 def top_k(
-    stack: Stack, table: Table, stored: Stored, query: ArrayInput, k: int, exclude: ArrayInput
+    stack: Stack,
+    table: Table,
+    stored: Stored,
+    query: ArrayInput,
+    k: int,
+    exclude: ArrayInput,
+    allowed: Array | None = None,
 ) -> Best:
-    """See `EmbeddingTables.top_k`."""
+    """See `EmbeddingTables.top_k`. `allowed` tells of each row whether it may win."""
     k, query = _checks.integer("top_k", "k", k), jnp.asarray(query, COMPUTE_DTYPE)
     checks.check_stored(stack, stack.storage, stored)
     if query.shape[-1:] != (table.width,):
@@ -132,5 +152,7 @@ def top_k(
             f"{list(ids.shape)}."
         )
     ids = jnp.broadcast_to(ids, (*leading, ids.shape[-1])).reshape(count, ids.shape[-1])
-    scores, ids = _top_k(stack, stored, query.reshape(count, table.width), ids, table=table, k=k)
+    scores, ids = _top_k(
+        stack, stored, query.reshape(count, table.width), ids, allowed, table=table, k=k
+    )
     return scores.reshape(*leading, k), ids.reshape(*leading, k)

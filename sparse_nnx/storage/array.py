@@ -136,7 +136,9 @@ class Storage:
             return packed
         if self.bits:
             words, scale, offset = jnp.split(packed, [self.code_words, self.code_words + 1], -1)
-            shifts = np.arange(0, 32, self.bits, np.uint32).reshape((1,) * packed.ndim + (-1,))
+            shifts = np.arange(0, 32, self.bits, dtype=np.uint32).reshape(
+                (1,) * packed.ndim + (-1,)
+            )
             codes = ((words[..., None] >> shifts) & (2**self.bits - 1)).astype(FLOAT32)
             codes = codes.reshape(*words.shape[:-1], self.code_words * shifts.size)
             packed = codes * scale.view(FLOAT32) + offset[..., :1].view(FLOAT32)
@@ -151,7 +153,7 @@ class Storage:
         scale = (high - low) / top
         codes = jnp.clip(jnp.round((rows - low) / jnp.where(scale > 0, scale, 1)), 0, top)
         codes = pad_to(codes.astype(np.uint32), (len(rows), self.code_words * per_word))
-        shifts = np.arange(0, 32, self.bits, np.uint32)[None, None]
+        shifts = np.arange(0, 32, self.bits, dtype=np.uint32)[None, None]
         words = (codes.reshape(-1, self.code_words, per_word) << shifts).sum(-1, dtype=np.uint32)
         # Where it can't raise, a row that is not finite must not read as if it were.
         is_finite = jnp.isfinite(rows).all(axis=1, keepdims=True, where=own) & jnp.isfinite(scale)

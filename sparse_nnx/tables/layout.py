@@ -18,7 +18,7 @@ from sparse_nnx.storage.array import INTEGER_BITS
 from sparse_nnx.storage.stack import MAX_ROWS, Stack, Table, count_shards
 
 
-def _table_axes(mesh: AnyMesh | None, axis_name: AxisNames) -> tuple[str, ...]:
+def table_axes(mesh: AnyMesh | None, axis_name: AxisNames) -> tuple[str, ...]:
     if mesh is None:
         if axis_name is not None:
             raise ValueError(f"axis_name={axis_name!r} needs a mesh. Pass mesh= as well.")
@@ -104,7 +104,7 @@ class Layout:
         backend: BackendName,
         tight: bool | None = None,
     ) -> None:
-        axes = _table_axes(mesh, axis_name)
+        axes = table_axes(mesh, axis_name)
         self.mesh, self.axes, self.backend = mesh, axes, backend
         self.tight = platform_for(backend, mesh) != "tpu" if tight is None else tight
         self.features = stack_for_mesh(jax.tree.map(_released, features), count_shards(mesh, axes))
@@ -187,11 +187,8 @@ class Layout:
     def __reduce__(self) -> tuple[object, ...]:
         """Schedules and rules are often lambdas, which only cloudpickle takes."""
         features = cloudpickle.dumps(jax.tree.map(_without_initializer, self.features))
-        mesh, devices = self.mesh, None
-        if isinstance(mesh, Mesh):
-            mesh, devices = mesh.abstract_mesh, mesh.device_ids
-        axes = None if mesh is None else (mesh.axis_sizes, mesh.axis_names, mesh.axis_types)
-        return _unpickle, (features, axes, devices, self.axes or None, self.backend, self.tight)
+        mesh = mesh_for_pickle(self.mesh)
+        return _unpickle, (features, mesh, self.axes or None, self.backend, self.tight)
 
     def __repr__(self) -> str:
         """All that two layouts can differ in, since JAX shows it when two pytrees don't match."""
@@ -227,21 +224,28 @@ def _without_initializer(feature: FeatureSpec) -> FeatureSpec:
     return with_fields(feature, table_spec=with_fields(table, initializer=gone))
 
 
-def _unpickle(
-    features: bytes,
-    mesh_axes: tuple[tuple[int, ...], tuple[str, ...], tuple[AxisType, ...]] | None,
+def mesh_for_pickle(mesh: AnyMesh | None) -> tuple:
+    """The arguments of `unpickled_mesh`. Devices can't be pickled."""
+    axes = None if mesh is None else (mesh.axis_sizes, mesh.axis_names, mesh.axis_types)
+    return axes, mesh.device_ids if isinstance(mesh, Mesh) else None
+
+
+def unpickled_mesh(
+    axes: tuple[tuple[int, ...], tuple[str, ...], tuple[AxisType, ...]] | None,
     device_ids: np.ndarray | None,
-    axis_name: AxisNames,
-    backend: BackendName,
-    tight: bool,
-) -> Layout:
+) -> AnyMesh | None:
     """On a machine without the mesh's devices, the mesh comes back abstract."""
-    mesh: AnyMesh | None = None if mesh_axes is None else AbstractMesh(*mesh_axes)
-    if mesh_axes is not None and device_ids is not None:
+    if axes is not None and device_ids is not None:
         devices = {device.id: device for device in jax.devices()}
         if devices.keys() >= set(device_ids.flat):
-            mesh = Mesh(np.vectorize(devices.get)(device_ids), *mesh_axes[1:])
-    return Layout(cloudpickle.loads(features), mesh, axis_name, backend, tight)
+            return Mesh(np.vectorize(devices.get)(device_ids), *axes[1:])
+    return None if axes is None else AbstractMesh(*axes)
+
+
+def _unpickle(
+    features: bytes, mesh: tuple, axis_name: AxisNames, backend: BackendName, tight: bool
+) -> Layout:
+    return Layout(cloudpickle.loads(features), unpickled_mesh(*mesh), axis_name, backend, tight)
 
 
 class HasLayout:

@@ -106,7 +106,7 @@ def adopt(own: PyTree, given: PyTree) -> PyTree:
     return given
 
 
-def _to_state_dict(holder: Holder) -> dict[str, Array]:
+def to_state_dict(holder: PyTree) -> dict[str, Array]:
     """The leaves by path. A path holds its stack's key, and so tells where each row is."""
     leaves = jax.tree.leaves_with_path(holder)
     return {jax.tree_util.keystr(path, simple=True, separator=":"): x for path, x in leaves}
@@ -116,7 +116,7 @@ def _from_state_dict(own: Holder, given: Mapping[str, Array]) -> Holder:
     def shapes(arrays: Mapping[str, Array]) -> dict[str, tuple[object, ...]]:
         return {key: (np.shape(x), getattr(x, "dtype", None)) for key, x in arrays.items()}
 
-    wanted = _to_state_dict(own)
+    wanted = to_state_dict(own)
     if not isinstance(given, Mapping) or shapes(given) != shapes(wanted):
         refuse(own._layout, list(given) if isinstance(given, Mapping) else "a plain array")
     loaded = jax.tree.unflatten(jax.tree.structure(own), [given[key] for key in wanted])
@@ -125,4 +125,4 @@ def _from_state_dict(own: Holder, given: Mapping[str, Array]) -> Holder:
 
 
 for _kind in (EmbeddingTables, OptimizerState):
-    serialization.register_serialization_state(_kind, _to_state_dict, _from_state_dict)
+    serialization.register_serialization_state(_kind, to_state_dict, _from_state_dict)

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Bool
 
 from sparse_nnx import _meshes
-from sparse_nnx._types import ArrayInput, Count, Key, Stored
+from sparse_nnx._types import AnyMesh, ArrayInput, Count, Key, Stored
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.counting import MOST, saturating_add
 from sparse_nnx.inputs.prepare import make_batch, total_invalid
@@ -57,12 +57,12 @@ def next_step(step: Count, taken: Bool[Array, ""]) -> Count:
     return jnp.minimum(step + taken.astype(jnp.int32), MOST - 1)
 
 
-def counter(layout: Layout, value: int = 0) -> Count:
-    """A new int32 scalar, on every device of the layout's mesh."""
-    if layout.mesh is None or _meshes.manual_axes():
-        return jnp.array(value, jnp.int32)
-    everywhere = jax.NamedSharding(layout.mesh, PartitionSpec())
-    return jax.jit(jnp.copy, out_shardings=everywhere)(np.int32(value))
+def new_counters(mesh: AnyMesh | None, shape: tuple[int, ...] = ()) -> Count:
+    """Zeros of int32, on every device of a mesh."""
+    if mesh is None or _meshes.manual_axes():
+        return jnp.zeros(shape, jnp.int32)
+    everywhere = jax.NamedSharding(mesh, PartitionSpec())
+    return jax.jit(jnp.copy, out_shardings=everywhere)(np.zeros(shape, np.int32))
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -111,7 +111,7 @@ class OptimizerState(HasLayout):
             {n: initialize.initial_slot(stack, n, x) for n, x in slots_of(stack.rule).items()}
             for stack in layout.stacks
         ]
-        return cls(layout, processor, slots, counter(layout), counter(layout))
+        return cls(layout, processor, slots, new_counters(layout.mesh), new_counters(layout.mesh))
 
     @property
     def step(self) -> Count:

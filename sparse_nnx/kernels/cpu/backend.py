@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 
 from sparse_nnx._arrays import pad_to
-from sparse_nnx._types import COMPUTE_DTYPE, Arrays, Flag, Packed, RowIndices, Stored
+from sparse_nnx._types import COMPUTE_DTYPE, Arrays, Count, Flag, Packed, RowIndices, Stored
+from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.kernels.backend import Backend, Groups, Values
 from sparse_nnx.kernels.cpu.assemble import assemble
 from sparse_nnx.kernels.program import Program
@@ -77,6 +78,17 @@ class CpuBackend(Backend):
         return call(stored, rows, new, stride=np.int64(storage.stride))
 
     assign = write_packed  # The rows are written in turn, so they need not be distinct.
+
+    def probe(
+        self, stored: Stored, storage: Storage, rows: Array, keys: Keys, now: Count | None = None
+    ) -> tuple[Stored, Array]:
+        states, operands = jax.ShapeDtypeStruct(keys.shape, jnp.int32), (rows, keys.low, keys.high)
+        if now is None:
+            return stored, jax.ffi.ffi_call("sparse_nnx_probe", states)(stored, *operands)
+        results = states, jax.ShapeDtypeStruct(stored.shape, stored.dtype)
+        call = jax.ffi.ffi_call("sparse_nnx_probe", results, input_output_aliases={0: 1})
+        found, stored = call(stored, *operands, now)
+        return stored, found
 
     def merge(self, groups: Groups, values: Values) -> tuple[Array, Array]:
         operands, optionals = _operands(groups, values)

@@ -13,6 +13,7 @@
 
 #include "kernels.h"
 #include "buffers.h"
+#include "probe.h"
 #include "sort.h"
 #include "team.h"
 #include "xla/ffi/api/ffi.h"
@@ -23,6 +24,7 @@ XLA_FFI_Error* SparseNnxGather(XLA_FFI_CallFrame*);
 XLA_FFI_Error* SparseNnxUpdate(XLA_FFI_CallFrame*);
 XLA_FFI_Error* SparseNnxMerge(XLA_FFI_CallFrame*);
 XLA_FFI_Error* SparseNnxCopy(XLA_FFI_CallFrame*);
+XLA_FFI_Error* SparseNnxProbe(XLA_FFI_CallFrame*);
 int SparseNnxInterface();
 const char* SparseNnxOpcodes();
 }
@@ -34,7 +36,7 @@ namespace {
 namespace ffi = xla::ffi;
 using Ints = ffi::Span<const int32_t>;
 
-constexpr int kInterface = 3;               // Raise it, here and in library.py, with any change.
+constexpr int kInterface = 4;               // Raise it, here and in library.py, with any change.
 constexpr int64_t kWorkPerThread = 1 << 16;  // Floats moved that make one more thread worthwhile.
 
 void Require(bool holds, const char* problem) {
@@ -264,6 +266,30 @@ ffi::Error Copy(ffi::AnyBuffer array, ffi::Buffer<ffi::S32> rows, ffi::Remaining
   });
 }
 
+// Results: each key's state. With one more operand, the time, also the buckets, which are aliased.
+ffi::Error Find(ffi::ThreadPool pool, ffi::Buffer<ffi::S32> buckets, ffi::AnyBuffer rows, ffi::AnyBuffer low,
+                ffi::AnyBuffer high, ffi::RemainingArgs args, ffi::RemainingRets results) {
+  return Guarded([&] {
+    constexpr int64_t kGrain = 2048;
+    const int64_t count = low.element_count(), limit = buckets.size_bytes() / sizeof(Bucket);
+    const ProbeJob job{reinterpret_cast<Bucket*>(buckets.typed_data()), Data<int32_t>(rows, ffi::S32, 2 * count),
+                       Data<int32_t>(low, ffi::S32, count), Data<int32_t>(high, ffi::S32, count),
+                       args.size() > 0 ? Data<int32_t>(Argument(args, 0), ffi::S32, 1) : nullptr,
+                       Data<int32_t>(Result(results, 0), ffi::S32, count)};
+    Require(limit > 0, "there are no buckets");
+    Require(job.now == nullptr || Result(results, 1).untyped_data() == job.buckets, "an array is not aliased");
+    Team team(pool, count / kGrain);
+    UseHugePages(job.buckets, buckets.size_bytes());
+    team.Run((count + kGrain - 1) / kGrain, [&](int64_t i) {
+      const int64_t first = i * kGrain, last = std::min(first + kGrain, count);
+      int32_t most = 0;
+      for (int64_t e = 2 * first; e < 2 * last; ++e) most = std::max(most, job.rows[e]);
+      Require(most < limit, "a row is outside the table");
+      Probe(job, first, last);
+    });
+  });
+}
+
 }  // namespace
 }  // namespace sparse_nnx
 
@@ -307,6 +333,16 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(SparseNnxCopy, sparse_nnx::Copy,
                                   .RemainingArgs()
                                   .RemainingRets()
                                   .Attr<int64_t>("stride"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(SparseNnxProbe, sparse_nnx::Find,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Arg<ffi::Buffer<ffi::S32>>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .RemainingArgs()
+                                  .RemainingRets());
 
 int SparseNnxInterface() { return sparse_nnx::kInterface; }
 

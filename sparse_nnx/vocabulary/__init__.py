@@ -1,0 +1,1 @@
+"""Gives rows to raw ids. docs/architecture.md describes how."""

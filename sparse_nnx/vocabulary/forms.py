@@ -1,0 +1,57 @@
+"""Keys in the forms that ids take: arrays, `Bags` and `RaggedBags`."""
+
+import dataclasses
+
+import jax.numpy as jnp
+
+from sparse_nnx._types import PADDING, ArrayInput
+from sparse_nnx.inputs.bags import Bags, Ids, RaggedBags
+from sparse_nnx.inputs.keys import Keys, to_keys
+
+
+def inside(given: Ids) -> ArrayInput:
+    """The array of ids or keys in any form."""
+    if isinstance(given, Bags | RaggedBags):
+        return given.ids if isinstance(given, Bags) else given.values
+    return given
+
+
+def holding(form: Ids, new: ArrayInput) -> Ids:
+    """The same bags, if it has any, around another array."""
+    if isinstance(form, Bags):
+        return dataclasses.replace(form, ids=new)
+    return dataclasses.replace(form, values=new) if isinstance(form, RaggedBags) else new
+
+
+def keys_in_use(given: Ids) -> Keys:
+    """The keys of any form, on the device, with padding for those outside every bag."""
+    keys = to_keys(inside(given))
+    low, high = jnp.asarray(keys.low), jnp.asarray(keys.high)
+    if not isinstance(given, RaggedBags):
+        return Keys(low, high)
+    offsets, position = jnp.asarray(given.offsets), jnp.arange(len(low))
+    is_used = (position >= offsets.min()) & (position < offsets.max())
+    return Keys(jnp.where(is_used, low, PADDING), jnp.where(is_used, high, PADDING))
+
+
+def as_keys(raw: Ids) -> Ids:
+    """Strings, bytes or 64-bit integers as keys, which pass through `jit` with all their bits.
+
+    It runs on the host. An integer is its own key. The key of a text is the XXH64, with seed 0, of
+    its UTF-8; this will not change. Among a hundred million texts, the chance that any two share a
+    key is 1 in 3,700. Nulls are padding, and so is -1, which has the bits of 2^64 - 1.
+
+    Args:
+      raw: a NumPy array, nested lists, a pandas or Arrow column, or `Bags` or `RaggedBags` of one.
+
+    Returns:
+      A pytree of the same shape, which can be indexed and reshaped, or bags of one. `np.asarray`
+      gives the keys as int64.
+
+    Raises:
+      TypeError: for floats, and under `jit`.
+
+    >>> np.asarray(snx.as_keys([2**40, None, ""])).tolist()
+    [1099511627776, -1, -1205034819632174695]
+    """
+    return holding(raw, to_keys(inside(raw)))
