@@ -1,6 +1,7 @@
-"""The floor: touching the distinct rows and their slots in random order, with nothing else to do.
+"""The floor: the memory traffic that no step can avoid, with nothing else to do.
 
-It gets huge pages, prefetching and every core, and no lookup, gradient, sort or dispatch.
+It reads each id and each gradient once, writes the output, and touches the distinct rows and their
+slots in random order. It gets huge pages, prefetching and every core, and no sort or dispatch.
 """
 
 import ctypes
@@ -21,6 +22,8 @@ class Floor:
     def __init__(self, workload, optimizer, platform):
         if platform != "cpu":
             raise NotImplementedError("the floor is measured on CPUs only")
+        if workload.dtype == "int8":
+            raise NotImplementedError("integer tables take no step")
         source = pathlib.Path(__file__).with_suffix(".c")
         with tempfile.TemporaryDirectory() as folder:
             command = [
@@ -38,25 +41,34 @@ class Floor:
                 subprocess.run(command, check=True)
             except (OSError, subprocess.CalledProcessError) as error:
                 raise NotImplementedError("the floor needs a C compiler with OpenMP") from error
-            self._touch = ctypes.CDLL(f"{folder}/floor.so").touch
+            self._library = ctypes.CDLL(f"{folder}/floor.so")
         width = workload.width
         slots = {"sgd": [], "adagrad": [width], "rowwise": [1], "adam": [width, width]}[optimizer]
-        self._widths = np.array([width, *slots], np.int64)
+        self._widths = np.array([width // (1 + (workload.dtype == "bfloat16")), *slots], np.int64)
         self._arrays = [_aligned(sum(workload.rows) * n) for n in self._widths]
         self._pointers = np.array([x.ctypes.data for x in self._arrays], np.uintp)
         self._offsets = np.cumsum([0, *workload.rows[:-1]])
+        self._output = _aligned(len(workload.rows) * workload.batch * width)
 
-    def prepare(self, ids, grads):
-        rows = [np.unique(x) + offset for x, offset in zip(ids, self._offsets, strict=True)]
-        return np.random.default_rng(0).permutation(np.concatenate(rows)).astype(np.int64), None
+    def prepare(self, lookups, grads):
+        rows = [np.unique(x.ids) + start for x, start in zip(lookups, self._offsets, strict=True)]
+        rows = np.random.default_rng(0).permutation(np.concatenate(rows)).astype(np.int64)
+        ids = [
+            y.ravel().view(np.int32) for x in lookups for y in (x.ids, x.weights) if y is not None
+        ]
+        return (rows, np.concatenate(ids)), np.concatenate(grads)
 
-    def step(self, rows, _):
-        self._touch(
+    def step(self, both, grads):
+        def with_size(x):
+            return x.ctypes, ctypes.c_int64(x.size)
+
+        self._library.step(
             self._pointers.ctypes,
-            self._widths.ctypes,
-            len(self._widths),
-            rows.ctypes,
-            ctypes.c_int64(len(rows)),
+            *with_size(self._widths),
+            *with_size(both[0]),
+            *with_size(both[1]),
+            *with_size(grads),
+            self._output.ctypes,
         )
 
     def lookup(self, rows):

@@ -1,5 +1,6 @@
 """The contestants that run in JAX. Ours use only the public interface."""
 
+import os
 import time
 
 import jax
@@ -53,24 +54,36 @@ def loss_of(out, grads):
 
 
 class JaxContestant:
-    def prepare(self, ids, grads):
-        return [{name_of(i): jnp.asarray(x) for i, x in enumerate(each)} for each in (ids, grads)]
+    def prepare(self, lookups, grads):
+        def form(x):
+            if x.ids.ndim == 1:
+                return snx.RaggedBags(x.ids, x.offsets)
+            return x.ids if x.weights is None else snx.Bags(x.ids, x.weights)
+
+        by_name = [
+            {name_of(i): x for i, x in enumerate(each)} for each in (map(form, lookups), grads)
+        ]
+        return jax.tree.map(jnp.asarray, by_name)
 
     def rows(self, output):
         return np.concatenate([output[name] for name in sorted(output)], axis=1)
 
 
 class Ours(JaxContestant):
-    backend = "auto"
+    backend = os.environ.get("BENCHMARK_BACKEND", "auto")
 
     def __init__(self, workload, optimizer, platform):
         # Beyond a million rows, the default initializer is part of what is measured.
         initializer = initializer_of(workload) if max(workload.rows) <= 10**6 else None
-        features = features_of(workload, self.spec(optimizer), initializer=initializer)
+        fields = {"dtype": workload.dtype} if workload.dtype != "float32" else {}
+        spec = None if workload.dtype == "int8" else self.spec(optimizer)
+        features = features_of(workload, spec, initializer=initializer, **fields)
         self.tables = snx.EmbeddingTables.init(jax.random.key(0), features, backend=self.backend)
         self.state = snx.OptimizerState.init(self.tables)
         self._step = jax.jit(pure_step, donate_argnums=(0, 1))
         self._lookup = jax.jit(lambda t, ids: t(ids))
+        if spec is None:
+            return
         batch = self.prepare(*workload.batches(1)[0])
         jax.block_until_ready((self.tables, self.state))
         start = time.perf_counter()
@@ -96,9 +109,46 @@ class OursOnXla(Ours):
     backend = "xla"
 
     def __init__(self, workload, optimizer, platform):
-        if platform == "gpu":
+        if platform == "gpu" and Ours.backend == "auto":
             raise NotImplementedError("it is what `auto` uses on a GPU")
         super().__init__(workload, optimizer, platform)
+
+
+class OursReleased(Ours):
+    """The same code, in a process that imports another checkout."""
+
+    def __init__(self, workload, optimizer, platform):
+        if workload.dtype != "float32" and not hasattr(snx.EmbeddingTables, "astype"):
+            raise NotImplementedError("that checkout has only float32")
+        super().__init__(workload, optimizer, platform)
+
+
+class Copy:
+    """A plain copy that moves as many bytes as the rows of the lookup, or those of the step."""
+
+    def __init__(self, workload, optimizer, platform):
+        if platform == "cpu":
+            raise NotImplementedError("a CPU has the floor instead")
+        self._row = workload.width * jnp.dtype(workload.dtype).itemsize
+        slots = {"sgd": 0, "adagrad": workload.width, "rowwise": 1, "adam": 2 * workload.width}
+        self._slots, self._copy = 4 * slots[optimizer], jax.jit(jnp.copy)
+
+    def prepare(self, lookups, grads):
+        looked_up = sum(
+            x.ids.size * self._row + y.nbytes for x, y in zip(lookups, grads, strict=True)
+        )
+        updated = sum(2 * len(np.unique(x.ids)) * (self._row + self._slots) for x in lookups)
+        moved = looked_up, looked_up + updated + sum(x.nbytes for x in grads)
+        return [jnp.zeros(size // 8, jnp.float32) for size in moved]  # Read once, and written once.
+
+    def step(self, _, array):
+        self.lookup(array)
+
+    def lookup(self, array):
+        self._copy(array).block_until_ready()
+
+    def rows(self, output):
+        return None
 
 
 class OursWithOwnRule(Ours):
@@ -184,6 +234,8 @@ class DenseOptax(InNnx):
         }
         if optimizer not in transforms:
             raise NotImplementedError("optax has no row-wise Adagrad")
+        if (workload.form, workload.dtype) != ("padded", "float32"):
+            raise NotImplementedError("nnx.Embed takes plain ids")
         model = DenseTables(workload)
         super().__init__(
             model, nnx.Optimizer(model, transforms[optimizer], wrt=nnx.Param), nnx.value_and_grad

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+BOUNDS = ("floor", "copy")
+
 
 def markdown(header, rows):
     return "\n".join(
@@ -29,7 +31,7 @@ def table(cells, what):
         if not (times := ratio(cell, peer, what)):
             return "-"
         milliseconds = cell["peers"][peer][what]["peer_ms"]
-        return f"{float(f'{milliseconds:.3g}'):g} ({1 / times if peer == 'floor' else times:.2f}x)"
+        return f"{float(f'{milliseconds:.3g}'):g} ({1 / times if peer in BOUNDS else times:.2f}x)"
 
     rows = [
         [
@@ -44,7 +46,7 @@ def table(cells, what):
         np.exp(np.mean([np.log(r) for c in cells if (r := ratio(c, peer, what))])) for peer in peers
     ]
     means = [
-        f"{1 / mean if peer == 'floor' else mean:.2f}x"
+        f"{1 / mean if peer in BOUNDS else mean:.2f}x"
         for peer, mean in zip(peers, means, strict=True)
     ]
     return markdown(
@@ -55,7 +57,7 @@ def table(cells, what):
 def text(results):
     parts = [
         results["machine"],
-        "In brackets: the peer's time over ours; for the floor, ours over the floor.",
+        "In brackets: the peer's time over ours; for the floor and the copy, ours over that.",
         table(results["cells"], "step"),
         table(results["cells"], "lookup"),
     ]
@@ -74,11 +76,11 @@ def plot(results, path):
     matplotlib.use("Agg")
     from matplotlib import pyplot
 
-    cells = results["cells"]
-    figure, axes = pyplot.subplots(figsize=(9, 1.5 + 0.3 * len(cells)), layout="constrained")
+    cells = [cell for cell in results["cells"] if "step" in cell]
+    figure, axes = pyplot.subplots(figsize=(9, 1.5 + 0.22 * len(cells)), layout="constrained")
     places = np.arange(len(cells))
     axes.plot([cell["step"] for cell in cells], places, "o", color="black", label="ours", zorder=3)
-    for peer, marker in zip(_peers(cells, "step"), "sD^v<", strict=False):
+    for peer, marker in zip(_peers(cells, "step"), "sD^v<>p", strict=False):
         times = [
             cell["peers"].get(peer, {}).get("step", {}).get("peer_ms", np.nan) for cell in cells
         ]

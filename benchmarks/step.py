@@ -3,11 +3,13 @@
 python -m benchmarks.step --torch_python .venv-peers/bin/python
 """
 
+import contextlib
 import dataclasses
 import json
 import os
 import pathlib
 import re
+import subprocess
 import sys
 
 import numpy as np
@@ -15,13 +17,17 @@ from absl import app, flags, logging
 
 from benchmarks import properties, report
 from benchmarks.worker import Worker, alternate, rival
-from benchmarks.workloads import OPTIMIZERS, WORKLOADS
+from benchmarks.workloads import LARGE, OPTIMIZERS, QUICK, WIDER, WORKLOADS
 
-PEERS = ["fbgemm", "torch", "optax", "xla", "floor"]
+PEERS = ["fbgemm", "torch", "optax", "xla", "floor", "copy", "release"]
+EVERY = WORKLOADS | WIDER | LARGE
 flags.DEFINE_string("torch_python", sys.executable, "A Python that has PyTorch and FBGEMM.")
+flags.DEFINE_string("release", None, "Another checkout of this package, built, to compare with.")
+flags.DEFINE_string("backend", "auto", "Our backend. On a GPU, pass cuda.")
 flags.DEFINE_list("peers", PEERS, "Whom to compare with. One that is not installed is left out.")
-flags.DEFINE_list("workloads", list(WORKLOADS), "What to run.")
+flags.DEFINE_list("workloads", None, "What to run. By default, all that suit the device.")
 flags.DEFINE_list("optimizers", list(OPTIMIZERS), "With which rules.")
+flags.DEFINE_bool("quick", False, "For tuning: four workloads, two rules, and no slow peers.")
 flags.DEFINE_bool("properties", True, "Also measure scaling, memory and overheads.")
 flags.DEFINE_integer("rounds", 3, "How many turns each side takes.")
 flags.DEFINE_float("seconds", 0.3, "The length of a turn.")
@@ -39,26 +45,52 @@ def describe(facts):
     return f"{device}, jax {facts['jax']}"
 
 
-def measure_cell(ours, workers, workload, optimizer, platform):
-    problem = (dataclasses.asdict(WORKLOADS[workload]), optimizer, platform)
+@contextlib.contextmanager
+def neighbour(is_wanted):
+    """A process that keeps one core busy, and stops by itself should this one die."""
+    spin = "import time\nend = time.time() + 600\nwhile time.time() < end: pass"
+    with subprocess.Popen([sys.executable, "-c", spin if is_wanted else ""]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+def cells_to_run(platform):
+    """Each workload and rule, with what to time. The lookup does not depend on the rule."""
+    suited = [*WORKLOADS, *WIDER, *(LARGE if platform != "cpu" else ())]
+    for name in FLAGS.workloads or (QUICK if FLAGS.quick else suited):
+        rules = FLAGS.optimizers
+        if FLAGS.quick or name not in WORKLOADS:
+            rules = [rule for rule in rules if rule in ("adagrad", "rowwise")]
+        if EVERY[name].dtype == "int8":
+            yield name, "sgd", ["lookup"]
+        else:
+            yield from ((name, x, ["step", "lookup"] if x == rules[0] else ["step"]) for x in rules)
+
+
+def measure_cell(ours, workers, workload, optimizer, kinds, platform):
+    problem = (dataclasses.asdict(EVERY[workload]), optimizer, platform)
     expected = np.array(ours.set_up("ours", *problem)["sample"])
-    # The lookup does not depend on the optimizer.
-    kinds = ["step", "lookup"] if optimizer == FLAGS.optimizers[0] else ["step"]
+    tolerance = 1e-3 if EVERY[workload].dtype == "float32" else 2e-2
     peers = {}
-    for peer in FLAGS.peers:
+    for peer in workers:
+        if peer in ("optax", "xla") and (FLAGS.quick or workload in WIDER) and platform == "cpu":
+            continue
         answer = workers[peer].set_up(peer, *problem)
         if "absent" in answer:
             logging.info("Without %s: %s", peer, answer["absent"])
             continue
         if (sample := answer.pop("sample")) is not None:
             error = np.linalg.norm(sample - expected) / np.linalg.norm(expected)
-            if not error < 1e-3:
+            if not error < tolerance:
                 raise RuntimeError(
                     f"{peer} and ours differ by {error:.1e} on {workload}, {optimizer}."
                 )
         peers[peer] = answer
         for what in kinds[:1] if peer == "floor" else kinds:
-            times = alternate([ours, workers[peer]], what, FLAGS.rounds, FLAGS.seconds)
+            with neighbour(EVERY[workload].busy):
+                times = alternate([ours, workers[peer]], what, FLAGS.rounds, FLAGS.seconds)
             peers[peer][what] = dict(zip(["ours_ms", "peer_ms"], times, strict=True))
         workers[peer].tear_down()
     cell = {"workload": workload, "optimizer": optimizer, "peers": peers}
@@ -67,29 +99,26 @@ def measure_cell(ours, workers, workload, optimizer, platform):
         cell[what] = float(
             np.median(beside or alternate([ours], what, FLAGS.rounds, FLAGS.seconds))
         )
-    logging.info("%s, %s: %.3g ms", workload, optimizer, cell["step"])
+    logging.info("%s, %s: %.3g ms", workload, optimizer, cell[kinds[0]])
     return cell
 
 
 def main(_):
+    os.environ["BENCHMARK_BACKEND"] = FLAGS.backend
     with Worker() as probe:
         facts = probe.describe()
+    platform = facts["platform"]
     with (
         Worker() as ours,
-        rival(ours, facts["platform"]) as other,
+        rival(ours, platform) as other,
         Worker(FLAGS.torch_python) as torch,
+        Worker(checkout=os.path.abspath(FLAGS.release or ".")) as release,
     ):
-        workers = {peer: torch if peer in ("fbgemm", "torch") else other for peer in FLAGS.peers}
-        cells = [
-            measure_cell(ours, workers, workload, optimizer, facts["platform"])
-            for workload in FLAGS.workloads
-            for optimizer in FLAGS.optimizers
-        ]
-    found = (
-        properties.measure(facts["platform"], FLAGS.rounds, FLAGS.seconds)
-        if FLAGS.properties
-        else []
-    )
+        own = {"fbgemm": torch, "torch": torch, "release": release}
+        workers = {x: own.get(x, other) for x in FLAGS.peers if x != "release" or FLAGS.release}
+        cells = [measure_cell(ours, workers, *cell, platform) for cell in cells_to_run(platform)]
+    with_properties = FLAGS.properties and not FLAGS.quick
+    found = properties.measure(platform, FLAGS.rounds, FLAGS.seconds) if with_properties else []
     results = {"machine": describe(facts), "cells": cells, "properties": list(found)}
     print(report.text(results))
     folder = pathlib.Path(FLAGS.output)

@@ -7,6 +7,8 @@ from benchmarks.workloads import EPSILON, PERIOD, RATE
 
 
 class TorchContestant:
+    index_type = np.int64
+
     def __init__(self, platform):
         if platform == "tpu" or (platform == "gpu" and not torch.cuda.is_available()):
             raise NotImplementedError(f"this PyTorch can't use the {platform}")
@@ -20,6 +22,15 @@ class TorchContestant:
         pattern, whole = self.tensor(workload.pattern()), len(weights) // PERIOD * PERIOD
         weights.data[:whole].view(-1, *pattern.shape).copy_(pattern)
         weights.data[whole:] = pattern[: len(weights) - whole]
+
+    def flat(self, lookups):
+        """The ids, offsets and weights of some tables, one after another."""
+        lengths = np.concatenate([[0], *(np.diff(x.offsets) for x in lookups)])
+        arrays = [np.concatenate([x.ids.ravel() for x in lookups]), np.cumsum(lengths)]
+        arrays = [x.astype(self.index_type) for x in arrays]
+        if lookups[0].weights is not None:
+            arrays.append(np.concatenate([x.weights.ravel() for x in lookups]))
+        return [self.tensor(x) for x in arrays]
 
     def wait(self):
         if self.device.type == "cuda":
@@ -45,22 +56,20 @@ class Fbgemm(TorchContestant):
         where = (tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU)
         if platform == "gpu":
             where = (tbe.EmbeddingLocation.DEVICE, tbe.ComputeDevice.CUDA)
+        is_half = workload.dtype == "bfloat16"
         self.module = tbe.SplitTableBatchedEmbeddingBagsCodegen(
             [(rows, workload.width, *where) for rows in workload.rows],
             optimizer=getattr(tbe.OptimType, kinds[optimizer]),
             learning_rate=RATE,
             eps=EPSILON,
-            stochastic_rounding=False,
+            weights_precision=tbe.SparseType.FP16 if is_half else tbe.SparseType.FP32,
+            stochastic_rounding=is_half,
         )
         for weights in self.module.split_embedding_weights():
             self.fill(weights, workload)
 
-    def prepare(self, ids, grads):
-        lengths = np.concatenate([[0], *(np.full(len(x), x.shape[1]) for x in ids)])
-        flat = np.concatenate([x.ravel() for x in ids]).astype(np.int64)
-        return (self.tensor(flat), self.tensor(np.cumsum(lengths))), self.tensor(
-            np.concatenate(grads, 1)
-        )
+    def prepare(self, lookups, grads):
+        return self.flat(lookups), self.tensor(np.concatenate(grads, 1))
 
     def forward(self, ids):
         return self.module(*ids)
@@ -73,6 +82,38 @@ class Fbgemm(TorchContestant):
         return output.cpu().numpy()
 
 
+class FbgemmInt8(Fbgemm):
+    """The table-batched embedding for serving."""
+
+    index_type = np.int32
+
+    def __init__(self, workload, optimizer, platform):
+        from fbgemm_gpu import split_table_batched_embeddings_ops_inference as tbe
+
+        TorchContestant.__init__(self, platform)
+        where = tbe.EmbeddingLocation.DEVICE if platform == "gpu" else tbe.EmbeddingLocation.HOST
+        self.module = tbe.IntNBitTableBatchedEmbeddingBagsCodegen(
+            [("", rows, workload.width, tbe.SparseType.INT8, where) for rows in workload.rows],
+            device=self.device,
+            output_dtype=tbe.SparseType.FP32,
+        )
+        self.module.initialize_weights()
+        pattern = workload.pattern()
+        low = pattern.min(axis=1, keepdims=True)
+        scale = (pattern.max(axis=1, keepdims=True) - low) / 255
+        parts = (
+            np.round((pattern - low) / scale).astype(np.uint8),
+            np.float16(np.c_[scale, low]).view(np.uint8),
+        )
+        for arrays in self.module.split_embedding_weights():
+            for array, part in zip(arrays, parts, strict=True):
+                array.copy_(self.tensor(part[np.arange(len(array)) % PERIOD]))
+
+
+def fbgemm(workload, optimizer, platform):
+    return (FbgemmInt8 if workload.dtype == "int8" else Fbgemm)(workload, optimizer, platform)
+
+
 class EmbeddingBag(TorchContestant):
     """`torch.nn.EmbeddingBag(sparse=True)` with `torch.optim`."""
 
@@ -80,6 +121,8 @@ class EmbeddingBag(TorchContestant):
         super().__init__(platform)
         if optimizer == "rowwise":
             raise NotImplementedError("torch.optim has no row-wise Adagrad")
+        if workload.dtype != "float32":
+            raise NotImplementedError("it is compared in float32 only")
         torch.sparse.check_sparse_tensor_invariants.disable()
         self.tables = [
             torch.nn.EmbeddingBag.from_pretrained(
@@ -87,6 +130,7 @@ class EmbeddingBag(TorchContestant):
                 freeze=False,
                 mode="sum",
                 sparse=True,
+                include_last_offset=True,
             )
             for rows in workload.rows
         ]
@@ -100,11 +144,11 @@ class EmbeddingBag(TorchContestant):
         options = {} if optimizer == "sgd" else {"eps": EPSILON}
         self.optimizer = make([table.weight for table in self.tables], lr=RATE, **options)
 
-    def prepare(self, ids, grads):
-        return [self.tensor(x.astype(np.int64)) for x in ids], [self.tensor(x) for x in grads]
+    def prepare(self, lookups, grads):
+        return [self.flat([x]) for x in lookups], [self.tensor(x) for x in grads]
 
     def forward(self, ids):
-        return [table(x) for table, x in zip(self.tables, ids, strict=True)]
+        return [table(*x) for table, x in zip(self.tables, ids, strict=True)]
 
     def step(self, ids, grads):
         self.optimizer.zero_grad()

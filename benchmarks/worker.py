@@ -22,10 +22,12 @@ from benchmarks.workloads import Workload
 CONTESTANTS = {
     "ours": ("jax_peers", "Ours"),
     "xla": ("jax_peers", "OursOnXla"),
+    "release": ("jax_peers", "OursReleased"),
+    "copy": ("jax_peers", "Copy"),
     "custom": ("jax_peers", "OursWithOwnRule"),
     "nnx": ("jax_peers", "OursInNnx"),
     "optax": ("jax_peers", "DenseOptax"),
-    "fbgemm": ("torch_peers", "Fbgemm"),
+    "fbgemm": ("torch_peers", "fbgemm"),
     "torch": ("torch_peers", "EmbeddingBag"),
     "floor": ("floor", "Floor"),
 }
@@ -45,8 +47,9 @@ class Server:
         batches = workload.batches()
         self.batches = itertools.cycle([self.contestant.prepare(*batch) for batch in batches])
         ids, grads = self.contestant.prepare(*batches[0])
-        self.contestant.step(ids, grads)
-        self.contestant.step(ids, self.contestant.prepare(*batches[1])[1])
+        if workload.dtype != "int8":
+            self.contestant.step(ids, grads)
+            self.contestant.step(ids, self.contestant.prepare(*batches[1])[1])
         rows = self.contestant.rows(self.contestant.lookup(ids))
         facts = getattr(self.contestant, "facts", {})
         return facts | {"sample": None if rows is None else rows[:: len(rows) // 16].tolist()}
@@ -96,15 +99,16 @@ class Worker:
     """The other end: `worker.time(...)` calls `Server.time` in a new process.
 
     With `beside`, it shares that worker's process instead, since only one can hold a TPU.
+    With `checkout`, it imports the package from there.
     """
 
-    def __init__(self, python=sys.executable, beside=None):
+    def __init__(self, python=sys.executable, beside=None, checkout=""):
         self._owns_process = beside is None
         self._process = (
             beside._process
             if beside is not None
             else subprocess.Popen(
-                [python, "-m", "benchmarks.worker"],
+                [python, "-m", "benchmarks.worker", checkout],
                 cwd=os.path.dirname(os.path.dirname(os.path.abspath(__file__))),
                 env=os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
                 stdin=subprocess.PIPE,
@@ -148,6 +152,7 @@ def alternate(workers, what, rounds, seconds):
 
 
 if __name__ == "__main__":
+    sys.path.insert(0, sys.argv[1])
     answers, servers = os.fdopen(os.dup(1), "w"), collections.defaultdict(Server)
     os.dup2(2, 1)  # Libraries may print.
     for request in sys.stdin:

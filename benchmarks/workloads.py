@@ -1,6 +1,7 @@
 """What is measured. Only NumPy is needed here, so that every peer's environment can import it."""
 
 import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,15 +16,33 @@ RATE, EPSILON = 0.05, 1e-8
 PERIOD = 101  # Initial rows repeat with this period, which every peer can fill in quickly.
 
 
+class Lookup(NamedTuple):
+    """One table's ids: `[batch, length]`, or flat if the workload is ragged."""
+
+    ids: np.ndarray
+    offsets: np.ndarray
+    weights: np.ndarray | None
+
+
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """Tables of one width, each read by a batch of bags of a fixed length, pooled by sum."""
+    """Tables of one width, each read by a batch of bags, pooled by sum.
+
+    Attributes:
+      bags: for each table, the length of a bag or, if `form` is "ragged", its mean.
+      form: "padded", "weighted" or "ragged".
+      dtype: how the weights are stored. FBGEMM takes float16 for bfloat16.
+      busy: whether another process keeps one core busy meanwhile.
+    """
 
     width: int
     batch: int
     bags: tuple[int, ...]
     distribution: str = "uniform"
     rows: tuple[int, ...] = (10**6,)
+    form: str = "padded"
+    dtype: str = "float32"
+    busy: bool = False
 
     def pattern(self):
         return np.random.default_rng(0).normal(0, 0.1, (PERIOD, self.width)).astype(np.float32)
@@ -38,15 +57,22 @@ class Workload:
         totals = np.cumsum(np.arange(1, rows + 1) ** -1.05)
         return np.searchsorted(totals, rng.random(shape) * totals[-1]) * 2654435761 % rows
 
+    def _lookup(self, rng, rows, length):
+        ids = self._ids(rng, rows, length).astype(np.int32)
+        offsets = np.arange(self.batch + 1, dtype=np.int32) * length
+        if self.form == "ragged":
+            offsets[1:-1] = np.sort(rng.integers(ids.size, size=self.batch - 1))
+            return Lookup(ids.ravel(), offsets, None)
+        return Lookup(
+            ids, offsets, rng.random(ids.shape, np.float32) if self.form == "weighted" else None
+        )
+
     def batches(self, count=8):
-        """Lists of ids and of output gradients, by table, to rotate through."""
+        """Lists of lookups and of output gradients, by table, to rotate through."""
         rng = np.random.default_rng(1)
         return [
             (
-                [
-                    self._ids(rng, *each).astype(np.int32)
-                    for each in zip(self.rows, self.bags, strict=True)
-                ],
+                [self._lookup(rng, *each) for each in zip(self.rows, self.bags, strict=True)],
                 [rng.standard_normal((self.batch, self.width), np.float32) for _ in self.rows],
             )
             for _ in range(count)
@@ -62,3 +88,24 @@ WORKLOADS = {
         128, 2048, DLRM_BAGS, rows=tuple(min(n, 500_000) for n in DLRM_ROWS)
     ),
 }
+# These run with the two Adagrads only.
+WIDER = {
+    "8x16384x4-zipf": Workload(8, 16384, (4,), "zipf"),
+    "32x16384x3-uniform": Workload(32, 16384, (3,)),
+    "96x4096x20-uniform": Workload(96, 4096, (20,)),
+    "256x2048x10-zipf": Workload(256, 2048, (10,), "zipf"),
+    "64x512x200-zipf": Workload(64, 512, (200,), "zipf"),
+    "64x4096x20-weighted": Workload(64, 4096, (20,), "zipf", form="weighted"),
+    "64x4096x20-ragged": Workload(64, 4096, (20,), "zipf", form="ragged"),
+    "64x4096x20-busy": Workload(64, 4096, (20,), "zipf", busy=True),
+    "64x4096x20-zipf-bfloat16": Workload(64, 4096, (20,), "zipf", dtype="bfloat16"),
+    "128x4096x20-uniform-bfloat16": Workload(128, 4096, (20,), dtype="bfloat16"),
+    "64x4096x20-zipf-int8": Workload(64, 4096, (20,), "zipf", dtype="int8"),
+    "128x4096x20-uniform-int8": Workload(128, 4096, (20,), dtype="int8"),
+}
+# On a GPU, batches this large cost bandwidth and not launches.
+LARGE = {
+    "64x65536x20-zipf": Workload(64, 65536, (20,), "zipf"),
+    "128x65536x20-uniform": Workload(128, 65536, (20,)),
+}
+QUICK = ("64x4096x20-zipf", "128x4096x20-uniform", "16x65536x1-zipf", "64x4096x1-uniform")
