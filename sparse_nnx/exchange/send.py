@@ -23,6 +23,13 @@ from sparse_nnx.storage.quantization import QuantizationConfig
 Carry = TypeVar("Carry")
 
 
+def _entries(context: Context, batches: Sequence[Batch]) -> list[Entries]:
+    """Flat batches of a stack that has one shard, for its kernels."""
+    if context.kernels.takes_ids:
+        return [Entries(x.ids, x.weights, x.bags, x.pooled_shape[0], x.table) for x in batches]
+    return [local_entries(context.stack, batch) for batch in batches]
+
+
 def fetch(
     context: Context,
     stored: Stored,
@@ -31,9 +38,9 @@ def fetch(
 ) -> list[Rows]:
     """Pools flat batches, first fetching each distinct row from its shard."""
     stack, kernels, storage = context.stack, context.kernels, context.stack.storage
-    groups = [local_entries(stack, batch) for batch in batches]
     if stack.shards == 1:
-        return kernels.gather(stored, storage, groups, quantization)
+        return kernels.gather(stored, storage, _entries(context, batches), quantization)
+    groups = [local_entries(stack, batch) for batch in batches]
     routes, row_hash = find_routes(stack, batches, kernels.is_tpu), RowHash.of(stack)
     count = len(routes.order)
     size = round_size(stack, count)
@@ -79,12 +86,13 @@ def deliver(
     All of a row's gradient, from every device, arrives in one call.
     """
     stack, width = context.stack, context.stack.storage.width
-    groups = [local_entries(stack, term.batch) for term in terms.sparse]
     values = [pad_to(term.values, (len(term.values), width)) for term in terms.sparse]
     dense_rows = [_dense_rows(context, term) for term in terms.dense]
     dense_values = [pad_to(term.values, (len(term.values), width)) for term in terms.dense]
     if not terms.sparse or context.devices == 1:
-        groups += map(Entries.single, dense_rows)
+        groups = _entries(context, [x.batch for x in terms.sparse]) + [
+            *map(Entries.single, dense_rows)
+        ]
         return consume(carry, groups, values + dense_values) if groups else carry
 
     kernels, row_hash = context.kernels, RowHash.of(stack)

@@ -8,9 +8,11 @@ import chex
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Int32
 
 from sparse_nnx._arrays import sum_segments
 from sparse_nnx._types import Arrays, Count, Flag, Hyperparameters, Packed, RowIndices, Rows, Stored
+from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.kernels import buckets
 from sparse_nnx.kernels.entries import (
@@ -75,6 +77,9 @@ class Backend(abc.ABC):
     ignores_shapes: ClassVar[bool] = False
     """Whether the kernels take a stored array as plain memory, whatever its shape."""
 
+    takes_ids: ClassVar[bool] = False
+    """Whether the kernels check a table's ids themselves, which saves XLA a pass for each."""
+
     @property
     def is_tpu(self) -> bool:
         """Whether the XLA operations around the kernels should suit a TPU.
@@ -92,6 +97,10 @@ class Backend(abc.ABC):
         quantization: QuantizationConfig | None = None,
     ) -> list[Rows]:
         """For each group, the sum of `weight * row` over each bag: `[count, storage.width]`."""
+
+    def count(self, batches: Sequence[Batch]) -> Int32[Array, "batches 2"]:
+        """For each batch, how many of its ids are rows, and how many are invalid."""
+        return jnp.array([[batch.count_valid(), batch.count_invalid()] for batch in batches])
 
     def scatter_add(
         self, stored: Stored, storage: Storage, groups: Groups, values: Values

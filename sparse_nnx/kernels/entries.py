@@ -14,6 +14,7 @@ from sparse_nnx._arrays import pad_to
 from sparse_nnx._types import COMPUTE_DTYPE, Flag, Packed
 from sparse_nnx.inputs.batch import check_size
 from sparse_nnx.storage.array import Storage
+from sparse_nnx.storage.stack import Table
 
 
 @jax.tree_util.register_dataclass
@@ -25,12 +26,15 @@ class Entries:
       rows: int32, `[count, L]` for padded bags or `[n]` for ragged ones.
       weights: float32 factors of the same shape, or `None` for ones.
       bags: for ragged bags, the bag of each entry: non-decreasing and in `[0, count)`.
+      table: only for a backend that `takes_ids`. If given, `rows` are still that table's ids, in a
+        stack of one shard, and any outside the table is padding.
     """
 
     rows: Int32[Array, "*entries"]
     weights: Float32[Array, "*entries"] | None
     bags: Int32[Array, " n"] | None
     count: int = dataclasses.field(metadata={"static": True})
+    table: Table | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
     def single(cls, rows: Array) -> "Entries":

@@ -49,6 +49,8 @@ def _rules(stack: Stack, hyperparameters: Hyperparameters) -> list[tuple[Rule, l
 def _only(stack: Stack, tables: Sequence[Table], group: Entries) -> Entries:
     """The group, with padding in place of the rows of other tables."""
     wanted = set(tables)
+    if group.table is not None:
+        return group if group.table in wanted else group.with_rows(jnp.full_like(group.rows, -1))
     is_wanted = jnp.array([*(table in wanted for table in stack.tables), False])
     mine = is_wanted[norms.table_of_row(stack, group.rows)]
     return group.with_rows(jnp.where(mine, group.rows, -1))

@@ -13,11 +13,12 @@ from jaxtyping import Bool
 from sparse_nnx import _meshes
 from sparse_nnx._types import AnyMesh, ArrayInput, Count, Key, Stored
 from sparse_nnx.inputs.batch import Batch
-from sparse_nnx.inputs.counting import MOST, saturating_add
+from sparse_nnx.inputs.counting import MOST, saturating_add, saturating_sum
 from sparse_nnx.inputs.prepare import make_batch, total_invalid
 from sparse_nnx.inputs.terms import Terms
 from sparse_nnx.ops import by_id, checks, row_order
 from sparse_nnx.ops.checks import refuse_integers
+from sparse_nnx.ops.counts import count_ids
 from sparse_nnx.ops.processor import GradientProcessor
 from sparse_nnx.specs.initializers import ScaledNormal
 from sparse_nnx.storage.slots import LAST_CHANGE, Initializer, slots_of
@@ -158,14 +159,17 @@ class OptimizerState(HasLayout):
         config = None if processor is None or processor == GradientProcessor() else processor.config
         stored, slots = list(tables._stored), list(self._slots)
         terms, token = stepping.only_where(terms_of(grad), where), token_of(grad)
+        invalid_counts: list[Array] = []
         for i, stack in enumerate(self._layout.stacks):
-            if stack.optimizer is not None and (own := terms.of(stack.tables)):
+            own = terms.of(stack.tables)
+            invalid_counts += count_ids(stack, [term.batch for term in own.sparse])[1]
+            if stack.optimizer is not None and own:
                 arrays = [stored[i], *(slots[i][name] for name in stack.slot_storages)]
                 stored[i], *new = stepping.step_stack(
                     stack, arrays, own, self.step, taken, rate_scale, token, config
                 )
                 slots[i] = dict(zip(stack.slot_storages, new, strict=True))
-        invalid = jnp.where(taken, total_invalid(term.batch for term in terms.sparse), 0)
+        invalid = jnp.where(taken, saturating_sum(invalid_counts), 0)
         counters = next_step(self.step, taken), saturating_add(self.invalid_ids, invalid)
         new_state = OptimizerState(self._layout, processor, slots, *counters)
         return EmbeddingTables(tables._layout, tuple(stored)), new_state

@@ -63,14 +63,17 @@ void Train(Pool& pool, int seed, int steps) {
   std::mt19937 random(seed);
   std::vector<float> table(kRows * kWidth), ones(kIds * kWidth, 1.0f), expected(kRows);
   std::vector<int32_t> rows(kIds);
+  std::vector<Entry> entries(kIds);
   const UpdateJob job{{{table.data(), false}}, {{Op::add_f, 2, 1, {0, 1, 1}}}, {1}, {0}, 2, kWidth, kWidth, kWidth};
   for (int step = 0; step < steps; ++step) {
     for (int32_t& row : rows) ++expected[row = random() % kRows];
-    const std::vector<Group> groups{{rows.data(), nullptr, nullptr, ones.data(), kIds, kIds, 1}};
+    const std::vector<Group> groups{{rows.data(), nullptr, nullptr, ones.data(), kIds, kIds, 1, 0, kRows}};
+    const BagNumbers numbers(groups);
+    const auto blocks = numbers.Blocks(groups, kWidth);
     Team team(pool, 4);
-    Sorter sorter(groups);
-    CHECK(sorter.Partition(team, kRows, kWidth));
-    team.Run(sorter.ranges(), [&](int64_t i) { BestKernels().update(job, sorter.Sort(i), sorter.size(i)); });
+    CHECK(Sorter(groups, entries.data(), nullptr).Sort(team) == kIds);
+    const auto shares = Shares({entries.data(), nullptr, kIds, blocks.data(), numbers.shift, kWidth});
+    team.Run(shares.size(), [&](int64_t i) { BestKernels().update(job, shares[i]); });
   }
   for (int row = 0; row < kRows; ++row) CHECK(table[row * kWidth] == expected[row]);
 }

@@ -307,7 +307,7 @@ def test_stats(backend, shards):
         assert_close(found[name], counts | {"norm": np.linalg.norm(dense)})
 
 
-@pytest.mark.parametrize("backend, sort", [("xla", " sort(")])
+@pytest.mark.parametrize("backend, sort", [("xla", " sort("), ("cpu", '"sparse_nnx_sort"')])
 def test_stats_share_the_sort_and_profiles_name_the_table(backend, sort):
     def step(tables, state, ids):
         out, pullback = tables.vjp(ids)

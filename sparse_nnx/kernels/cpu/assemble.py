@@ -38,7 +38,7 @@ def _mnemonic(program: Program, instruction: Instruction) -> str:
 
 
 def _fuse(program: Program) -> dict[int, tuple[str, tuple[int, ...]]]:
-    """The vector instructions, with products and zero tests folded into their only user."""
+    """The vector instructions. Products, spreads and zero tests are folded into their user."""
     code = {
         index: (_mnemonic(program, i), i.args)
         for index, i in enumerate(program.instructions)
@@ -52,6 +52,9 @@ def _fuse(program: Program) -> dict[int, tuple[str, tuple[int, ...]]]:
             code.pop(index)[1] if uses[index] == 1 and code.get(index, ("",))[0] == name else None
         )
 
+    def are_rows(*indices: int) -> bool:
+        return all(program.instructions[index].kind == Kind.ELEMENT for index in indices)
+
     def is_zero(index: int) -> bool:
         return program.instructions[index][::4] == ("constant", 0)
 
@@ -63,6 +66,13 @@ def _fuse(program: Program) -> dict[int, tuple[str, tuple[int, ...]]]:
             code[index] = "add_product", (args[1], *factors)
         elif name == "sub_f" and (factors := absorb(args[1], "mul_f")):
             code[index] = "sub_product", (args[0], *factors)
+            for x, y in (factors, factors[::-1]):
+                if are_rows(args[0], x) and x != y and (scale := absorb(y, "spread")):
+                    code[index] = "sub_scaled", (args[0], x, *scale)
+                    break
+        elif name == "reduce_sum_f" and are_rows(*code.get(args[0], ("", ()))[1]):
+            if factors := absorb(args[0], "mul_f"):
+                code[index] = "sum_products", factors
         elif name == "select_n_bits" and is_zero(args[2]) and (sides := absorb(args[0], "eq_f")):
             code[index] = "zero_if_equal", (args[1], *sides)
     return code
@@ -83,7 +93,7 @@ def assemble(program: Program) -> Bytecode | None:
     for index, (name, args) in code.items():
         dead = [where[arg] for arg in set(args) if last_use[arg] == index and where[arg] >= 0]
         # Spreading and reducing change the layout, so they can't overwrite their operand.
-        in_place = name != "spread" and not name.startswith("reduce")
+        in_place = not name.startswith(("spread", "reduce", "sum_products", "sub_scaled"))
         free += dead if in_place else []
         if not free:
             free, registers = [registers], registers + 1

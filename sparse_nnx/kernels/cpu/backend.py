@@ -10,9 +10,11 @@ from jax import Array
 
 from sparse_nnx._arrays import pad_to
 from sparse_nnx._types import COMPUTE_DTYPE, Arrays, Count, Flag, Packed, RowIndices, Stored
+from sparse_nnx.inputs.batch import Batch, check_size
 from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.kernels.backend import Backend, Groups, Values
 from sparse_nnx.kernels.cpu.assemble import assemble
+from sparse_nnx.kernels.entries import Entries
 from sparse_nnx.kernels.program import Program
 from sparse_nnx.kernels.rule import Rule
 from sparse_nnx.storage.array import Storage
@@ -21,19 +23,38 @@ from sparse_nnx.storage.quantization import QuantizationConfig, quantization_ste
 _FORMATS = ("float32", "bfloat16", "int8", "int4")  # As `Format` in src/kernels.h.
 
 
-def _operands(groups: Groups, values: Values = ()) -> tuple[list[Array], np.ndarray]:
-    """The groups' arrays, and for each group which of the optional ones it has."""
+def _operands(groups: Groups) -> tuple[list[Array], np.ndarray]:
+    """The groups' arrays, and the `Description` of each, as src/operands.h reads them."""
     operands = [x for g in groups for x in (g.rows, g.weights, g.bags) if x is not None]
-    operands += [pad_to(x, (len(x), Storage.padded_width(x.shape[1]))) for x in values]
-    optionals = [(g.weights is not None) + 2 * (g.bags is not None) for g in groups]
-    return operands, np.array(optionals, np.int32)
+    described = [
+        (
+            (g.weights is not None) + 2 * (g.bags is not None),
+            g.count,
+            *((0, -1) if g.table is None else (g.table.offset, g.table.rows)),
+        )
+        for g in groups
+    ]
+    return operands, np.array(described, np.int32).ravel()
+
+
+def _gradients(groups: Groups, values: Values) -> tuple[list[Array], np.ndarray]:
+    """The sorted entries and the values, and each group's number of bags."""
+    (operands, described), size = _operands(groups), sum(g.rows.size for g in groups)
+    types = [
+        jax.ShapeDtypeStruct((size, 2), jnp.uint32),
+        jax.ShapeDtypeStruct((size * any(g.weights is not None for g in groups),), COMPUTE_DTYPE),
+        jax.ShapeDtypeStruct((), jnp.int32),
+    ]
+    entries = jax.ffi.ffi_call("sparse_nnx_sort", types)(*operands, groups=described)
+    padded = [pad_to(x, (len(x), Storage.padded_width(x.shape[1]))) for x in values]
+    return [*entries, *padded], np.array([g.count for g in groups], np.int32)
 
 
 @dataclasses.dataclass(frozen=True)
 class CpuBackend(Backend):
     """Each operation is one call, whatever the number of groups."""
 
-    ignores_shapes = True
+    ignores_shapes = takes_ids = True
 
     def gather(
         self,
@@ -42,7 +63,7 @@ class CpuBackend(Backend):
         groups: Groups,
         quantization: QuantizationConfig | None = None,
     ) -> list[Array]:
-        operands, optionals = _operands(groups)
+        operands, described = _operands(groups)
         types = [
             jax.ShapeDtypeStruct((g.count, Storage.padded_width(storage.width)), COMPUTE_DTYPE)
             for g in groups
@@ -54,12 +75,19 @@ class CpuBackend(Backend):
         pooled = jax.ffi.ffi_call("sparse_nnx_gather", types)(
             stored,
             *operands,
-            optionals=optionals,
+            groups=described,
             stride=np.int64(storage.stride),
             format=np.int32(_FORMATS.index(storage.kind)),
             levels=np.array(levels, np.float32),
         )
         return [x[:, : storage.width] for x in pooled]
+
+    def count(self, batches: Sequence[Batch]) -> Array:
+        groups = [Entries(x.ids, None, None, x.ids.size, x.table) for x in batches]
+        check_size(sum(group.count for group in groups))
+        (operands, described), shape = _operands(groups), (len(batches), 2)
+        call = jax.ffi.ffi_call("sparse_nnx_count", jax.ShapeDtypeStruct(shape, jnp.int32))
+        return call(*operands, groups=described)
 
     def read_packed(self, stored: Stored, storage: Storage, rows: RowIndices) -> Packed:
         result = jax.ShapeDtypeStruct(
@@ -91,14 +119,21 @@ class CpuBackend(Backend):
         return stored, found
 
     def merge(self, groups: Groups, values: Values) -> tuple[Array, Array]:
-        operands, optionals = _operands(groups, values)
+        operands, counts = _gradients(groups, values)
         count, width = sum(group.rows.size for group in groups), values[0].shape[1]
         types = [
             jax.ShapeDtypeStruct((count,), jnp.int32),
             jax.ShapeDtypeStruct((count, Storage.padded_width(width)), COMPUTE_DTYPE),
         ]
-        rows, sums = jax.ffi.ffi_call("sparse_nnx_merge", types)(*operands, optionals=optionals)
+        rows, sums = jax.ffi.ffi_call("sparse_nnx_merge", types)(*operands, counts=counts)
         return rows, sums[:, :width]
+
+    def norms(self, groups: Groups, values: Values, starts: Sequence[int]) -> tuple[Array, Array]:
+        operands, counts = _gradients(groups, values)
+        types = [jax.ShapeDtypeStruct((len(starts),), x) for x in (COMPUTE_DTYPE, jnp.int32)]
+        call = jax.ffi.ffi_call("sparse_nnx_norms", types)
+        squares, rows = call(*operands, counts=counts, starts=np.array(starts, np.int32))
+        return squares, rows
 
     def fuses(self, program: Program, rule: Rule, storage: Storage) -> bool:
         return assemble(program) is not None
@@ -116,7 +151,7 @@ class CpuBackend(Backend):
     ) -> Arrays:
         code = assemble(program)
         assert code is not None
-        operands, optionals = _operands(groups, values)
+        operands, counts = _gradients(groups, values)
         call = jax.ffi.ffi_call(
             "sparse_nnx_update",
             [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays],
@@ -127,7 +162,7 @@ class CpuBackend(Backend):
             words,
             *arrays,
             *operands,
-            optionals=optionals,
+            counts=counts,
             stride=np.int64(storage.stride),
             width=np.int64(rule.width),
             per_row=np.array([spec.per_row for spec in rule.array_specs], np.int32),

@@ -31,17 +31,18 @@ struct GatherKernel {
     }
   }
 
-  static bool Run(const GatherJob& shared_job, const Group& shared_group, int64_t first, int64_t last) {
+  static void Run(const GatherJob& shared_job, const Group& shared_group, int64_t first, int64_t last) {
     const GatherJob job = shared_job;  // Local copies, which no store can alias.
     const Group group = shared_group;
-    const int64_t padded_width = job.padded_width;
+    const int64_t padded_width = job.padded_width, row_bytes = job.row_bytes;
+    const char* const table = job.table + group.first_row * row_bytes;
     constexpr int64_t kBytes = kFormat == Format::kFloat32 ? 4 * N : 2 * N;  // Of N float columns.
-    const int64_t ahead = Distance(job.row_bytes / 4, 96), stop = StartOf(group, last);
-    const uint32_t rows = static_cast<uint32_t>(job.rows);
+    const int64_t ahead = std::min<int64_t>(Distance(row_bytes / 4, 256), 96), stop = StartOf(group, last);
     int64_t begin = StartOf(group, first);
     auto prefetch = [&](int64_t e, int64_t column) SPARSE_NNX_ALWAYS {
-      if (e >= stop || static_cast<uint32_t>(group.rows[e]) >= rows) return;
-      const char* row = job.table + group.rows[e] * job.row_bytes;
+      if (e >= stop) return;
+      const uint32_t id = group.ids[e];
+      const char* row = table + (id < group.limit ? id : 0) * row_bytes;
       if constexpr (kHasScale) {
         if (column == 0) PrefetchUnaligned(row, job.code_bytes + 8);
       } else {
@@ -51,22 +52,22 @@ struct GatherKernel {
     for (int64_t e = begin; e < begin + ahead; ++e) {
       for (int64_t column = 0; column < padded_width; column += N) prefetch(e, column);
     }
-    bool valid = true;
     auto pool = [&](int64_t from, int64_t to, int64_t column, float* out) SPARSE_NNX_ALWAYS {
       Columns<N> sum;
       float offsets = 0.0f;
       for (int64_t e = from; e < to; ++e) {
         prefetch(e + ahead, column);
-        if (static_cast<uint32_t>(group.rows[e]) >= rows) {
-          valid &= group.rows[e] == -1;
-          continue;
-        }
-        const float weight = group.weights != nullptr ? group.weights[e] : 1.0f;
-        AddRow(job, job.table + group.rows[e] * job.row_bytes, column, weight, sum, offsets);
+        const uint32_t id = group.ids[e];
+        if (id >= group.limit) continue;
+        AddRow(job, table + id * row_bytes, column, group.weights != nullptr ? group.weights[e] : 1.0f, sum, offsets);
       }
       if constexpr (kHasScale) sum.AddToAll(offsets);
       sum.Write(out);
     };
+    if (padded_width == N && group.length == 1) {  // Here the loops below would cost more than the row.
+      for (int64_t bag = first; bag < last; ++bag) pool(bag, bag + 1, 0, group.values + bag * N);
+      return;
+    }
     for (int64_t bag = first; bag < last; ++bag) {
       int64_t end = begin + group.length;
       if (group.bags != nullptr) {
@@ -84,7 +85,6 @@ struct GatherKernel {
       }
       begin = end;
     }
-    return valid;
   }
 };
 
@@ -95,13 +95,13 @@ struct GatherIn {
   template <int N>
   using Quantized = GatherKernel<kFormat, true, N>;
 
-  static bool Run(const GatherJob& job, const Group& group, int64_t first, int64_t last) {
+  static void Run(const GatherJob& job, const Group& group, int64_t first, int64_t last) {
     if (job.levels != nullptr) return ForWidth<Quantized, 16>(job.padded_width, job, group, first, last);
     return ForWidth<Plain>(job.padded_width, job, group, first, last);
   }
 };
 
-bool Gather(const GatherJob& job, const Group& group, int64_t first, int64_t last) {
+void Gather(const GatherJob& job, const Group& group, int64_t first, int64_t last) {
   switch (job.format) {
     case Format::kBfloat16: return GatherIn<Format::kBfloat16>::Run(job, group, first, last);
     case Format::kInt8: return GatherIn<Format::kInt8>::Run(job, group, first, last);

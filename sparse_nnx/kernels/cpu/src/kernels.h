@@ -7,20 +7,34 @@
 
 namespace sparse_nnx {
 
-// One feature's bags. A row of -1 is padding.
+// One feature's bags. An id below `limit` is row `first_row + id`, and any other is padding.
 struct Group {
-  const int32_t* rows;
-  const float* weights;   // Null for ones.
-  const int32_t* bags;  // Each entry's bag, or null if all bags have `length` entries.
-  float* values;        // [count, padded_width]: a gather's result, or the bags' gradients.
+  const int32_t* ids;
+  const float* weights;  // Null for ones.
+  const int32_t* bags;   // Each entry's bag, or null if all bags have `length` entries.
+  float* values;         // [count, padded_width]: a gather's result, or the bags' gradients.
   int64_t size, count, length;
+  uint32_t first_row, limit;
 };
 
-// One term of a row's gradient.
+// One term of a row's gradient. Its bag has a number among those of all groups: see `BagNumbers`.
 struct Entry {
-  uint32_t row;
-  float weight;
-  const float* source;
+  uint32_t row, bag;
+};
+
+// Entries in order of row, and the gradients that they add up.
+struct Sorted {
+  const Entry* entries;
+  const float* weights;  // One for each entry, or null for ones.
+  int64_t size;
+  const float* const* blocks;  // The gradient of the first of each 2^shift bags.
+  int shift;
+  int64_t padded_width;
+
+  Sorted Part(int64_t first, int64_t last) const {
+    return {entries + first, weights != nullptr ? weights + first : nullptr, last - first, blocks, shift, padded_width};
+  }
+  const float* Gradient(uint32_t bag) const { return blocks[bag >> shift] + (bag & ((1u << shift) - 1)) * padded_width; }
 };
 
 // How a table's rows are stored. See `Storage` in storage/array.py, and `_FORMATS` in backend.py.
@@ -29,7 +43,7 @@ enum class Format : int32_t { kFloat32, kBfloat16, kInt8, kInt4 };
 struct GatherJob {
   const char* table;
   Format format;
-  int64_t rows, row_bytes, padded_width;
+  int64_t row_bytes, padded_width;
   int64_t code_bytes;   // Of an integer row. Its scale and offset follow.
   const float* levels;  // Null, or the quantizer's low, high, step and 1 / step.
 };
@@ -41,7 +55,7 @@ struct Array {
 };
 
 #define SPARSE_NNX_OPCODES(X)                                                                     \
-  X(copy) X(spread) X(reduce_sum_f) X(reduce_max_f) X(reduce_min_f)                               \
+  X(copy) X(spread) X(sum_products) X(reduce_sum_f) X(reduce_max_f) X(reduce_min_f) X(sub_scaled) \
   X(add_f) X(sub_f) X(mul_f) X(div_f) X(max_f) X(min_f) X(neg_f) X(abs_f) X(sign_f) X(sqrt_f)     \
   X(rsqrt_f) X(exp_f) X(log_f) X(log1p_f) X(expm1_f) X(tanh_f) X(logistic_f) X(pow_f) X(floor_f)  \
   X(ceil_f) X(is_finite_f) X(lt_f) X(le_f) X(gt_f) X(ge_f) X(eq_f) X(ne_f)                        \
@@ -72,12 +86,14 @@ struct UpdateJob {
 
 // One build of the vector code.
 struct Kernels {
-  // Pools bags [first, last) of a group. False if a row is outside the table.
-  bool (*gather)(const GatherJob&, const Group&, int64_t first, int64_t last);
-  // Runs the rule on the rows of sorted entries.
-  void (*update)(const UpdateJob&, const Entry* entries, int64_t size);
-  // Writes the distinct rows of sorted entries, and the sum of each.
-  void (*merge)(const Entry* entries, int64_t size, int64_t padded_width, int32_t* rows, float* sums);
+  // Pools bags [first, last) of a group.
+  void (*gather)(const GatherJob&, const Group&, int64_t first, int64_t last);
+  // Runs the rule on each row.
+  void (*update)(const UpdateJob&, const Sorted&);
+  // Writes the distinct rows, and the sum of each.
+  void (*merge)(const Sorted&, int32_t* rows, float* sums);
+  // The sum of the squares of those sums. It also counts the rows.
+  double (*squares)(const Sorted&, int32_t* rows);
 };
 
 // The widest build that this processor can run.

@@ -34,7 +34,10 @@ SPARSE_NNX_INLINE F Rsqrt(F x) {
 #endif
 }
 
-// An instruction with its operands resolved. A scalar is one vector, read with a step of 0.
+// An instruction works on this many floats in a turn of its loop.
+constexpr int kStride = 4 * kLanes;
+
+// An instruction with its operands resolved. A scalar fills one turn, and is read with a step of 0.
 struct Step {
   Op op;
   bool per_row;
@@ -49,20 +52,20 @@ class Machine {
   Machine(const UpdateJob& job, int64_t rows) : job_(job) {
     static thread_local std::vector<float> memory;
     static thread_local std::vector<Step> steps;
-    size_ = (rows * job.padded_width + kCacheLine - 1) / kCacheLine * kCacheLine;
-    memory.assign(job.registers * size_ + (job.scalars.size() + 1) * kCacheLine, 0.0f);
+    size_ = (rows * job.padded_width + kStride - 1) / kStride * kStride + kCacheLine;  // Not a multiple of 4 KiB.
+    memory.assign(job.registers * size_ + job.scalars.size() * kStride + kCacheLine, 0.0f);
     base_ = memory.data() + (-reinterpret_cast<uintptr_t>(memory.data()) % 64) / sizeof(float);
     float* scalars = Register(job.registers);
     for (size_t j = 0; j < job.scalars.size(); ++j) {
-      Store(scalars + j * kCacheLine, (F)(job.scalars[j] - I{}));
+      for (int i = 0; i < kStride; i += kLanes) Store(scalars + j * kStride + i, (F)(job.scalars[j] - I{}));
     }
     steps.clear();
     for (const Instruction& in : job.code) {
       Step step{in.op, in.kind == kPerRow, Register(in.result), {}, {}};
       for (int i = 0; i < 3; ++i) {
         const int32_t r = in.operands[i];
-        step.operands[i] = r >= 0 ? Register(r) : scalars + (-1 - r) * kCacheLine;
-        step.steps[i] = r >= 0 ? kLanes : 0;
+        step.operands[i] = r >= 0 ? Register(r) : scalars + (-1 - r) * kStride;
+        step.steps[i] = r >= 0 ? kStride : 0;
       }
       steps.push_back(step);
     }
@@ -71,8 +74,9 @@ class Machine {
 
   SPARSE_NNX_INLINE float* Register(int64_t index) const { return base_ + index * size_; }
 
-  void Run(int64_t rows) const {
-    for (size_t i = 0; i < job_.code.size(); ++i) Execute(steps_[i], rows);
+  Upcoming Run(int64_t rows, Upcoming upcoming) const {
+    for (size_t i = 0; i < job_.code.size(); ++i) Execute(steps_[i], rows, upcoming);
+    return upcoming;
   }
 
  private:
@@ -94,16 +98,31 @@ class Machine {
     }
   }
 
-  template <Op kOp>
-  void Reduce(const float* from, float* to, int64_t rows, float identity) const {
+  // Folds each row of `from` or, with `kProducts`, of its product with `other`.
+  template <Op kOp, bool kProducts = false>
+  SPARSE_NNX_INLINE void Reduce(const float* from, const float* other, float* to, int64_t rows, float identity,
+                                Upcoming& upcoming) const {
     const int64_t width = job_.width, padded_width = job_.padded_width, whole = width / kLanes * kLanes;
     I tail;
     for (int i = 0; i < kLanes; ++i) tail[i] = whole + i < width ? -1 : 0;
-    for (int64_t r = 0; r < rows; ++r, from += padded_width) {
+    auto load = [&](int64_t i) SPARSE_NNX_ALWAYS { return kProducts ? Load(from + i) * Load(other + i) : Load(from + i); };
+    for (int64_t r = 0; r < rows; ++r, from += padded_width, other += padded_width) {
+      upcoming.Fetch(padded_width / 64);
       // The last vector may reach past the row, but never past the scalars after the registers.
-      F x = whole < width ? (tail != 0 ? Load(from + whole) : Splat(identity)) : Splat(identity);
-      for (int64_t i = 0; i < whole; i += kLanes) x = Fold<kOp>(x, Load(from + i));
+      F x = whole < width ? (tail != 0 ? load(whole) : Splat(identity)) : Splat(identity);
+      for (int64_t i = 0; i < whole; i += kLanes) x = Fold<kOp>(x, load(i));
       to[r] = FoldLanes<kOp>(x);
+    }
+  }
+
+  // a - b * c, where c has one value a row.
+  SPARSE_NNX_INLINE void SubtractScaled(const float* a, const float* b, const float* c, float* to, int64_t rows,
+                                        Upcoming& upcoming) const {
+    const int64_t padded_width = job_.padded_width;
+    for (int64_t r = 0; r < rows; ++r) {
+      upcoming.Fetch(padded_width / 64);
+      // For a narrow row this reaches into the next ones, which are written after it.
+      for (int64_t i = r * padded_width; i < (r + 1) * padded_width; i += kLanes) Store(to + i, Load(a + i) - Load(b + i) * c[r]);
     }
   }
 
@@ -120,17 +139,21 @@ class Machine {
     }
   }
 
-  SPARSE_NNX_INLINE void Execute(const Step& step, int64_t rows) const {
+  SPARSE_NNX_INLINE void Execute(const Step& step, int64_t rows, Upcoming& upcoming) const {
     const float *pa = step.operands[0], *pb = step.operands[1], *pc = step.operands[2];
     const int64_t sa = step.steps[0], sb = step.steps[1], sc = step.steps[2];
     float* out = step.result;
     float* const end = out + (step.per_row ? rows : rows * job_.padded_width);
-#define SPARSE_NNX_VECTOR(name, expression)                           \
-  case Op::name:                                                      \
-    for (; out < end; out += kLanes, pa += sa, pb += sb, pc += sc) {  \
-      [[maybe_unused]] const F a = Load(pa), b = Load(pb), c = Load(pc); \
-      Store(out, (F)(expression));                                    \
-    }                                                                 \
+#define SPARSE_NNX_VECTOR(name, expression)                                          \
+  case Op::name:                                                                     \
+    for (; out < end; out += kStride, pa += sa, pb += sb, pc += sc) {                \
+      upcoming.Fetch();                                                              \
+      _Pragma("GCC unroll 4") for (int i = 0; i < kStride; i += kLanes) {            \
+        [[maybe_unused]] const F a = Load(pa + i), b = Load(pb + i), c = Load(pc + i); \
+        Store(out + i, (F)(expression));                                             \
+        if (i == 0 && end - out <= kLanes) return;                                   \
+      }                                                                              \
+    }                                                                                \
     return;
 #define SPARSE_NNX_SCALAR(name, expression)                           \
   case Op::name:                                                      \
@@ -141,9 +164,11 @@ class Machine {
     return;
     switch (step.op) {
       case Op::spread: return Spread(pa, out, rows);
-      case Op::reduce_sum_f: return Reduce<Op::reduce_sum_f>(pa, out, rows, 0.0f);
-      case Op::reduce_max_f: return Reduce<Op::reduce_max_f>(pa, out, rows, -INFINITY);
-      case Op::reduce_min_f: return Reduce<Op::reduce_min_f>(pa, out, rows, INFINITY);
+      case Op::sub_scaled: return SubtractScaled(pa, pb, pc, out, rows, upcoming);
+      case Op::sum_products: return Reduce<Op::reduce_sum_f, true>(pa, pb, out, rows, 0.0f, upcoming);
+      case Op::reduce_sum_f: return Reduce<Op::reduce_sum_f>(pa, pa, out, rows, 0.0f, upcoming);
+      case Op::reduce_max_f: return Reduce<Op::reduce_max_f>(pa, pa, out, rows, -INFINITY, upcoming);
+      case Op::reduce_min_f: return Reduce<Op::reduce_min_f>(pa, pa, out, rows, INFINITY, upcoming);
       SPARSE_NNX_VECTOR(copy, a)
       SPARSE_NNX_VECTOR(add_f, a + b)
       SPARSE_NNX_VECTOR(sub_f, a - b)

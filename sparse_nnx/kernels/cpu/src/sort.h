@@ -5,13 +5,12 @@
 #define SPARSE_NNX_SORT_H_
 
 #include <algorithm>
-#include <atomic>
 #include <cstdint>
+#include <stdexcept>
 #include <utility>
 #include <vector>
 
 #include "kernels.h"
-#include "buffers.h"
 #include "team.h"
 
 namespace sparse_nnx {
@@ -48,125 +47,186 @@ inline int64_t TotalSize(const std::vector<Group>& groups) {
 
 inline int BitWidth(uint32_t x) { return x == 0 ? 0 : 32 - __builtin_clz(x); }
 
-class Sorter {
- public:
-  explicit Sorter(const std::vector<Group>& groups)
-      : groups_(groups), size_(TotalSize(groups)), scratch_(size_) {}
-
-  // Moves the entries into ranges. False, with nothing moved, if a row is not in [-1, rows).
-  bool Partition(Team& team, int64_t rows, int64_t padded_width) {
-    const std::vector<Slice> slices = Slices(groups_, std::max<int64_t>(8192, size_ / 64));
-    const int shift = std::max(0, BitWidth(static_cast<uint32_t>(rows - 1)) - kBinBits);
-    std::vector<uint32_t> counts(slices.size() * kBins);
-    std::atomic<bool> valid{true};
-    team.Run(slices.size(), [&](int64_t i) {
-      const Group& group = *slices[i].group;
-      uint32_t* count = &counts[i * kBins];
-      const int64_t end = StartOf(group, slices[i].last);
-      for (int64_t e = StartOf(group, slices[i].first); e < end; ++e) {
-        const uint32_t row = group.rows[e];
-        if (row < rows) {
-          ++count[row >> shift];
-        } else if (group.rows[e] != -1) {
-          valid = false;
-        }
-      }
-    });
-    if (!valid) return false;
-    std::vector<int64_t> cursors = PlanRanges(counts, slices.size(), shift);
-    team.Run(slices.size(), [&](int64_t i) {
-      Distribute(slices[i], shift, padded_width, cursors.data() + i * ranges());
-    });
-    return true;
+// Numbers the bags of all groups. Each group starts a new block of 2^shift numbers, so that a small
+// table leads from a number to its gradient.
+struct BagNumbers {
+  explicit BagNumbers(const std::vector<Group>& groups) {
+    int64_t total = 0;
+    for (const Group& group : groups) total += group.count;
+    if (total > 1 << 30) throw std::invalid_argument("a step has more than 2^30 bags. Split the batch");
+    shift = BitWidth(total / groups.size());
+    firsts = {0};
+    for (const Group& group : groups) firsts.push_back(firsts.back() + (((group.count >> shift) + 1) << shift));
   }
 
-  int64_t ranges() const { return starts_.size() - 1; }
-  int64_t size(int64_t range) const { return starts_[range + 1] - starts_[range]; }
-
-  // Sorts one range in place, and returns its entries.
-  const Entry* Sort(int64_t range) const {
-    static thread_local std::vector<Entry> spare;  // It stays in this core's cache.
-    const int64_t n = size(range);
-    Entry* const entries = scratch_.data() + starts_[range];
-    if (static_cast<int64_t>(spare.size()) < n) spare.resize(n);
-    const uint32_t low = lows_[range];
-    const int bits = BitWidth(lows_[range + 1] - 1 - low);
-    const int passes = bits <= 2 * kDigitBits ? 2 : 4, digit = (bits + passes - 1) / passes;
-    for (int shift = 0; shift < bits; shift += 2 * digit) {
-      SortByTwoDigits(entries, spare.data(), n, low, shift, digit);
+  std::vector<const float*> Blocks(const std::vector<Group>& groups, int64_t padded_width) const {
+    std::vector<const float*> blocks;
+    for (const Group& group : groups) {
+      for (int64_t bag = 0; bag <= group.count; bag += int64_t{1} << shift) blocks.push_back(group.values + bag * padded_width);
     }
-    return entries;
+    return blocks;
+  }
+
+  int shift;
+  std::vector<int64_t> firsts;  // Of each group.
+};
+
+// Cuts sorted entries into shares of similar size, each of whole rows. They depend on the entries
+// alone, so neither do sums over them on the number of threads.
+inline std::vector<Sorted> Shares(const Sorted& all) {
+  const int64_t target = std::max(std::clamp<int64_t>(all.size / 16, 256, 2048), all.size / 128);
+  std::vector<Sorted> shares;
+  for (int64_t first = 0, last; first < all.size; first = last) {
+    const uint32_t row = all.entries[std::min(first + target, all.size) - 1].row;
+    auto is_within = [&](const Entry& e) { return e.row <= row; };
+    last = std::partition_point(all.entries + first, all.entries + all.size, is_within) - all.entries;
+    shares.push_back(all.Part(first, last));
+  }
+  return shares;
+}
+
+class Sorter {
+ public:
+  // There is room for every entry in `entries` and, unless it is null, in `weights`.
+  Sorter(const std::vector<Group>& groups, Entry* entries, float* weights)
+      : groups_(groups), numbers_(groups), entries_(entries), weights_(weights) {}
+
+  // Returns how many entries there are without the padding.
+  int64_t Sort(Team& team) {
+    const int64_t size = TotalSize(groups_);
+    uint32_t rows = 1;
+    for (const Group& group : groups_) rows = std::max(rows, group.first_row + group.limit);
+    shift_ = std::max(0, BitWidth(rows - 1) - kBinBits);
+    // A task takes several slices where groups are small, since each task has its own counts.
+    const int64_t grain = std::max<int64_t>(8192, size / 64);
+    const std::vector<Slice> slices = Slices(groups_, grain);
+    std::vector<size_t> tasks = {0};
+    int64_t taken = 0;
+    for (size_t i = 0; i < slices.size(); ++i) {
+      taken += StartOf(*slices[i].group, slices[i].last) - StartOf(*slices[i].group, slices[i].first);
+      if (2 * taken >= grain || i + 1 == slices.size()) tasks.push_back(i + 1), taken = 0;
+    }
+    const size_t count = tasks.size() - 1;
+    std::vector<uint32_t> counts(count * kBins);
+    team.Run(count, [&](int64_t task) {
+      for (size_t i = tasks[task]; i < tasks[task + 1]; ++i) Count(slices[i], &counts[task * kBins]);
+    });
+    const std::vector<uint32_t> cursors = PlanRanges(counts, count, size);
+    team.Run(count, [&](int64_t task) {
+      uint32_t next[kBins];
+      std::copy_n(cursors.data() + task * ranges(), ranges(), next);
+      for (size_t i = tasks[task]; i < tasks[task + 1]; ++i) {
+        weights_ ? Distribute<true>(slices[i], next) : Distribute<false>(slices[i], next);
+      }
+    });
+    team.Run(ranges(), [&](int64_t range) { weights_ ? SortRange<true>(range) : SortRange<false>(range); });
+    return starts_.back();
   }
 
  private:
   static constexpr int kBinBits = 10, kBins = 1 << kBinBits, kDigitBits = 11;
 
-  static void SortByTwoDigits(Entry* entries, Entry* spare, int64_t n, uint32_t low, int shift, int digit) {
-    const uint32_t mask = (1u << digit) - 1;
-    auto first = [=](const Entry& e) { return ((e.row - low) >> shift) & mask; };
-    auto second = [=](const Entry& e) { return ((e.row - low) >> (shift + digit)) & mask; };
-    uint32_t next[2][1 << kDigitBits];
-    for (uint32_t* each : next) std::fill_n(each, mask + 1, 0);
-    for (int64_t i = 0; i < n; ++i) ++next[0][first(entries[i])], ++next[1][second(entries[i])];
-    for (uint32_t* each : next) {
-      for (uint32_t d = 0, sum = 0; d <= mask; ++d) sum += std::exchange(each[d], sum);
+  int64_t ranges() const { return starts_.size() - 1; }
+
+  void Count(const Slice& slice, uint32_t* count) const {
+    const Group group = *slice.group;
+    const int shift = shift_;
+    for (int64_t e = StartOf(group, slice.first), end = StartOf(group, slice.last); e < end; ++e) {
+      const uint32_t id = group.ids[e];
+      if (id < group.limit) ++count[(group.first_row + id) >> shift];
     }
-    for (int64_t i = 0; i < n; ++i) spare[next[0][first(entries[i])]++] = entries[i];
-    for (int64_t i = 0; i < n; ++i) entries[next[1][second(spare[i])]++] = spare[i];
   }
 
-  // Joins neighbouring bins into ranges of similar size. Returns where each slice writes in each.
-  std::vector<int64_t> PlanRanges(const std::vector<uint32_t>& counts, size_t slices, int shift) {
-    const int64_t target = std::max(std::clamp<int64_t>(size_ / 16, 256, 2048), size_ / 128);
-    std::vector<int64_t> totals(kBins);
-    for (size_t i = 0; i < slices; ++i) {
+  // Joins neighbouring bins into ranges of similar size. Returns where each task writes in each.
+  std::vector<uint32_t> PlanRanges(const std::vector<uint32_t>& counts, size_t tasks, int64_t size) {
+    const int64_t target = std::max<int64_t>(2048, size / 128);
+    std::vector<uint32_t> totals(kBins);
+    for (size_t i = 0; i < tasks; ++i) {
       for (int bin = 0; bin < kBins; ++bin) totals[bin] += counts[i * kBins + bin];
     }
     starts_ = {0};
-    lows_ = {0};
-    int64_t position = 0;
+    first_bins_ = {0};
+    uint32_t position = 0;
     for (int bin = 0; bin < kBins; position += totals[bin++]) {
       const int64_t filled = position - starts_.back();
       if (filled > 0 && totals[bin] > 0 && filled + totals[bin] > target) {
         starts_.push_back(position);
-        lows_.push_back(static_cast<uint32_t>(bin) << shift);
+        first_bins_.push_back(bin);
       }
       range_of_bin_[bin] = static_cast<uint16_t>(starts_.size() - 1);
     }
     starts_.push_back(position);
-    lows_.push_back(static_cast<uint32_t>(kBins) << shift);
-    std::vector<int64_t> cursors(slices * ranges()), next = starts_;
-    for (size_t i = 0; i < slices; ++i) {
-      std::copy_n(next.begin(), ranges(), cursors.begin() + i * ranges());
-      for (int bin = 0; bin < kBins; ++bin) next[range_of_bin_[bin]] += counts[i * kBins + bin];
+    first_bins_.push_back(kBins);
+    std::vector<uint32_t> cursors(tasks * ranges());
+    for (int64_t range = 0; range < ranges(); ++range) {
+      uint32_t next = starts_[range];
+      for (size_t i = 0; i < tasks; ++i) {
+        cursors[i * ranges() + range] = next;
+        for (uint32_t bin = first_bins_[range]; bin < first_bins_[range + 1]; ++bin) next += counts[i * kBins + bin];
+      }
     }
     return cursors;
   }
 
-  void Distribute(const Slice& slice, int shift, int64_t padded_width, const int64_t* cursors) const {
+  template <bool kWeighted>
+  void Distribute(const Slice& slice, uint32_t* __restrict next) const {
     const Group group = *slice.group;
-    Entry* next[kBins];
-    for (int64_t r = 0; r < ranges(); ++r) next[r] = scratch_.data() + cursors[r];
-    const int64_t end = StartOf(group, slice.last);
+    const uint32_t first_bag = numbers_.firsts[slice.group - groups_.data()];
+    const int shift = shift_;
+    Entry* const entries = entries_;
     int64_t bag = slice.first, left = group.length;
-    for (int64_t e = StartOf(group, slice.first); e < end; ++e) {
+    for (int64_t e = StartOf(group, slice.first), end = StartOf(group, slice.last); e < end; ++e) {
       if (group.bags != nullptr) {
         bag = group.bags[e];
       } else if (left-- == 0) {
         ++bag, left = group.length - 1;
       }
-      if (group.rows[e] < 0) continue;
-      const uint32_t row = group.rows[e];
-      const float weight = group.weights != nullptr ? group.weights[e] : 1.0f;
-      *next[range_of_bin_[row >> shift]]++ = {row, weight, group.values + bag * padded_width};
+      const uint32_t id = group.ids[e], row = group.first_row + id;
+      if (id >= group.limit) continue;
+      const uint32_t to = next[range_of_bin_[row >> shift]]++;
+      entries[to] = {row, first_bag + static_cast<uint32_t>(bag)};
+      if constexpr (kWeighted) weights_[to] = group.weights != nullptr ? group.weights[e] : 1.0f;
+    }
+  }
+
+  template <bool kWeighted>
+  void SortRange(int64_t range) const {
+    static thread_local std::vector<Entry> spare_entries;  // These stay in this core's cache.
+    static thread_local std::vector<float> spare_weights;
+    const size_t n = starts_[range + 1] - starts_[range];
+    if (spare_entries.size() < n) spare_entries.resize(n), spare_weights.resize(n);
+    Entry* const entries[2] = {entries_ + starts_[range], spare_entries.data()};
+    float* const weights[2] = {kWeighted ? weights_ + starts_[range] : nullptr, spare_weights.data()};
+    const uint32_t low = first_bins_[range] << shift_;
+    const int bits = BitWidth((first_bins_[range + 1] << shift_) - 1 - low);
+    const int passes = bits <= 2 * kDigitBits ? 2 : 4, digit = (bits + passes - 1) / passes;
+    const uint32_t mask = (1u << digit) - 1;
+    for (int shift = 0; shift < bits; shift += 2 * digit) {
+      uint32_t next[2][1 << kDigitBits];
+      for (uint32_t* each : next) std::fill_n(each, mask + 1, 0);
+      for (size_t i = 0; i < n; ++i) {
+        const uint32_t digits = (entries[0][i].row - low) >> shift;
+        ++next[0][digits & mask], ++next[1][(digits >> digit) & mask];
+      }
+      for (int pass = 0; pass < 2; ++pass) {
+        for (uint32_t d = 0, sum = 0; d <= mask; ++d) sum += std::exchange(next[pass][d], sum);
+        for (size_t i = 0; i < n; ++i) {
+          const Entry entry = entries[pass][i];
+          const uint32_t to = next[pass][((entry.row - low) >> (shift + pass * digit)) & mask]++;
+          entries[1 - pass][to] = entry;
+          if constexpr (kWeighted) weights[1 - pass][to] = weights[pass][i];
+        }
+      }
     }
   }
 
   const std::vector<Group>& groups_;
-  const int64_t size_;
-  Scratch scratch_;
-  std::vector<int64_t> starts_;  // Each range's first entry, then the end.
-  std::vector<uint32_t> lows_;   // Each range's least possible row, then a bound on all.
+  const BagNumbers numbers_;
+  Entry* const entries_;
+  float* const weights_;
+  int shift_ = 0;                     // From a row to its bin.
+  std::vector<uint32_t> starts_;      // Each range's first entry, then the end.
+  std::vector<uint32_t> first_bins_;  // Likewise.
   uint16_t range_of_bin_[kBins];
 };
 

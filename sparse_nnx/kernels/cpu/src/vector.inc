@@ -70,16 +70,19 @@ auto ForWidth(int64_t padded_width, const Args&... args) {
   return Kernel<N>::Run(args...);
 }
 
+// Into the second cache, which has room for the many lines that hide memory's delay.
+SPARSE_NNX_INLINE void PrefetchLine(const void* p) { __builtin_prefetch(p, 0, 2); }
+
 // Rows start on a cache line only if their size is a multiple of one, or divides it.
 SPARSE_NNX_INLINE void PrefetchBytes(const void* start, int64_t bytes) {
   const char* p = static_cast<const char*>(start);
-  for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(p + i);
-  if (bytes % 64 != 0 && 64 % bytes != 0) __builtin_prefetch(p + bytes - 1);
+  for (int64_t i = 0; i < bytes; i += 64) PrefetchLine(p + i);
+  if (bytes % 64 != 0 && 64 % bytes != 0) PrefetchLine(p + bytes - 1);
 }
 
 SPARSE_NNX_INLINE void PrefetchUnaligned(const char* p, int64_t bytes) {
-  for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(p + i);
-  __builtin_prefetch(p + bytes - 1);
+  for (int64_t i = 0; i < bytes; i += 64) PrefetchLine(p + i);
+  PrefetchLine(p + bytes - 1);
 }
 
 SPARSE_NNX_INLINE void Prefetch(const float* row, int64_t padded_width) { PrefetchBytes(row, 4 * padded_width); }
@@ -89,11 +92,22 @@ SPARSE_NNX_INLINE int64_t Distance(int64_t padded_width, int64_t lines) {
   return std::max<int64_t>(2, lines * kCacheLine / std::max<int64_t>(padded_width, kCacheLine));
 }
 
+// The cache lines that the next block of rows will need. A core stalls if it asks for many at once,
+// and memory idles while it computes, so each pass over the current block asks for a few.
+struct Upcoming {
+  const void* const* next;
+  const void* const* end;
+
+  SPARSE_NNX_INLINE void Fetch(int64_t lines = 1) {
+    for (int64_t i = 0; i < lines && next < end; ++i) PrefetchLine(*next++);
+  }
+};
+
 #include "gather.inc"
 #include "rule.inc"
 #include "update.inc"
 
-constexpr Kernels kKernels = {Gather, Update, Merge};
+constexpr Kernels kKernels = {Gather, Update, Merge, Squares};
 
 #undef SPARSE_NNX_INLINE
 #undef SPARSE_NNX_ALWAYS

@@ -1,22 +1,17 @@
-// Huge pages for tables, and scratch memory that outlives a call.
-#ifndef SPARSE_NNX_BUFFERS_H_
-#define SPARSE_NNX_BUFFERS_H_
+// Huge pages for tables.
+#ifndef SPARSE_NNX_HUGE_PAGES_H_
+#define SPARSE_NNX_HUGE_PAGES_H_
 
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
-#include <memory>
 #include <mutex>
-#include <new>
-#include <utility>
 #include <vector>
 
 #if defined(__linux__)
 #include <sys/mman.h>
 #endif
-
-#include "kernels.h"
 
 namespace sparse_nnx {
 
@@ -57,45 +52,6 @@ inline void UseHugePages([[maybe_unused]] const void* data, [[maybe_unused]] siz
 #endif
 }
 
-// Room for entries, borrowed from a pool so that a training step allocates and faults in nothing.
-class Scratch {
- public:
-  explicit Scratch(size_t size) {
-    {
-      std::lock_guard<std::mutex> lock(Mutex());
-      if (!Idle().empty()) {
-        buffer_ = std::move(Idle().back());
-        Idle().pop_back();
-      }
-    }
-    if (buffer_.size < size) buffer_ = {std::unique_ptr<Entry[]>(new Entry[size]), size};
-  }
-  ~Scratch() {
-    std::lock_guard<std::mutex> lock(Mutex());
-    try {
-      Idle().push_back(std::move(buffer_));
-    } catch (const std::bad_alloc&) {  // The buffer is then freed instead of kept.
-    }
-  }
-  Entry* data() const { return buffer_.data.get(); }
-
- private:
-  struct Buffer {
-    std::unique_ptr<Entry[]> data;
-    size_t size = 0;
-  };
-  static std::mutex& Mutex() {
-    static std::mutex mutex;
-    return mutex;
-  }
-  static std::vector<Buffer>& Idle() {
-    static auto* idle = new std::vector<Buffer>;  // Never destroyed: threads may outlive main.
-    return *idle;
-  }
-
-  Buffer buffer_;
-};
-
 }  // namespace sparse_nnx
 
-#endif  // SPARSE_NNX_BUFFERS_H_
+#endif  // SPARSE_NNX_HUGE_PAGES_H_
