@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 from sparse_nnx import _checks
 from sparse_nnx._types import ArrayInput, Key
+from sparse_nnx.specs.threefry import unrolled
 
 
 class RowInitializer(abc.ABC):
@@ -28,7 +29,8 @@ class ScaledNormal(RowInitializer):
     """The default: normal with variance `1 / D`, the distribution that `nnx.Embed` uses."""
 
     def row(self, key: Key, index: jax.Array, width: int) -> jax.Array:
-        return jax.random.normal(jax.random.fold_in(key, index), (width,), jnp.float32) / width**0.5
+        own = jax.random.fold_in(unrolled(key), index)
+        return jax.random.normal(own, (width,), jnp.float32) / width**0.5
 
     def __call__(self, key: Key, shape: Sequence[int], dtype: DTypeLike = jnp.float32) -> jax.Array:
         rows = jax.vmap(lambda index: self.row(key, index, shape[1]))(jnp.arange(shape[0]))

@@ -208,15 +208,16 @@ def stack_tables(
 
 def _first_fit(features: PyTree, cost: Callable[[TableSpec], int], limit: int) -> list[list[str]]:
     """Packs the unstacked tables of each kind into groups that cost at most `limit`."""
-    kinds: dict[Hashable, list[list[TableSpec]]] = {}
+    kinds: dict[Hashable, list[tuple[list[str], list[int]]]] = {}
     for table in list_tables(features).values():
         if not table.is_stacked():
             groups = kinds.setdefault(_kind(table), [])
-            fits = (g for g in groups if sum(map(cost, g)) + cost(table) <= limit)
+            fits = (group for group in groups if sum(group[1]) + cost(table) <= limit)
             if (group := next(fits, None)) is None:
-                groups.append(group := [])
-            group.append(table)
-    return [[table.name for table in group] for groups in kinds.values() for group in groups]
+                groups.append(group := ([], []))
+            group[0].append(table.name)
+            group[1].append(cost(table))
+    return [names for groups in kinds.values() for names, _ in groups]
 
 
 def _free_name(features: PyTree, name: str) -> str:

@@ -1,15 +1,18 @@
 """Makes a stack's arrays. Values depend on the key, the table's name and the logical row only."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
+from jaxtyping import Int32
 
 from sparse_nnx import _checks
-from sparse_nnx._types import COMPUTE_DTYPE, Count, Key, Stored
+from sparse_nnx._types import COMPUTE_DTYPE, ArrayInput, Count, Key, Stored
 from sparse_nnx.kernels.slices import put_lines, take_lines
 from sparse_nnx.ops import row_order
 from sparse_nnx.ops.row_order import constant_array
@@ -19,41 +22,109 @@ from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.slots import Initializer, SlotSpec
 from sparse_nnx.storage.stack import Stack, Table
 
-_CHUNK_BYTES = 2**20
+_SMALL_CHUNK, _LARGE_CHUNK = 2**12, 2**19  # In elements.
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), donate_argnums=4)
+class _Places(NamedTuple):
+    """Some tables of one stack, in order. As data, their number adds nothing to compile."""
+
+    offsets: Int32[Array, " tables"]
+    rows: Int32[Array, " tables"]
+    rotations: Int32[Array, " tables"]
+    keys: Key
+
+
+class _Recipe(NamedTuple):
+    """All that decides the program which makes a chunk. Tables of any size share it."""
+
+    storage: Storage
+    shards: int
+    initializer: RowInitializer
+    width: int
+    lines: int
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _make_chunk(
+    recipe: _Recipe, places: _Places, shard: Count, start: Count
+) -> tuple[Stored, Array]:
+    """The lines from `start` on, and whether each of their rows belongs to one of the tables."""
+    storage, shards, k = recipe.storage, recipe.shards, recipe.storage.rows_per_line
+    local = start * k + jnp.arange(recipe.lines * k, dtype=jnp.int32)
+    own = jnp.maximum(jnp.searchsorted(places.offsets, local, side="right") - 1, 0)
+    first, row = (shard - places.rotations[own]) % shards, local - places.offsets[own]
+    is_real = (row >= 0) & (row <= (places.rows[own] - 1 - first) // shards)
+    make = jax.vmap(lambda key, index: recipe.initializer.row(key, index, recipe.width))
+    return storage.encode(
+        make(places.keys[own * is_real], jnp.where(is_real, row * shards + first, -1))
+    ), is_real
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _put_chunk(stored: Stored, start: Count, new: Stored, is_real: Array) -> Stored:
+    mine = jnp.repeat(is_real, new.size // len(is_real)).reshape(new.shape)[: len(stored)]
+    return put_lines(
+        stored, start, jnp.where(mine, new[: len(mine)], take_lines(stored, start, len(mine)))
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def _put_chunks(
+    stack: Stack, recipe: _Recipe, stored: Stored, places: _Places, starts: Array
+) -> Stored:
+    def fill(stored: Stored, places: _Places, starts: Array) -> Stored:
+        def put(stored: Stored, start: Count) -> tuple[Stored, None]:
+            chunk = _make_chunk(recipe, places, row_order.shard_index(stack), start)
+            return _put_chunk(stored, start, *chunk), None
+
+        return jax.lax.scan(put, stored, starts)[0]
+
+    in_specs = stack.spec, PartitionSpec(), PartitionSpec()
+    return row_order.on_shards(stack, fill, in_specs)(stored, places, starts)
+
+
+_table_keys = jax.jit(jax.vmap(table_key, (None, 0)))
+
+
+def _chunk_lines(storage: Storage, count: int, keys: Key) -> int:
+    """How many of `count` lines to make at once."""
+    if "rbg" in str(jax.random.key_impl(keys)):
+        # Under vmap these keys draw from a chunk's first key alone, so its size must never change.
+        padded = Storage.of_width(storage.width)
+        rows = max(1, 2**20 // padded.nbytes(padded.rows_per_line)) * padded.rows_per_line
+        return min(count, rows // storage.rows_per_line)
+    is_large = count * storage.line_width >= _LARGE_CHUNK
+    return max(1, (_LARGE_CHUNK if is_large else _SMALL_CHUNK) // storage.line_width)
+
+
 def _fill_by_row(
     stack: Stack,
     storage: Storage,
-    tables: tuple[Table, ...],
+    tables: Sequence[Table],
     initializer: RowInitializer,
     stored: Stored,
     key: Key,
 ) -> Stored:
-    """Fills tables of one width, a chunk of lines at a time, in one loop for them all."""
-    k = storage.rows_per_line
-    first = tables[0].offset // k
-    count = storage.shape(tables[-1].offset + tables[-1].shard_rows)[0] - first
-    step = min(count, max(1, _CHUNK_BYTES // storage.nbytes(k)))
-
-    def fill(stored: Stored, key: Key) -> Stored:
-        names = jnp.asarray([name_words(table.name) for table in tables])
-        keys, shard = jax.vmap(table_key, (None, 0))(key, names), row_order.shard_index(stack)
-
-        def fill_chunk(i: Count, stored: Stored) -> Stored:
-            start = first + jnp.minimum(i * step, count - step)
-            local = start * k + jnp.arange(step * k, dtype=jnp.int32)
-            ids = jnp.stack([stack.ids_at(t, shard, local - t.offset) for t in tables])
-            make = jax.vmap(lambda key, index: initializer.row(key, index, tables[0].width))
-            new = storage.encode(make(keys[ids.argmax(axis=0)], ids.max(axis=0)))
-            mine = jnp.repeat(ids.max(axis=0) >= 0, storage.stride).reshape(new.shape)
-            new = jnp.where(mine, new, take_lines(stored, start, step))
-            return put_lines(stored, start, new)
-
-        return jax.lax.fori_loop(jnp.int32(0), jnp.int32(-(-count // step)), fill_chunk, stored)
-
-    return row_order.on_shards(stack, fill, (stack.spec, PartitionSpec()))(stored, key)
+    """Fills tables of one width, a chunk of lines at a time."""
+    first = tables[0].offset // storage.rows_per_line
+    last = storage.shape(tables[-1].offset + tables[-1].shard_rows)[0]
+    keys = _table_keys(key, np.stack([name_words(table.name) for table in tables]))
+    lines = _chunk_lines(storage, last - first, keys)
+    recipe = _Recipe(storage, stack.shards, initializer, tables[0].width, lines)
+    numbers: ArrayInput = np.array([(t.offset, t.rows, t.rotation) for t in tables], np.int32)
+    places = _Places(numbers[:, 0], numbers[:, 1], numbers[:, 2], keys)
+    # The last chunk is shifted back to fit, and overlaps the one before.
+    starts = np.clip(np.arange(first, last, lines), 0, max(0, last - lines)).astype(np.int32)
+    if (
+        stack.mesh is not None
+        or isinstance(stored, jax.core.Tracer)
+        or isinstance(key, jax.core.Tracer)
+    ):
+        return _put_chunks(stack, recipe, stored, places, starts)
+    for start in starts:  # A loop in Python compiles only the copy for this table's size.
+        chunk = _make_chunk(recipe, places, np.int32(0), start)
+        stored = _put_chunk(stored.block_until_ready(), start, *chunk)
+    return stored
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=3)
@@ -103,7 +174,7 @@ def initial_array(
         else:
             stored = _fill_whole(stack, storage, table, initializer, stored, key)
     for (row_initializer, _), tables in by_row.items():
-        stored = _fill_by_row(stack, storage, tuple(tables), row_initializer, stored, key)
+        stored = _fill_by_row(stack, storage, tables, row_initializer, stored, key)
     return stored
 
 
