@@ -10,7 +10,7 @@ import optax
 from flax import nnx
 
 import sparse_nnx as snx
-from benchmarks.workloads import EPSILON, PERIOD, RATE
+from benchmarks.workloads import EPSILON, FULL, PERIOD, RATE, key_of
 
 SPECS = {
     "sgd": snx.SGDOptimizerSpec(RATE),
@@ -240,3 +240,27 @@ class DenseOptax(InNnx):
         super().__init__(
             model, nnx.Optimizer(model, transforms[optimizer], wrt=nnx.Param), nnx.value_and_grad
         )
+
+
+class Find:
+    """A vocabulary that knows a key for each of the workload's rows."""
+
+    def __init__(self, workload, optimizer, platform):
+        self.vocabulary = snx.Vocabulary.init(round(workload.rows[0] / FULL))
+        admit = jax.jit(snx.Vocabulary.admit, donate_argnums=0)
+        for keys in np.array_split(key_of(np.arange(workload.rows[0])), 100):
+            self.vocabulary, _, _ = admit(self.vocabulary, snx.as_keys(keys))
+        self.facts = {"bytes": sum(x.nbytes for x in jax.tree.leaves(self.vocabulary))}
+        self._find = jax.jit(snx.Vocabulary.find)
+
+    def prepare(self, lookups, grads):
+        return jax.device_put(snx.as_keys(key_of(lookups[0].ids))), None
+
+    def step(self, keys, _):
+        assert (self.lookup(keys) >= 0).all()
+
+    def lookup(self, keys):
+        return self._find(self.vocabulary, keys).block_until_ready()
+
+    def rows(self, output):
+        return None

@@ -11,6 +11,11 @@ def markdown(header, rows):
     )
 
 
+def figures(rows):
+    """A table of `(what, measured, target)`."""
+    return markdown(["", "measured", "wanted"], [[what, f"{x:.3g}", aim] for what, x, aim in rows])
+
+
 def ratio(cell, peer, what):
     """How many times as long the peer took as we did in the turns beside it."""
     times = cell["peers"].get(peer, {}).get(what)

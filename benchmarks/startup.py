@@ -3,8 +3,6 @@
 python -m benchmarks.startup
 """
 
-import time
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,15 +13,10 @@ from flax import nnx
 import sparse_nnx as snx
 from benchmarks.jax_peers import SPECS, features_of, loss_of, pure_step
 from benchmarks.report import markdown
+from benchmarks.timing import seconds
 from benchmarks.workloads import Workload
 
 flags.DEFINE_list("tables", ["260", "1000"], "How many tables a step has.")
-
-
-def seconds(function):
-    start = time.perf_counter()
-    jax.block_until_ready(result := function())
-    return time.perf_counter() - start, result
 
 
 def nnx_step(model, optimizer, ids, grads):

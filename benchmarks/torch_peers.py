@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from benchmarks.workloads import EPSILON, PERIOD, RATE
+from benchmarks.workloads import EPSILON, FULL, PERIOD, RATE, key_of
 
 
 class TorchContestant:
@@ -158,3 +158,36 @@ class EmbeddingBag(TorchContestant):
 
     def rows(self, output):
         return torch.cat(output, 1).cpu().numpy()
+
+
+class ZeroCollisionHash(TorchContestant):
+    """FBGEMM's counterpart of `jax_peers.Find`, with the same keys."""
+
+    def __init__(self, workload, optimizer, platform):
+        import fbgemm_gpu  # noqa: F401
+
+        super().__init__(platform)
+        self.identities, _ = torch.ops.fbgemm.create_zch_buffer(
+            round(workload.rows[0] / FULL), device=self.device, long_type=True
+        )
+        # On a CPU it can't insert. While it is empty it tells where each key's probe starts, and
+        # each then goes in the first free place from there.
+        keys = key_of(np.arange(workload.rows[0]))
+        starts = self.forward(self.tensor(keys)).numpy()
+        order, index = np.argsort(starts), np.arange(len(keys))
+        places = np.maximum.accumulate(starts[order] - index) + index
+        self.identities[self.tensor(places % len(self.identities)), 0] = self.tensor(keys[order])
+
+    def prepare(self, lookups, grads):
+        return self.tensor(key_of(lookups[0].ids).ravel()), None
+
+    def forward(self, keys):
+        return torch.ops.fbgemm.zero_collision_hash(
+            keys, self.identities, 128, circular_probe=True, readonly=True
+        )[0]
+
+    def step(self, keys, _):
+        assert (self.identities[self.forward(keys), 0] == keys).float().mean() > 0.99
+
+    def rows(self, output):
+        return None

@@ -29,6 +29,8 @@ CONTESTANTS = {
     "optax": ("jax_peers", "DenseOptax"),
     "fbgemm": ("torch_peers", "fbgemm"),
     "torch": ("torch_peers", "EmbeddingBag"),
+    "find": ("jax_peers", "Find"),
+    "zch": ("torch_peers", "ZeroCollisionHash"),
     "floor": ("floor", "Floor"),
 }
 

@@ -14,6 +14,13 @@ DLRM_BAGS = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 2
 OPTIMIZERS = ("sgd", "adagrad", "rowwise", "adam")
 RATE, EPSILON = 0.05, 1e-8
 PERIOD = 101  # Initial rows repeat with this period, which every peer can fill in quickly.
+FULL = 0.75  # The share of a vocabulary that is filled.
+
+
+def key_of(numbers):
+    """Distinct 63-bit keys that look random."""
+    x = np.asarray(numbers, np.int64) * 0x1E3779B97F4A7C15 & 2**63 - 1
+    return x ^ x >> 29
 
 
 class Lookup(NamedTuple):

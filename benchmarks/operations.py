@@ -1,0 +1,88 @@
+"""Measures 16-bit memory, `top_k`, row writes, tracking and statistics on a CPU.
+
+python -m benchmarks.operations
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import sparse_nnx as snx
+from benchmarks import report
+from benchmarks.jax_peers import SPECS, JaxContestant, features_of, name_of
+from benchmarks.timing import in_turns, peak_bytes, stepping
+from benchmarks.workloads import WORKLOADS, Workload
+
+NAME = name_of(0)
+
+
+def init(workload, rule="adagrad", **fields):
+    features = features_of(workload, SPECS.get(rule), **fields)
+    tables = snx.EmbeddingTables.init(jax.random.key(0), features)
+    return tables, snx.OptimizerState.init(tables)
+
+
+def training(workload, both, with_stats=False):
+    def step(both, ids, grads):
+        out, pullback = both[0].vjp(ids)
+        grad = pullback(grads)
+        return both[1].update(both[0], grad), (out, snx.stats(grad) if with_stats else None)
+
+    return stepping(step, both, [JaxContestant().prepare(*x) for x in workload.batches()])
+
+
+def memory():
+    def train():
+        workload = Workload(96, 4096, (20,), rows=(10**7,))
+        step = training(workload, init(workload, "rowwise", dtype=jnp.bfloat16))
+        return [jax.block_until_ready(step())[1] for _ in range(20)][-1]
+
+    jnp.zeros(1).block_until_ready()
+    yield (
+        "GB to train 10^7 x 96 in bfloat16, with row-wise Adagrad",
+        peak_bytes(train)[0] / 1e9,
+        "under 2.4",
+    )
+
+
+def best_rows():
+    tables, _ = init(Workload(64, 1, (1,)), None)
+    query = jnp.asarray(np.random.default_rng(0).standard_normal((256, 64), np.float32))
+    ours = jax.jit(lambda x: x.top_k(NAME, query, 100)).lower(tables).compile()
+    table = tables.get_table(NAME)
+    dense = jax.jit(lambda x: jax.lax.top_k(query @ x.T, 100)).lower(table).compile()
+    times = in_turns(lambda: ours(tables), lambda: dense(table), rounds=5)
+    yield (
+        "`top_k`, 100 of 10^6 x 64 for 256 queries / a dense product: time",
+        times[0] / times[1],
+        "1",
+    )
+    sizes = [x.memory_analysis().temp_size_in_bytes for x in (ours, dense)]
+    yield "The same, temporary bytes", sizes[0] / sizes[1], "0.1"
+
+
+def row_writes():
+    def writing(rows):
+        workload = Workload(64, 10_000, (1,), rows=(rows,))
+        batches = [(jnp.asarray(x[0].ids[:, 0]), jnp.asarray(y[0])) for x, y in workload.batches()]
+        return stepping(
+            lambda x, *new: (x.set_rows(NAME, *new), None), init(workload, None)[0], batches
+        )
+
+    small, large = in_turns(writing(10**6), writing(10**7))
+    yield "`set_rows` of 10,000 rows: time on 10^7 x 64 / on 10^6", large / small, "1.5"
+
+
+def bookkeeping():
+    for name in ("64x4096x20-zipf", "128x4096x20-uniform"):
+        new = functools.partial(init, workload := WORKLOADS[name])
+        steps = [(new(),), (new(track_changes=True),), (new(), True)]
+        plain, tracking, stats = in_turns(*(training(workload, *x) for x in steps), rounds=15)
+        yield f"An Adagrad step with `track_changes` / without, {name}", tracking / plain, "1.1"
+        yield f"With `stats` / without, {name}", stats / plain, "1.25"
+
+
+if __name__ == "__main__":
+    print(report.figures([*memory(), *best_rows(), *row_writes(), *bookkeeping()]))

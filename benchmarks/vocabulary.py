@@ -1,0 +1,99 @@
+"""Measures a vocabulary of 10^7 rows: how it fills, `find`, and the step of a `KeyedEmbed`.
+
+python -m benchmarks.vocabulary --torch_python .venv-peers/bin/python
+"""
+
+import dataclasses
+import itertools
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from absl import app, flags
+from flax import nnx
+
+import sparse_nnx as snx
+from benchmarks import report
+from benchmarks.jax_peers import SPECS
+from benchmarks.timing import in_turns, stepping
+from benchmarks.worker import Worker, alternate
+from benchmarks.workloads import FULL, Workload, key_of
+
+flags.DEFINE_string("torch_python", sys.executable, "A Python that has PyTorch and FBGEMM.")
+CAPACITY = 10**7
+admit = jax.jit(snx.Vocabulary.admit, donate_argnums=0)
+
+
+def filling():
+    count = 10**6
+    numbers = np.arange(count)
+    kinds = {"random": key_of(numbers), "consecutive": numbers, "string": numbers.astype(str)}
+    for kind, raw in kinds.items():
+        vocabulary = snx.Vocabulary.init(count)
+        for percent, keys in enumerate(snx.as_keys(raw).reshape(100, -1), 1):
+            vocabulary, _, _ = admit(vocabulary, keys)
+            if percent in (75, 90, 100):
+                lost = int(vocabulary.evicted + vocabulary.refused)
+                yield (
+                    f"Keys refused or evicted at {percent}% of 10^6, {kind}",
+                    lost,
+                    "0" if percent == 75 else "",
+                )
+
+
+def finding():
+    workload = Workload(1, 4096, (20,), rows=(int(FULL * CAPACITY),))
+    with Worker() as ours, Worker(flags.FLAGS.torch_python) as peer:
+        problem = dataclasses.asdict(workload), "", "cpu"
+        yield "Bytes a row", ours.set_up("find", *problem)["bytes"] / CAPACITY, "24"
+        if "absent" not in peer.set_up("zch", *problem):
+            times = alternate([ours, peer], "lookup", 9, 0.2)
+            yield "Milliseconds to `find` 81,920 uniform keys", times[0], ""
+            yield "That / FBGEMM's `zero_collision_hash`", times[0] / times[1], "1"
+
+
+def training(distribution):
+    """Each step's keys are 1% new, so there are more batches than steps."""
+    known = int(FULL * CAPACITY)
+    workload, rng = Workload(64, 4096, (20,), distribution, (known,)), np.random.default_rng(0)
+    options = {"optimizer": SPECS["adagrad"], "combiner": "sum", "rngs": nnx.Rngs(0)}
+    keyed, plain = snx.KeyedEmbed(CAPACITY, 64, **options), snx.Embed(CAPACITY, 64, **options)
+    vocabulary = keyed.vocabulary.get_value()
+    for numbers in np.array_split(np.arange(known), 100):
+        vocabulary, _, _ = admit(vocabulary, snx.as_keys(key_of(numbers)))
+    keyed.vocabulary.set_value(vocabulary)
+    batches = [(x[0].ids, jnp.asarray(y[0])) for x, y in workload.batches()]
+
+    def with_new_keys(ids, grads):
+        numbers = np.where(rng.random(ids.shape) < 0.01, rng.integers(known, 2**62, ids.shape), ids)
+        return jax.device_put(snx.as_keys(key_of(numbers))), grads
+
+    def step(both, ids, grads):
+        model, optimizer = both
+        if isinstance(model, snx.KeyedEmbed):
+            optimizer.admit(model, ids)
+        loss, gradient = snx.value_and_grad(lambda m: (m(ids) * grads).sum())(model)
+        optimizer.update(model, gradient)
+        return both, loss
+
+    fresh = [with_new_keys(*x) for x in itertools.islice(itertools.cycle(batches), 1000)]
+    steps = [
+        stepping(step, (model, snx.Optimizer(model, optax.sgd(0.1))), own)
+        for model, own in ((keyed, fresh), (plain, jax.device_put(batches)))
+    ]
+    times = in_turns(*steps)
+    yield (
+        f"A `KeyedEmbed` step with 1% new keys / an `Embed` step, {distribution}",
+        times[0] / times[1],
+        "2",
+    )
+
+
+def main(_):
+    print(report.figures([*filling(), *finding(), *training("uniform"), *training("zipf")]))
+
+
+if __name__ == "__main__":
+    app.run(main)
