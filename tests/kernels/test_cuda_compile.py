@@ -13,6 +13,7 @@ from sparse_nnx.kernels.cuda import nvrtc
 from sparse_nnx.kernels.rule import Rule
 from sparse_nnx.storage.array import Storage
 from tests.helpers import OPTIMIZERS, feature, init
+from tests.kernels import tpu_cases
 from tests.kernels.tpu_cases import BUSY, QUANTIZED, ids_of
 
 pytestmark = pytest.mark.cuda_compiler
@@ -102,3 +103,20 @@ def test_an_integer_lookup_copies_no_table(dtype):
         mesh, lambda t, x: t(x), *tpu_target.placed(args, mesh), donate=()
     )
     assert compiled.memory_analysis().temp_size_in_bytes < 2**20
+
+
+def test_writing_rows_copies_no_table():
+    args = (
+        jax.eval_shape(lambda: init(feature("t", 10**6, 64), backend="cuda")[0]),
+        *tpu_cases.NEW_ROWS,
+    )
+    args = tpu_target.placed(args, mesh := gpu_target.mesh_of())
+    compiled = tpu_target.compile_for(mesh, tpu_cases.write_rows, *args, donate=0)
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**23
+
+
+@pytest.mark.parametrize("backend", ["cuda", "xla"])
+def test_a_keyed_step_copies_neither_table_nor_vocabulary(backend):
+    args = tpu_target.placed(tpu_cases.keyed_arguments(backend), mesh := gpu_target.mesh_of())
+    memory = tpu_target.compile_for(mesh, tpu_cases.keyed_step, *args).memory_analysis()
+    assert memory.alias_size_in_bytes > (2 * 256 + 23) * 10**7 and memory.temp_size_in_bytes < 10**8

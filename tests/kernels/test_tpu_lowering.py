@@ -153,3 +153,17 @@ def test_what_the_pinned_kernels_do_not_serve():
         assert "tpu_custom_call" not in lowered_lookup("v6e", tight).as_text()
     laid_out_again = tight.astype("float32", backend="tpu")
     assert "tpu_custom_call" in lowered_lookup("v6e", laid_out_again).as_text()
+
+
+@pytest.mark.once
+def test_row_writes_and_a_keyed_step_lower():
+    mesh, tables = (
+        tpu_lowering.mesh_of("v6e"),
+        jax.eval_shape(lambda: init(feature("t", 10**6, 64))[0]),
+    )
+    written = tpu_lowering.lower_for(
+        mesh, tpu_cases.write_rows, tables, *tpu_cases.NEW_ROWS, donate=0
+    )
+    assert "tf.aliasing_output" in written.as_text()
+    keyed = tpu_lowering.lower_for(mesh, tpu_cases.keyed_step, *tpu_cases.keyed_arguments("auto"))
+    assert "sparse_nnx_update" in keyed.as_text() and "sparse_nnx_probe" not in keyed.as_text()

@@ -11,7 +11,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from flax import nnx
 
 import sparse_nnx as snx
 from benchmarks import tpu_lowering, tpu_target
@@ -154,6 +156,28 @@ def is_supported(step):
 
 def fingerprints(lowered):
     return [tpu_lowering.fingerprint(module) for module in tpu_lowering.modules(lowered)]
+
+
+NEW_ROWS = ids_of(10_000), jax.ShapeDtypeStruct((10_000, 64), "float32")
+
+
+def write_rows(tables, ids, rows):
+    return tables.set_rows("t", ids, rows)
+
+
+def keyed_arguments(backend):
+    def make():
+        options = {"optimizer": snx.AdagradOptimizerSpec(), "combiner": "sum", "backend": backend}
+        embed = snx.KeyedEmbed(10**7, 64, rngs=nnx.Rngs(0), **options)
+        return embed, snx.Optimizer(embed, optax.sgd(0.1)), snx.as_keys(np.zeros((4096, 20), int))
+
+    return jax.eval_shape(make)
+
+
+def keyed_step(embed, optimizer, keys):
+    optimizer.admit(embed, keys)
+    optimizer.update(embed, snx.grad(lambda m: (m(keys) ** 2).sum())(embed))
+    return embed, optimizer
 
 
 if __name__ == "__main__":

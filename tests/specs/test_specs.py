@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 
 import jax
 import jax.numpy as jnp
@@ -174,3 +175,14 @@ def test_summary():
             "    user: 1,048,576 x 48, read by user"
         )
     )
+
+
+@pytest.mark.parametrize("rows, width", [(5, 3), (9000, 64)])
+def test_initial_rows_are_jaxs_own_normals(rows, width):
+    """Releases keep these values. The words are those of SHA-256 of the table's name."""
+    key = jax.random.key(0)
+    for word in np.frombuffer(hashlib.sha256(b"t").digest()[:8], "<u4"):
+        key = jax.random.fold_in(key, word)
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, np.arange(rows))
+    expected = jax.vmap(lambda key: jax.random.normal(key, (width,)))(keys) / width**0.5
+    assert_close(init(feature("t", rows, width))[0].get_table("t"), expected, 1e-6)
