@@ -25,8 +25,8 @@ def saturating_sum(counts: Iterable[Int32[Array, "..."]]) -> Count:
         by_axes.setdefault(_meshes.varying(count), []).append(count)
     total = jnp.int32(0)
     for axes, alike in by_axes.items():
-        if len(alike) == 1 and not (axes or alike[0].ndim):
-            total = saturating_add(total, alike[0])
+        if len(alike) == 1 and alike[0].size == 1 and not axes:
+            total = saturating_add(total, alike[0].reshape(()))
             continue
         # Unsigned, the sum is exact up to twice the limit. A float tells whether it is beyond.
         x = jnp.concatenate([count.ravel() for count in alike])

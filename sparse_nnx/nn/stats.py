@@ -1,5 +1,7 @@
 """Figures about each table's gradient, for a dashboard."""
 
+import collections
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -9,6 +11,7 @@ from sparse_nnx._types import PyTree
 from sparse_nnx.inputs.counting import saturating_sum
 from sparse_nnx.nn import names
 from sparse_nnx.nn.variables import UNNAMED_TABLES
+from sparse_nnx.ops.counts import count_ids
 from sparse_nnx.ops.norms import squares_and_rows
 from sparse_nnx.tables.grad import SparseGrad, check_grad, terms_of
 from sparse_nnx.tables.layout import layout_of
@@ -19,14 +22,17 @@ from sparse_nnx.tables.trees import is_tables
 def _of_tables(grad: SparseGrad) -> dict[str, dict[str, Array]]:
     check_grad(grad, layout := layout_of(grad))
     terms, found = jax.tree.map(jax.lax.stop_gradient, terms_of(grad)), {}
+    batches = collections.defaultdict(list)
+    for term in terms.sparse:
+        batches[term.table.name].append(term.batch)
     for stack in layout.stacks:
         squares, rows = squares_and_rows(stack, terms.of(stack.tables))
         for i, table in enumerate(stack.tables):
-            batches = [term.batch for term in terms.sparse if term.table == table]
+            valid, invalid = count_ids(stack, batches[table.name])
             found[table.name] = {
-                "ids": saturating_sum(batch.count_valid() for batch in batches),
+                "ids": saturating_sum(valid),
                 "rows": rows[i],
-                "invalid_ids": saturating_sum(batch.count_invalid() for batch in batches),
+                "invalid_ids": saturating_sum(invalid),
                 "norm": jnp.sqrt(squares[i]),
             }
     return found
