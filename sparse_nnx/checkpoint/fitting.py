@@ -36,6 +36,13 @@ class Fit:
     has_rule: bool = False
 
 
+def _holds(dtype: np.dtype, value: object) -> bool:
+    """Whether a saved Python value keeps its meaning in an array of that type."""
+    if isinstance(value, str) or not np.issubdtype(dtype, np.integer):
+        return isinstance(value, str) == np.issubdtype(dtype, np.str_)
+    return isinstance(value, int) and np.iinfo(dtype).min <= value <= np.iinfo(dtype).max
+
+
 class Judge:
     """Compares records with `like`."""
 
@@ -155,6 +162,8 @@ class Judge:
             return False
         have, want = tuple(record.get("shape", ())), getattr(like, "shape", ())
         dtypes = record.get("dtype"), str(like.dtype) if hasattr(like, "dtype") else None
+        if "value" in record and dtypes[1] and not _holds(like.dtype, record["value"]):
+            dtypes = type(record["value"]).__name__, dtypes[1]
         if have == want and (dtypes[0] == dtypes[1] or not all(dtypes)):
             return True
         is_float = not is_key(like) and all("float" in (x or "") for x in dtypes)

@@ -90,10 +90,16 @@ class Contents:
     def _dense(self, path: Path, leaf: Any) -> Record:
         if isinstance(leaf, bool | int | float | str) and not isinstance(leaf, np.generic):
             return {"path": path, "value": leaf}
-        if not isinstance(leaf, jax.Array | np.ndarray | np.generic) or leaf.dtype == object:
+        is_array = isinstance(leaf, jax.Array | np.ndarray | np.generic)
+        if (
+            not is_array
+            or np.ma.isMaskedArray(leaf)
+            or leaf.dtype == object
+            or getattr(leaf.dtype, "names", None)
+        ):
             raise TypeError(
                 f"A checkpoint can't hold the {type(leaf).__name__} at {'/'.join(path)!r}. Make it "
-                "an array of numbers, a number or a string."
+                "a plain array of numbers, a number or a string."
             )
         x: Any = leaf
         x = jax.random.key_data(x) if is_key(x) else x

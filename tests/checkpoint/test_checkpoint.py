@@ -239,3 +239,13 @@ def test_an_ensemble_moves_to_another_mesh(tmp_path):
     tables, state = snx.restore(tmp_path, jax.eval_shape(lambda: make(mesh_of(3))))
     assert_close(tables.get_table("t"), np.arange(1, 3)[:, None, None] * np.ones((9, 3)), 0)
     assert state.step.tolist() == [1, 1]
+
+
+def test_no_leaf_loses_its_meaning(tmp_path):
+    snx.save(tmp_path, {"best": 0.75, "count": 2**33})
+    for name in ("best", "count"):
+        with pytest.raises(ValueError, match=f"'{name}' was saved as"):
+            snx.restore(tmp_path, {name: jnp.int32(0)})
+    for leaf in (np.ma.array([1]), np.zeros(2, [("a", "i4")]), object()):
+        with pytest.raises(TypeError, match="a plain array of numbers"):
+            snx.save(tmp_path, {"x": leaf})
