@@ -16,7 +16,7 @@ from sparse_nnx.tables.grad import SparseGrad
 from sparse_nnx.tables.layout import batch_shape_of, layout_of
 from sparse_nnx.tables.state import OptimizerState
 from sparse_nnx.tables.tables import EmbeddingTables
-from sparse_nnx.vocabulary.vocabulary import Vocabulary, settings_of, stored_buckets
+from sparse_nnx.vocabulary.vocabulary import Vocabulary, counters_of, settings_of, stored_buckets
 
 _SPARSE = EmbeddingTables | OptimizerState | SparseGrad | Vocabulary
 Path = tuple[str, ...]
@@ -42,11 +42,13 @@ class Item:
       path: where it is in the tree.
       alias: for the table of an unnamed `Embed`, that module's path within its model, which
         is empty if it is the model. A vocabulary goes by the name of its table, or by its path.
+      has_table: whether it is the vocabulary of a `KeyedEmbed`.
     """
 
     path: Path
     value: Any
     alias: str | None = None
+    has_table: bool = False
 
     @functools.cached_property
     def stacks(self) -> tuple[Stack, ...]:
@@ -89,8 +91,7 @@ class Item:
     def facts(self) -> dict[str, object]:
         """What the manifest holds of it besides arrays."""
         if isinstance(self.value, Vocabulary):
-            numbers = np.asarray(jax.tree.leaves(self.value)[-1])
-            return {"capacity": self.value.capacity, "counters": numbers.tolist()}
+            return {"capacity": self.value.capacity, "counters": counters_of(self.value).tolist()}
         counters = ("step", "invalid_ids") if self.kind == "state" else ()
         return {name: np.asarray(getattr(self.value, name)).tolist() for name in counters}
 
@@ -121,7 +122,12 @@ class Inventory:
             )
             self._holders.append((holder, structure))
             self.items += [
-                Item(root + path + _names(k), x, _alias(holder, path, x, _names(k)))
+                Item(
+                    root + path + _names(k),
+                    x,
+                    _alias(holder, path, x, _names(k)),
+                    isinstance(holder, VocabularyState),
+                )
                 for k, x in leaves
             ]
         for item in self.items:

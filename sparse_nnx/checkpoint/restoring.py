@@ -22,7 +22,7 @@ from sparse_nnx.storage.slots import LAST_CHANGE, StepSlot, slots_of
 from sparse_nnx.storage.stack import Table
 from sparse_nnx.tables.access import Holder, StoredArray, with_arrays
 from sparse_nnx.tables.slots_by_id import step_of_new_rows
-from sparse_nnx.vocabulary.vocabulary import BUCKETS, Vocabulary, grown, settings_of
+from sparse_nnx.vocabulary.vocabulary import BUCKETS, Vocabulary, reopened, settings_of
 
 Reader: TypeAlias = version_1.Reader | version_2.Reader
 _STEPS_A_PART = 2**22
@@ -116,7 +116,7 @@ def _plan_holder(
 def _plan_vocabulary(
     reader: Reader, judge: Judge, item: Item, record: Record | None
 ) -> Callable[[], Vocabulary]:
-    """It is read with the capacity that was saved. `restore` then lets it grow."""
+    """It is read with the capacity that was saved. `restore` then completes it."""
     if not judge.vocabulary(item, record) or record is None:
         return lambda: jax.tree.map(functools.partial(fitting.kept, item.path), item.value)
     settings = dataclasses.replace(settings_of(item.value), capacity=record["capacity"])
@@ -195,6 +195,6 @@ def restore(path: epath.PathLike, like: PyTree, *, strict: bool = True) -> PyTre
 
     inventory, values = Hosts().each(read)
     for i, item in enumerate(inventory.items):  # This needs every host, so none may have failed.
-        if item.kind == "vocabulary" and values[i].capacity != item.value.capacity:
-            values[i] = grown(values[i], settings_of(item.value))
+        if item.kind == "vocabulary":
+            values[i] = reopened(values[i], settings_of(item.value))
     return inventory.rebuild(values)

@@ -110,9 +110,14 @@ class Optimizer(nnx.Pytree):
             for path, x in tables.items()
         )
         # `admit` gets a module without its model. Those that look alike are told where they are.
-        for _, node in nnx.iter_graph(model) if isinstance(model, nnx.Module) else ():
-            if isinstance(node, KeyedEmbed) and len(paths := self._paths_like(node)) > 1:
-                node._places |= {(paths, x) for x in paths if tables[x] is node.embedding}
+        modules = [x for _, x in nnx.iter_graph(model, graph=graph) if isinstance(x, KeyedEmbed)]
+        trained = {id(x): path for path, x in tables.items()}
+        untrained = [x for x in modules if id(x.embedding) not in trained]
+        self._resemble_others = frozenset(path for x in untrained for path in self._paths_like(x))
+        for module in modules:
+            own, alike = trained.get(id(module.embedding)), self._paths_like(module)
+            if own is not None and not self._is_unique(alike):
+                module._places |= {(alike, own)}
 
     @property
     def invalid_ids(self) -> jax.Array:
@@ -214,14 +219,17 @@ class Optimizer(nnx.Pytree):
         if not isinstance(embed, KeyedEmbed):
             raise TypeError(f"admit takes a KeyedEmbed of the model, got a {type(embed).__name__}.")
         alike = self._paths_like(embed)
-        paths = [x for x in alike if len(alike) == 1 or (alike, x) in embed._places]
+        paths = [x for x in alike if self._is_unique(alike) or (alike, x) in embed._places]
         if len(paths) != 1:
             raise ValueError(
-                f"This optimizer can't tell which of its tables, at {list(self.tables)}, is this "
-                "KeyedEmbed's. Make the optimizer for this model, or give each module a name=."
+                f"This optimizer trains the tables at {list(self.tables)}, and can't tell that one "
+                "is this KeyedEmbed's. If it is, give each module a name=."
             )
         with jax.named_scope("snx.admit"):
             self.tables[paths[0]].set_value(keyed.admit(embed, self._state(paths[0]), keys))
+
+    def _is_unique(self, alike: tuple[str, ...]) -> bool:
+        return len(alike) == 1 and alike[0] not in self._resemble_others
 
     def _paths_like(self, embed: KeyedEmbed) -> tuple[str, ...]:
         own = layout_of(embed.embedding.get_value())

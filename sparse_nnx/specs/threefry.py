@@ -46,7 +46,7 @@ _UNROLLED = random.define_prng_impl(
     seed=_unused,
     split=_unused,
     random_bits=_bits,
-    fold_in=lambda key, data: jnp.stack(_hash(key, data)),
+    fold_in=lambda key, data: jnp.stack(_hash(key, jnp.asarray(data))),
     name="sparse_nnx_threefry",
     tag="unrolled",
 )

@@ -1,4 +1,4 @@
-"""What a vocabulary does to its buckets, as primitives. Its counters travel as one array."""
+"""What a vocabulary does to its buckets, as primitives. `gaps` describes `counters`."""
 
 import functools
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from sparse_nnx.kernels.buckets import PLACES
 from sparse_nnx.kernels.entries import run_starts
 from sparse_nnx.ops.operation import Operation, array_type
 from sparse_nnx.storage.stack import Stack
-from sparse_nnx.vocabulary import placing
+from sparse_nnx.vocabulary import gaps, placing
 from sparse_nnx.vocabulary.placing import CHUNK, Admission, Arrivals, Counters
 
 _EVERYWHERE = PartitionSpec()
@@ -93,10 +93,10 @@ def _counted(keys: Keys, totals: Int32[Array, " n"], size: int) -> tuple[Keys, A
 
 
 def _lower_admit(
-    context: Context, stored: Stored, counters: Array, keys: Keys, admission: Admission
+    context: Context, stored: Stored, counters: Array, keys: Keys, capacity: int, min_count: int
 ) -> tuple[Array, ...]:
     def on_device(stored: Stored, numbers: Array, own: Keys) -> tuple[Array, ...]:
-        keys, counters = direct.from_everyone(context, own), Counters(*numbers)
+        keys, counters = direct.from_everyone(context, own), gaps.counters_in(numbers)
         counters = counters._replace(now=counters.now + 1)
         stored, known = placing.find(context, stored, keys, counters.now)
         totals = jnp.cumsum((known < 0) & ~keys.is_padding, dtype=jnp.int32)
@@ -106,10 +106,13 @@ def _lower_admit(
         branch = (totals[-1] > np.array(sizes, np.int32)).sum()
         new, counts = jax.lax.switch(branch, branches, keys, totals)
         arrivals = Arrivals(new, -counts, jnp.full_like(counts, counters.now))
+        admission = Admission(
+            capacity, min_count, gaps.free_rows(numbers, len(keys)), counters.size
+        )
         stored, counters = placing.place(context, stored, counters, arrivals, totals[-1], admission)
         _, ids = placing.find(context, stored, keys)
         results = direct.own_part(context, (ids, jnp.where(known < 0, ids, PADDING)), len(own))
-        return stored, jnp.stack(counters), *results
+        return stored, gaps.with_counters(numbers, counters), *results
 
     stored, counters, *ids = _on_devices(
         context, on_device, stored, counters, keys.reshape(-1), results=3
@@ -121,7 +124,10 @@ def _lower_assign(
     context: Context, stored: Stored, counters: Array, keys: Keys, ids: Array, capacity: int
 ) -> tuple[Stored, Array]:
     def on_device(stored: Stored, numbers: Array, keys: Keys, ids: Array) -> tuple[Stored, Array]:
-        (keys, ids), counters = direct.from_everyone(context, (keys, ids)), Counters(*numbers)
+        (keys, ids), counters = (
+            direct.from_everyone(context, (keys, ids)),
+            gaps.counters_in(numbers),
+        )
         ids = jnp.where((ids >= 0) & (ids < capacity), ids, capacity)
         # No bucket knows of a row but that of its owner, so all are searched.
         is_given = jnp.zeros(capacity, bool).at[ids].set(True, mode="drop")
@@ -137,7 +143,7 @@ def _lower_assign(
         arrivals = _in_chunks(Arrivals(keys, state, jnp.full_like(ids, counters.now)), len(ids))
         counters = counters._replace(size=counters.size - lost)
         stored, counters = placing.place(context, stored, counters, arrivals, len(ids))
-        return stored, jnp.stack(counters)
+        return stored, gaps.with_counters(numbers, counters)
 
     return _on_devices(
         context, on_device, stored, counters, keys.reshape(-1), ids.ravel(), results=1
@@ -151,7 +157,7 @@ def _lower_owned(context: Context, stored: Stored, counters: Array, capacity: in
             found = jnp.zeros(capacity, jnp.int8).at[jnp.where(states > 0, states - 1, capacity)]
             return context.over(jax.lax.psum, found.set(1, mode="drop"), context.stack.axes) > 0
 
-        counters = Counters(*numbers)  # Only `assign` can leave gaps.
+        counters = gaps.counters_in(numbers)  # Only `assign` can leave gaps.
         return jax.lax.cond(
             counters.size == counters.next_row, lambda: jnp.arange(capacity) < counters.size, search
         )
@@ -171,11 +177,11 @@ def _lower_rehash(
             low, high, states, times = (buckets[:, field].ravel() for field in range(4))
             return placing.place(context, *state, Arrivals(Keys(low, high), states, times), CHUNK)
 
-        start = stored, Counters(*numbers)._replace(size=jnp.int32(0))
+        start = stored, gaps.counters_in(numbers)._replace(size=jnp.int32(0))
         stored, after = jax.lax.fori_loop(
             jnp.int32(0), jnp.int32(-(-table.rows // step)), move, start
         )
-        return stored, jnp.stack(after)
+        return stored, gaps.with_counters(numbers, after)
 
     spec = context.stored_spec
     move_all = context.per_device(on_device, (spec, spec, _EVERYWHERE), (spec, _EVERYWHERE))
@@ -195,7 +201,8 @@ find = Operation("find", lambda _, stored, keys: [_ids_type(stored, keys)], _low
 """`find(stack, stored, keys)`: a list of one, the keys' rows."""
 
 admit = Operation("admit", _admit_types, _lower_admit)
-"""`admit(stack, stored, counters, keys, admission=...)`: buckets, counters, rows and fresh rows."""
+"""`admit(stack, stored, counters, keys, capacity=..., min_count=...)`: the new buckets and
+counters, the rows, and the fresh rows."""
 
 assign = Operation(
     "assign", lambda _, stored, counters, *__, **___: [stored, counters], _lower_assign

@@ -52,10 +52,16 @@ class Arrivals(NamedTuple):
 
 
 class Admission(NamedTuple):
-    """The settings under which keys that are counted get rows."""
+    """The terms on which keys that are counted get rows.
+
+    Attributes:
+      free_rows: those to give out, the first when the vocabulary has `first_size` keys.
+    """
 
     capacity: int
     min_count: int
+    free_rows: Int32[Array, " n"]
+    first_size: Count
 
 
 def _mix(x: Array) -> Array:
@@ -147,16 +153,17 @@ def _round(
     target, is_able = _free_place(places, is_own, age, needs_row)
     if admission is not None:
         victim, has_victim = _best(jnp.where(places.state > 0, age, 0))
-        evicts = needs_row & (~is_able | (counters.next_row >= admission.capacity))
+        evicts = needs_row & (~is_able | (counters.size >= admission.capacity))
         target = jnp.where(evicts[:, None], victim, target)
         is_able = jnp.where(evicts, has_victim, is_able)
     goes = _goes_first(buckets, waiting & is_able)
-    is_added, next_row = goes & needs_row & ~evicts & (before <= 0), counters.next_row
+    is_added = goes & needs_row & ~evicts & (before <= 0)
     if admission is not None:
         number = jnp.cumsum(is_added, dtype=jnp.int32)
-        goes &= ~is_added | (number <= admission.capacity - next_row)  # The rest must now evict.
+        goes &= ~is_added | (number <= admission.capacity - counters.size)  # The rest must evict.
         is_added &= goes
-        state = jnp.where(needs_row, next_row + number, state)
+        row = admission.free_rows[counters.size - admission.first_size + number - 1]
+        state = jnp.where(needs_row, row + 1, state)
         state = jnp.where(evicts, _state_at(places, target), state)
     places = places._replace(state=jnp.where(is_own, 0, places.state))
     pairs = zip((keys.low, keys.high, state, time), places, strict=True)
@@ -166,7 +173,7 @@ def _round(
         size=counters.size + _count(is_added),
         evicted=saturating_add(counters.evicted, _count(goes & evicts)),
         refused=saturating_add(counters.refused, _count(waiting & needs_row & ~is_able)),
-        next_row=jnp.maximum(next_row, jnp.where(goes, state, 0).max()),
+        next_row=jnp.maximum(counters.next_row, jnp.where(goes, state, 0).max()),
     )
     return stored, counters, waiting & is_able & ~goes
 

@@ -27,8 +27,8 @@ from sparse_nnx.tables.access import StoredArray
 from sparse_nnx.tables.layout import mesh_for_pickle, table_axes, unpickled_mesh
 from sparse_nnx.tables.loading import to_state_dict
 from sparse_nnx.tables.state import new_counters
-from sparse_nnx.vocabulary import forms, operations
-from sparse_nnx.vocabulary.placing import ROWS_A_BUCKET, Admission, Counters
+from sparse_nnx.vocabulary import forms, gaps, operations
+from sparse_nnx.vocabulary.placing import ROWS_A_BUCKET, Counters
 
 BUCKETS = "buckets"
 _LINES_A_PART = 2**15
@@ -89,7 +89,7 @@ class Vocabulary:
     ([0, -1, 0], [0, -1], 1)
     """
 
-    def __init__(self, settings: Settings, buckets: Stored, counters: Int32[Array, " 5"]) -> None:
+    def __init__(self, settings: Settings, buckets: Stored, counters: Int32[Array, " n"]) -> None:
         self._settings, self._buckets, self._counters = settings, buckets, counters
 
     @classmethod
@@ -101,7 +101,7 @@ class Vocabulary:
         mesh: AnyMesh | None = None,
         axis_name: AxisNames = None,
     ) -> "Vocabulary":
-        """An empty vocabulary, which takes 23.3 bytes a row.
+        """An empty vocabulary, which takes 23.4 bytes a row.
 
         Args:
           capacity: the number of rows.
@@ -150,9 +150,13 @@ class Vocabulary:
         checks.check_vma()
         if 0 in found.shape:
             return self, forms.holding(keys, found.low), found.low
-        admission = Admission(settings.capacity, settings.min_count)
         *arrays, ids, fresh = operations.admit(
-            settings.stack, self._buckets, self._counters, found, admission=admission
+            settings.stack,
+            self._buckets,
+            self._counters,
+            found,
+            capacity=settings.capacity,
+            min_count=settings.min_count,
         )
         return Vocabulary(settings, *arrays), forms.holding(keys, ids), fresh
 
@@ -174,9 +178,8 @@ class Vocabulary:
             return self
         found = jax.tree.map(lambda x: _meshes.varying_like(x, ids), found)
         operands = self._buckets, self._counters, found, ids
-        return Vocabulary(
-            settings, *operations.assign(settings.stack, *operands, capacity=self.capacity)
-        )
+        arrays = operations.assign(settings.stack, *operands, capacity=self.capacity)
+        return _with_gaps(Vocabulary(settings, *arrays))
 
     def keys_of(self, ids: ArrayInput) -> np.ndarray:
         """The keys of rows, as int64, with -1 for padding and for a row that has none.
@@ -214,7 +217,7 @@ class Vocabulary:
 
     @property
     def _counted(self) -> Counters:
-        return Counters(*jnp.moveaxis(self._counters, -1, 0))
+        return gaps.counters_in(self._counters)
 
     def _checked(self, keys: Ids) -> Keys:
         stack, found = self._settings.stack, forms.keys_in_use(keys)
@@ -248,7 +251,9 @@ def checked_settings(
 
 def empty(settings: Settings) -> Vocabulary:
     buckets = constant_array(settings.stack, settings.stack.storage, 0)
-    return Vocabulary(settings, buckets, new_counters(settings.mesh, (len(Counters._fields),)))
+    return Vocabulary(
+        settings, buckets, new_counters(settings.mesh, (gaps.length(settings.capacity),))
+    )
 
 
 def settings_of(vocabulary: Vocabulary) -> Settings:
@@ -271,16 +276,31 @@ def owned_rows(vocabulary: Vocabulary) -> Bool[Array, " capacity"]:
     return operations.owned(settings.stack, *arrays, capacity=settings.capacity)[0]
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def grown(vocabulary: Vocabulary, settings: Settings) -> Vocabulary:
-    """The same keys, rows and counts, with a greater capacity on the same mesh."""
-    arrays, old = vocabulary.tree_flatten()
-    if old.stack.storage.batch_shape(arrays[0]):
-        return jax.vmap(lambda x: grown(x, settings))(vocabulary)
-    buckets = constant_array(settings.stack, settings.stack.storage, 0)
-    return Vocabulary(
-        settings, *operations.rehash(settings.stack, buckets, *arrays, source=old.stack)
-    )
+def counters_of(vocabulary: Vocabulary) -> np.ndarray:
+    """What a checkpoint keeps besides the buckets."""
+    return np.asarray(vocabulary._counters)[..., : len(Counters._fields)]
+
+
+@jax.jit
+def _find_gaps(vocabulary: Vocabulary) -> Array:
+    return gaps.with_gaps(vocabulary._counters, owned_rows(vocabulary))
+
+
+def _with_gaps(vocabulary: Vocabulary) -> Vocabulary:
+    return Vocabulary(vocabulary._settings, vocabulary._buckets, _find_gaps(vocabulary))
+
+
+def reopened(saved: Vocabulary, settings: Settings) -> Vocabulary:
+    """A whole vocabulary from its buckets and `counters_of`. Its capacity may now be greater."""
+    (buckets, counters), old = saved.tree_flatten()
+    if old.stack.storage.batch_shape(buckets):
+        return jax.vmap(lambda x: reopened(x, settings))(saved)
+    if settings.capacity != old.capacity:
+        new = constant_array(settings.stack, settings.stack.storage, 0)
+        buckets, counters = operations.rehash(
+            settings.stack, new, buckets, counters, source=old.stack
+        )
+    return _with_gaps(Vocabulary(settings, buckets, counters))
 
 
 def _from_state_dict(own: Vocabulary, given: Mapping[str, Array]) -> Vocabulary:

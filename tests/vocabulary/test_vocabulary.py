@@ -198,3 +198,37 @@ def test_a_state_moves_without_its_settings():
         assert embed.find(["a", "b"]).tolist() == [0, -1]
     data = serialization.to_bytes(source.vocabulary.get_value())
     assert serialization.from_bytes(snx.Vocabulary.init(9), data).find(["a"]) == 0
+
+
+def test_rows_that_assign_left_free_are_given_out(tmp_path):
+    taken = np.r_[0, 5, 31, 32, 33, 90, 199]
+    snx.save(tmp_path, snx.Vocabulary.init(200).assign(taken, -2 - taken))
+    vocabulary = snx.restore(tmp_path, snx.Vocabulary.init(210), strict=False)
+    for batch in np.arange(203).reshape(7, -1):
+        vocabulary, _, _ = admit(vocabulary, snx.as_keys(batch))
+    assert sorted(vocabulary.find(np.r_[np.arange(203), -2 - taken]).tolist()) == [*range(210)]
+    vocabulary, ids, _ = vocabulary.assign([77], [None]).admit(np.full(29, 999))
+    assert ids[0] == 77 and vocabulary.evicted == 0
+
+
+def named(*names):
+    options = {"optimizer": RULE, "rngs": nnx.Rngs(0)}
+    return nnx.List([snx.KeyedEmbed(9, 1, name=name, **options) for name in names])
+
+
+def test_keys_go_with_their_table(tmp_path):
+    user, item = old = named("user", "item")
+    user.assign([0], ["alice"])
+    item.assign([0], ["tea"])
+    snx.save(tmp_path, old)
+    new = snx.restore(tmp_path, named("item", "other", "user"), strict=False)
+    assert [x.find(["alice", "tea"]).tolist() for x in new] == [[-1, 0], [-1, -1], [0, -1]]
+    assert_close(new[2](["alice"]), user(["alice"]), 0)
+
+
+def test_a_twin_that_is_not_trained_is_refused():
+    model = named(None, None)
+    optimizer = snx.Optimizer(model, optax.sgd(0.1), wrt=nnx.All(nnx.Param, nnx.PathContains(0)))
+    optimizer.admit(model[0], ["a"])
+    with pytest.raises(ValueError, match="give each module a name"):
+        optimizer.admit(model[1], ["a"])
