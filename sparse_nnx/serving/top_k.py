@@ -58,7 +58,9 @@ def _scan(
         rows = storage.decode(take_lines(stored, start, step), table.width).astype(COMPUTE_DTYPE)
         scores = jnp.einsum("qd,rd->qr", query, rows, precision="highest")
         # A row must beat padding even if it scores minus infinity.
-        scores = jnp.where(ids[None] >= 0, jnp.maximum(scores, _LOWEST), -jnp.inf)
+        scores = jnp.maximum(scores, _LOWEST)
+        # Those that can't win any more are dropped too, which makes the search below faster.
+        scores = jnp.where((ids[None] < 0) | (scores <= best[0][:, -1:]), -jnp.inf, scores)
         if exclude.size:
             places = jnp.where(excluded < local[0], size, excluded - local[0])
             scores = scores.at[each, places].set(-jnp.inf, mode="drop")

@@ -181,8 +181,8 @@ ffi::Error Copy(ffi::AnyBuffer array, ffi::Buffer<ffi::S32> rows, ffi::Remaining
     Require(std::all_of(row, row + count, [&](int32_t r) { return r >= -1 && r < limit; }), "a row is outside the table");
     UseHugePages(stored, array.size_bytes());
     for (int64_t i = 0; i < count; ++i) {
-      const char* coming = stored + std::max(row[std::min(i + 16, count - 1)], 0) * bytes;
-      for (int64_t byte = 0; byte < std::min<int64_t>(bytes, 512); byte += 64) __builtin_prefetch(coming + byte);
+      const char* coming = stored + std::max(row[std::min(i + 48, count - 1)], 0) * bytes;
+      for (int64_t byte = 0; byte < std::min<int64_t>(bytes, 512); byte += 64) __builtin_prefetch(coming + byte, 0, 2);
       if (!writes) {
         row[i] < 0 ? std::memset(moved + i * bytes, 0, bytes) : std::memcpy(moved + i * bytes, stored + row[i] * bytes, bytes);
       } else if (row[i] >= 0) {
