@@ -78,10 +78,17 @@ def row_writes():
 def bookkeeping():
     for name in ("64x4096x20-zipf", "128x4096x20-uniform"):
         new = functools.partial(init, workload := WORKLOADS[name])
-        steps = [(new(),), (new(track_changes=True),), (new(), True)]
-        plain, tracking, stats = in_turns(*(training(workload, *x) for x in steps), rounds=15)
-        yield f"An Adagrad step with `track_changes` / without, {name}", tracking / plain, "1.1"
-        yield f"With `stats` / without, {name}", stats / plain, "1.25"
+        ratios = []
+        for turn in range(3):  # Where a table lies in memory affects its speed, so each goes first.
+            steps = [(new,), (functools.partial(new, track_changes=True),), (new, True)]
+            made = {
+                i: training(workload, steps[i][0](), *steps[i][1:]) for i in np.roll(range(3), turn)
+            }
+            times = in_turns(*(made[i] for i in range(3)), rounds=6)
+            ratios.append(np.array(times[1:]) / times[0])
+        tracking, stats = np.exp(np.log(ratios).mean(axis=0))
+        yield f"An Adagrad step with `track_changes` / without, {name}", tracking, "1.1"
+        yield f"With `stats` / without, {name}", stats, "1.25"
 
 
 if __name__ == "__main__":

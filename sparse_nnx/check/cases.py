@@ -224,7 +224,7 @@ def check_narrow_gather(backend: Backend, width: int, kind: str, tight: bool) ->
             rng.integers(0, 2**32, (ROWS, storage.stride), np.uint32),
             storage.code_words,
         )
-        scale, offset = normal(2, ROWS, 1) * np.float32([[[2.0**-storage.bits]], [[1]]])
+        scale, offset = normal(2, ROWS, 1) * np.array([[[2.0**-storage.bits]], [[1]]], np.float32)
         packed[:, words : words + 2] = np.hstack([scale, offset]).view(np.uint32)
         codes = packed.view(np.uint8)
         if storage.bits == 4:
@@ -246,7 +246,7 @@ def check_bfloat16_update(backend: Backend, width: int, tight: bool, fused: bool
     rng, (groups, padded) = np.random.default_rng(0), problem(40, weighted=False)
     # Sums of these are exact in float32, in any order.
     table = (rng.integers(-255, 256, (ROWS, storage.stride)) / 64).astype(storage.dtype)
-    values = [np.float32(rng.integers(-999, 999, (40, width)) / 2**14) for _ in range(3)]
+    values = [(rng.integers(-999, 999, (40, width)) / 2**14).astype(np.float32) for _ in range(3)]
     dense, touched = summed((ROWS, width), padded, values)
     table[5, 0], table[2, 0], table[3, 0] = np.nan, np.inf, -np.inf
     table.view(np.uint16)[np.argmin(touched), 0] = 0x7FC1

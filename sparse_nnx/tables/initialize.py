@@ -56,7 +56,7 @@ def _make_chunk(
     is_real = (row >= 0) & (row <= (places.rows[own] - 1 - first) // shards)
     make = jax.vmap(lambda key, index: recipe.initializer.row(key, index, recipe.width))
     return storage.encode(
-        make(places.keys[own * is_real], jnp.where(is_real, row * shards + first, -1))
+        make(places.keys[jnp.where(is_real, own, 0)], jnp.where(is_real, row * shards + first, -1))
     ), is_real
 
 

@@ -254,9 +254,9 @@ class EmbeddingTables(HasLayout):
           ValueError: for any other type, or if a row for an integer type is not finite. Under
             `jit` such a row reads as NaN instead.
 
-        >>> embed = snx.Embed.from_weights(np.array([[0.0, 0.4, 15.0]]), optimizer=None)
-        >>> embed.astype(jnp.int4).get_table().round(3).tolist()
-        [[0.0, 0.0, 15.0]]
+        >>> embed = snx.Embed.from_weights(np.array([[0.0, 0.8, 30.0]]), optimizer=None)
+        >>> embed.astype(jnp.int4).get_table().round().tolist()
+        [[0.0, 0.0, 30.0]]
         """
         layout = self._layout.converted(checked_dtype("astype", dtype), backend)
         stored = map(convert, self._layout.stacks, layout.stacks, self._stored)

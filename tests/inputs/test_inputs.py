@@ -138,7 +138,7 @@ def test_bad_ids_name_the_feature(tables, ids, message):
     "call, message",
     [
         (lambda t: t({"u": [1]}), r"Unknown feature 'u'. Use one of \['t'\]"),
-        (lambda t: t({"t": [1]}, combiner="max"), "unknown combiner"),
+        (lambda t: t({"t": [1]}, combiner="min"), "unknown combiner"),
         (lambda t: t(np.array([1])), "dict by feature"),
         (lambda t: t.get_table("u"), "Unknown table"),
         (lambda t: t.set_table("t", np.ones((20, 5))), r"\(20, 5\)"),

@@ -230,8 +230,8 @@ def test_dtypes():
     assert embed.get_table().dtype == jnp.float32
     grad = snx.grad(lambda m: m(np.zeros(1000, int)).sum().astype(jnp.float32))(embed)
     assert grad["embedding"].get_value().to_dense("embedding")[0, 0] == 1000  # Summed in float32.
-    with pytest.raises(ValueError, match="Pass dtype="):
-        snx.Embed(5, 4, optimizer=SGD, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match="float32, bfloat16, int8 or int4"):
+        snx.Embed(5, 4, optimizer=SGD, param_dtype=jnp.float16, rngs=nnx.Rngs(0))
 
 
 def test_attend():

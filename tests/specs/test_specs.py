@@ -24,7 +24,7 @@ TABLE = feature().table_spec
         (lambda: feature(rows=2**31), "int32"),
         (lambda: feature(width=-2), "embedding_dim"),
         (lambda: feature(name=""), "non-empty"),
-        (lambda: feature(combiner="max"), "unknown combiner 'max'"),
+        (lambda: feature(combiner="min"), "unknown combiner 'min'"),
         (lambda: feature(optimizer=optax.sgd(0.1)), "must be an OptimizerSpec"),
         (lambda: feature(weight_bounds=(1, 0)), "weight_bounds"),
         (lambda: feature(max_ids_per_partition=0), "max_ids_per_partition"),
@@ -159,7 +159,7 @@ def test_initial_values():
 
 def test_summary():
     features = [
-        feature("user", 2**20, 48, snx.AdamOptimizerSpec()),
+        feature("user", 2**20, 36, snx.AdamOptimizerSpec()),
         feature("bias", 2**20, 1, None),
     ]
     tables = jax.eval_shape(lambda: init(*features, backend="xla")[0])
@@ -170,9 +170,9 @@ def test_summary():
             "EmbeddingTables: backend xla, not sharded\n"
             "  stack bias (frozen): 4.0 MiB of weights and 0 B of slots per device, 0% padding\n"
             "    bias: 1,048,576 x 1, read by bias\n"
-            "  stack user (adam): 256.0 MiB of weights and 512.0 MiB of slots per device, "
+            "  stack user (adam): 192.0 MiB of weights and 384.0 MiB of slots per device, "
             "25% padding\n"
-            "    user: 1,048,576 x 48, read by user"
+            "    user: 1,048,576 x 36, read by user"
         )
     )
 
