@@ -17,6 +17,7 @@ def pytest_addoption(parser):
     parser.addoption("--accelerator", action="store_true", help="use the attached GPU or TPU")
     parser.addoption("--tpu-compiler", action="store_true", help="also compile with libtpu")
     parser.addoption("--cuda-compiler", action="store_true", help="also compile for NVIDIA cards")
+    parser.addoption("--notebooks", action="store_true", help="also run the notebooks")
     parser.addoption("--exhaustive", action="store_true", help="every case, not a seeded sample")
     parser.addoption("--all-chips", action="store_true", help="take every rule to every TPU")
 
@@ -40,7 +41,7 @@ def _beyond_the_sample(items):
 def pytest_collection_modifyitems(config, items):
     """Tests that need a flag are reported as deselected without it."""
     left_out = set() if config.getoption("--exhaustive") else set(_beyond_the_sample(items))
-    for marker in ("tpu_compiler", "cuda_compiler"):
+    for marker in ("tpu_compiler", "cuda_compiler", "notebooks"):
         if not config.getoption(marker):
             left_out |= {item for item in items if item.get_closest_marker(marker)}
     config.hook.pytest_deselected(items=[item for item in items if item in left_out])

@@ -33,6 +33,7 @@ def test_links():
             assert (page.parent / target).exists(), (page, target)
 
 
+@pytest.mark.notebooks
 @pytest.mark.parametrize(
     "file", sorted((ROOT / "colabs").glob("*.ipynb")), ids=lambda file: file.stem
 )
