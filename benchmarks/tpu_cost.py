@@ -42,7 +42,7 @@ BATCHES = {
     "gather, ragged": Entries(_FULL.ravel(), None, _BAGS, 1024),
     "update, distinct rows": Entries(_FULL, None, None, 1024),
     "update, 4096 x 20 Zipf": Entries(
-        WORKLOADS["64x4096x20-zipf"].batches(1)[0][0][0], None, None, 4096
+        WORKLOADS["64x4096x20-zipf"].batches(1)[0][0][0].ids, None, None, 4096
     ),
 }
 

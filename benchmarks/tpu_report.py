@@ -71,7 +71,7 @@ def jax_tpu_embedding(workload, mesh):
 
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         cores = tpu.get_tpu_info().sparse_core.num_cores
-    (ids,), _ = workload.batches(1)[0]
+    ids = workload.batches(1)[0][0][0].ids
 
     def preprocess(most, most_unique, buffer=None):
         table = embedding_spec.TableSpec(
