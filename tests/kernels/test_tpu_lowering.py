@@ -62,9 +62,10 @@ def test_compiled_kernels_are_unchanged(step):
         )
         pinned = json.loads(PINS.read_text())[step.id].split()
         found = set(tpu_cases.fingerprints(lowered))
-        # A large batch calls both kernels once more, in other sizes, for its long sums.
-        extra = 2 if step.name in ("many-ids", "pod") else 0
-        assert found >= set(pinned) and len(found - set(pinned)) <= extra, (
+        # For its long sums, a large batch calls both kernels once more, in other sizes. On a mesh,
+        # the sum before the exchange calls the gather once more too.
+        extra = {"many-ids": 2, "pod": 3}.get(step.name, 0)
+        assert found >= set(pinned) and len(found - set(pinned)) == extra, (
             "A kernel differs from the one that the TPU compiler accepted. Undo the change, or see "
             "'The pinned TPU kernels' in docs/contributing.md."
         )
