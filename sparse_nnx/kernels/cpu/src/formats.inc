@@ -1,5 +1,9 @@
 // Reads and writes the formats in which rows are stored.
 
+constexpr uint64_t BitsOf(Format format) {
+  return format == Format::kFloat32 ? 32 : format == Format::kBfloat16 ? 16 : format == Format::kInt8 ? 8 : 4;
+}
+
 // W narrow integers, each widened to 32 bits. Compilers split the portable form into halves.
 template <typename T, int W>
 SPARSE_NNX_INLINE auto Widen(const T* p) {

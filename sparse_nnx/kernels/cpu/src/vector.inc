@@ -18,6 +18,13 @@ typedef uint32_t U __attribute__((vector_size(4 * kLanes)));
 SPARSE_NNX_INLINE F Load(const float* p) { return *reinterpret_cast<const Vector<float, kLanes>::Type*>(p); }
 SPARSE_NNX_INLINE void Store(float* p, F x) { *reinterpret_cast<Vector<float, kLanes>::Type*>(p) = x; }
 
+// Makes the compiler reach a row's parts from this one address. Otherwise GCC keeps an offset for
+// each part, on the stack.
+SPARSE_NNX_INLINE const char* InRegister(const char* p) {
+  asm("" : "+r"(p));
+  return p;
+}
+
 #include "formats.inc"
 
 // N neighbouring columns of a row, held in registers.
@@ -29,8 +36,9 @@ struct Columns {
 
   template <Format kFormat = Format::kFloat32>
   SPARSE_NNX_INLINE void Add(float weight, const void* row, int64_t column = 0) {
+    const char* start = InRegister(static_cast<const char*>(row) + column * BitsOf(kFormat) / 8);
 #pragma GCC unroll 32
-    for (int i = 0; i < kCount; ++i) parts[i] += weight * Decode<kFormat, kWidth>(row, column + i * kWidth);
+    for (int i = 0; i < kCount; ++i) parts[i] += weight * Decode<kFormat, kWidth>(start, i * kWidth);
   }
   SPARSE_NNX_INLINE void AddToAll(float x) {
 #pragma GCC unroll 32
@@ -75,7 +83,7 @@ SPARSE_NNX_INLINE void PrefetchLine(const void* p) { __builtin_prefetch(p, 0, 2)
 
 // Rows start on a cache line only if their size is a multiple of one, or divides it.
 SPARSE_NNX_INLINE void PrefetchBytes(const void* start, int64_t bytes) {
-  const char* p = static_cast<const char*>(start);
+  const char* p = InRegister(static_cast<const char*>(start));
   for (int64_t i = 0; i < bytes; i += 64) PrefetchLine(p + i);
   if (bytes % 64 != 0 && 64 % bytes != 0) PrefetchLine(p + bytes - 1);
 }
