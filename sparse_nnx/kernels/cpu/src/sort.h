@@ -125,6 +125,10 @@ class Sorter {
 
  private:
   static constexpr int kBinBits = 10, kBins = 1 << kBinBits, kDigitBits = 11;
+  // The places of this many entries are taken before any is moved. Where rows repeat, a processor
+  // holds each read of a cursor until it knows where all earlier writes go, so that one loop for
+  // both would run an entry at a time.
+  static constexpr int64_t kChunk = 256;
 
   int64_t ranges() const { return starts_.size() - 1; }
 
@@ -175,17 +179,25 @@ class Sorter {
     const int shift = shift_;
     Entry* const entries = entries_;
     int64_t bag = slice.first, left = group.length;
-    for (int64_t e = StartOf(group, slice.first), end = StartOf(group, slice.last); e < end; ++e) {
-      if (group.bags != nullptr) {
-        bag = group.bags[e];
-      } else if (left-- == 0) {
-        ++bag, left = group.length - 1;
+    for (int64_t first = StartOf(group, slice.first), end = StartOf(group, slice.last); first < end; first += kChunk) {
+      const int64_t last = std::min(first + kChunk, end);
+      uint32_t places[kChunk];
+      for (int64_t e = first; e < last; ++e) {
+        const uint32_t id = group.ids[e];
+        if (id < group.limit) places[e - first] = next[range_of_bin_[(group.first_row + id) >> shift]]++;
       }
-      const uint32_t id = group.ids[e], row = group.first_row + id;
-      if (id >= group.limit) continue;
-      const uint32_t to = next[range_of_bin_[row >> shift]]++;
-      entries[to] = {row, first_bag + static_cast<uint32_t>(bag)};
-      if constexpr (kWeighted) weights_[to] = group.weights != nullptr ? group.weights[e] : 1.0f;
+      for (int64_t e = first; e < last; ++e) {
+        if (group.bags != nullptr) {
+          bag = group.bags[e];
+        } else if (left-- == 0) {
+          ++bag, left = group.length - 1;
+        }
+        const uint32_t id = group.ids[e];
+        if (id >= group.limit) continue;
+        const uint32_t to = places[e - first];
+        entries[to] = {group.first_row + id, first_bag + static_cast<uint32_t>(bag)};
+        if constexpr (kWeighted) weights_[to] = group.weights != nullptr ? group.weights[e] : 1.0f;
+      }
     }
   }
 
@@ -210,11 +222,16 @@ class Sorter {
       }
       for (int pass = 0; pass < 2; ++pass) {
         for (uint32_t d = 0, sum = 0; d <= mask; ++d) sum += std::exchange(next[pass][d], sum);
-        for (size_t i = 0; i < n; ++i) {
-          const Entry entry = entries[pass][i];
-          const uint32_t to = next[pass][((entry.row - low) >> (shift + pass * digit)) & mask]++;
-          entries[1 - pass][to] = entry;
-          if constexpr (kWeighted) weights[1 - pass][to] = weights[pass][i];
+        for (size_t first = 0; first < n; first += kChunk) {
+          const size_t last = std::min<size_t>(first + kChunk, n);
+          uint32_t places[kChunk];
+          for (size_t i = first; i < last; ++i) {
+            places[i - first] = next[pass][((entries[pass][i].row - low) >> (shift + pass * digit)) & mask]++;
+          }
+          for (size_t i = first; i < last; ++i) {
+            entries[1 - pass][places[i - first]] = entries[pass][i];
+            if constexpr (kWeighted) weights[1 - pass][places[i - first]] = weights[pass][i];
+          }
         }
       }
     }
