@@ -1,42 +1,74 @@
 // The fused update, the merge and the norm, over entries that are sorted by row.
 
-// Sums the gradients of one row after another.
+// Sums the gradients of each distinct row. There is at least one entry, and a thread may have one
+// `RowSums` at a time, since its lists are in that thread's memory.
 template <int N>
 class RowSums {
  public:
-  explicit RowSums(const Sorted& sorted) : sorted_(sorted), ahead_(Distance(sorted.padded_width, 96)) {}
-
-  bool done() const { return next_ == sorted_.size; }
-  uint32_t row() const { return sorted_.entries[next_].row; }
-
-  // Writes the sum of `row()`, and moves on to the next.
-  SPARSE_NNX_INLINE void Next(float* out) {
-    const int64_t first = next_, size = sorted_.size;
-    const Entry* const entries = sorted_.entries;
-    const uint32_t own = row();
-    int64_t e = first;
-    for (int64_t column = 0; column < sorted_.padded_width; column += N) {
-      LongSum<N> total;
-      for (e = first;;) {
-        const int64_t piece = e, limit = std::min(e + kPiece, size);
-        Columns<N> sum;
-        do {
-          Prefetch(sorted_.Gradient(entries[std::min(e + ahead_, size - 1)].bag) + column, N);
-          sum.Add(sorted_.weights != nullptr ? sorted_.weights[e] : 1.0f, sorted_.Gradient(entries[e].bag), column);
-        } while (++e < limit && entries[e].row == own);
-        sum.Write(out + column);
-        if (__builtin_expect(e - first < kPiece, 1)) break;
-        total.Add(out + column, piece == first);
-        if (e == size || entries[e].row != own) break;
-      }
+  // Lists the rows and the gradients' addresses, in a loop that has no branch to mispredict.
+  explicit RowSums(const Sorted& shared)
+      : weights_(shared.weights), padded_width_(shared.padded_width), ahead_(Distance(padded_width_, 96)) {
+    static thread_local std::vector<uint32_t> rows_memory, starts_memory;
+    static thread_local std::vector<const float*> gradients_memory;
+    const Sorted sorted = shared;  // A local copy, which no store can alias.
+    const int64_t size = sorted.size;
+    uint32_t *const rows = AtLeast(rows_memory, size), *const starts = AtLeast(starts_memory, size + 1);
+    const float** const gradients = AtLeast(gradients_memory, size + ahead_);
+    int64_t count = 0;
+    uint32_t before = UINT32_MAX;
+    for (int64_t e = 0; e < size; ++e) {
+      const Entry entry = sorted.entries[e];
+      rows[count] = entry.row, starts[count] = e, gradients[e] = sorted.Gradient(entry.bag);
+      count += entry.row != before;
+      before = entry.row;
     }
-    next_ = e;
+    starts[count] = size;
+    std::fill_n(gradients + size, ahead_, gradients[size - 1]);
+    for (int64_t e = 0; e < ahead_; ++e) Prefetch(gradients[e], padded_width_);
+    rows_ = rows, starts_ = starts, gradients_ = gradients, count_ = count;
+  }
+
+  int64_t count() const { return count_; }
+  const uint32_t* rows() const { return rows_; }
+
+  // Writes the sum of `rows()[r]`. The prefetches assume that `r` counts up.
+  SPARSE_NNX_INLINE void Sum(int64_t r, float* out) const {
+    const int64_t first = starts_[r], last = starts_[r + 1];
+    if (__builtin_expect(last - first > kPiece || padded_width_ != N, 0)) return SumInPieces(first, last, out);
+    SumPiece(first, last, 0, out);
   }
 
  private:
-  const Sorted sorted_;
-  const int64_t ahead_;
-  int64_t next_ = 0;
+  template <typename T>
+  static T* AtLeast(std::vector<T>& memory, size_t size) {
+    if (memory.size() < size) memory.resize(size);
+    return memory.data();
+  }
+
+  SPARSE_NNX_INLINE void SumPiece(int64_t e, int64_t last, int64_t column, float* out) const {
+    Columns<N> sum;
+    do {
+      Prefetch(gradients_[e + ahead_] + column, N);
+      sum.Add(weights_ != nullptr ? weights_[e] : 1.0f, gradients_[e], column);
+    } while (++e < last);
+    sum.Write(out);
+  }
+
+  __attribute__((noinline)) void SumInPieces(int64_t first, int64_t last, float* out) const {
+    for (int64_t column = 0; column < padded_width_; column += N) {
+      LongSum<N> total;
+      for (int64_t e = first; e < last; e += kPiece) {
+        SumPiece(e, std::min(e + kPiece, last), column, out + column);
+        if (last - first > kPiece) total.Add(out + column, e == first);
+      }
+    }
+  }
+
+  const float* const weights_;
+  const int64_t padded_width_, ahead_;
+  const uint32_t *rows_, *starts_;  // Row r has the entries from starts_[r] up to starts_[r + 1].
+  const float* const* gradients_;   // For each entry, and `ahead_` more to prefetch.
+  int64_t count_;
 };
 
 // Takes a block of rows at a time: sums their gradients, loads them, runs the rule and stores them.
@@ -111,26 +143,19 @@ struct UpdateKernel {
     const int64_t padded_width = job.padded_width;
     const int64_t block = std::clamp<int64_t>(kBlockFloats / padded_width, 1, kBlockRows), ahead = 2 * block;
     const Machine machine(job, block);
-    static thread_local std::vector<uint32_t> distinct;
     static thread_local std::vector<const void*> room;
-    if (static_cast<int64_t>(distinct.size()) <= sorted.size) distinct.resize(sorted.size + 1);
     room.resize(ahead * job.arrays.size() * (padded_width / kCacheLine + 2));
-    uint32_t* const rows = distinct.data();
     const void** const lines = room.data();
-    int64_t total = 1;
-    rows[0] = sorted.entries[0].row;
-    for (int64_t i = 1; i < sorted.size; ++i) {
-      rows[total] = sorted.entries[i].row;
-      total += sorted.entries[i].row != sorted.entries[i - 1].row;
-    }
+    const RowSums<N> sums(sorted);
+    const uint32_t* const rows = sums.rows();
+    const int64_t total = sums.count();
     LinesOf(job, rows, std::min(ahead, total), lines).Fetch(INT64_MAX);
-    RowSums<N> sums(sorted);
     for (int64_t first = 0; first < total; first += block) {
       const int64_t n = std::min(block, total - first), later = std::min(first + ahead, total);
       Upcoming upcoming = LinesOf(job, rows + later, std::min(block, total - later), lines);
       for (int64_t r = 0; r < n; ++r) {
         upcoming.Fetch(kFetches);
-        sums.Next(machine.Register(0) + r * padded_width);
+        sums.Sum(first + r, machine.Register(0) + r * padded_width);
       }
       for (size_t a = 0; a < job.arrays.size(); ++a) Load(job, a, rows + first, n, machine.Register(1 + a), upcoming);
       upcoming = machine.Run(n, upcoming);
@@ -143,10 +168,9 @@ struct UpdateKernel {
 template <int N>
 struct MergeKernel {
   static void Run(const Sorted& sorted, int32_t* rows, float* out) {
-    for (RowSums<N> sums(sorted); !sums.done(); out += sorted.padded_width) {
-      *rows++ = static_cast<int32_t>(sums.row());
-      sums.Next(out);
-    }
+    const RowSums<N> sums(sorted);
+    std::copy_n(sums.rows(), sums.count(), rows);
+    for (int64_t r = 0; r < sums.count(); ++r) sums.Sum(r, out + r * sorted.padded_width);
   }
 };
 
@@ -154,21 +178,22 @@ template <int N>
 struct SquaresKernel {
   static double Run(const Sorted& sorted, int32_t* rows) {
     constexpr int kWidth = Columns<N>::kWidth;
+    constexpr int64_t kRows = 32;  // Few enough for floats to add accurately.
     std::vector<float> row(sorted.padded_width);
     double total = 0;
-    for (RowSums<N> sums(sorted); !sums.done();) {
+    const RowSums<N> sums(sorted);
+    for (int64_t first = 0; first < sums.count(); first += kRows) {
       typename Columns<N>::Part squares = {};
-      int taken = 0;
-      for (; taken < 32 && !sums.done(); ++taken) {  // Few enough for floats to add accurately.
-        sums.Next(row.data());
+      for (int64_t r = first; r < std::min(first + kRows, sums.count()); ++r) {
+        sums.Sum(r, row.data());
         for (int64_t column = 0; column < sorted.padded_width; column += kWidth) {
           const auto x = Decode<Format::kFloat32, kWidth>(row.data(), column);
           squares += x * x;
         }
       }
       for (int i = 0; i < kWidth; ++i) total += squares[i];
-      *rows += taken;
     }
+    *rows += sums.count();
     return total;
   }
 };
