@@ -64,8 +64,14 @@ struct GatherKernel {
       if constexpr (kHasScale) sum.AddToAll(offsets);
       sum.Write(out);
     };
-    if (padded_width == N && group.length == 1) {  // Here the loops below would cost more than the row.
-      for (int64_t bag = first; bag < last; ++bag) pool(bag, bag + 1, 0, group.values + bag * N);
+    // For short bags, the general loops below would cost more than the rows.
+    if (padded_width == N && group.bags == nullptr && group.length <= kPiece) {
+      const int64_t length = group.length;
+      if (length == 1) {
+        for (int64_t bag = first; bag < last; ++bag) pool(bag, bag + 1, 0, group.values + bag * N);
+      } else {
+        for (int64_t bag = first; bag < last; ++bag) pool(bag * length, (bag + 1) * length, 0, group.values + bag * N);
+      }
       return;
     }
     for (int64_t bag = first; bag < last; ++bag) {
