@@ -7,7 +7,7 @@ class RowSums {
  public:
   // Lists the rows and the gradients' addresses, in a loop that has no branch to mispredict.
   explicit RowSums(const Sorted& shared)
-      : weights_(shared.weights), padded_width_(shared.padded_width), ahead_(Distance(padded_width_, 96)) {
+      : weights_(shared.weights), padded_width_(shared.padded_width), ahead_(Distance(padded_width_, 48 * kReach)) {
     static thread_local std::vector<uint32_t> rows_memory, starts_memory;
     static thread_local std::vector<const float*> gradients_memory;
     const Sorted sorted = shared;  // A local copy, which no store can alias.
@@ -141,7 +141,7 @@ struct UpdateKernel {
 
   static void Run(const UpdateJob& job, const Sorted& sorted) {
     const int64_t padded_width = job.padded_width;
-    const int64_t block = std::clamp<int64_t>(kBlockFloats / padded_width, 1, kBlockRows), ahead = 2 * block;
+    const int64_t block = std::clamp<int64_t>(kBlockFloats / padded_width, 1, kBlockRows), ahead = kReach * block;
     const Machine machine(job, block);
     static thread_local std::vector<const void*> room;
     room.resize(ahead * job.arrays.size() * (padded_width / kCacheLine + 2));

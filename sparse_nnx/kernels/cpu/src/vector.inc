@@ -95,6 +95,10 @@ SPARSE_NNX_INLINE void PrefetchUnaligned(const char* p, int64_t bytes) {
 
 SPARSE_NNX_INLINE void Prefetch(const float* row, int64_t padded_width) { PrefetchBytes(row, 4 * padded_width); }
 
+// Scales how far ahead all prefetches go. 2 was fastest on a Xeon with AVX-512, and 1 on a Zen 3
+// with AVX2, whose second cache is smaller.
+constexpr int64_t kReach = kLanes == 8 ? 1 : 2;
+
 // How many rows ahead to prefetch, so that about `lines` cache lines are on their way.
 SPARSE_NNX_INLINE int64_t Distance(int64_t padded_width, int64_t lines) {
   return std::max<int64_t>(2, lines * kCacheLine / std::max<int64_t>(padded_width, kCacheLine));
