@@ -2,15 +2,33 @@
 
 import asyncio
 import dataclasses
+import functools
+import mmap
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
 from sparse_nnx._types import PyTree
 from sparse_nnx.checkpoint import files, restoring, saving
 from sparse_nnx.checkpoint.hosts import Hosts
-from sparse_nnx.checkpoint.version_2 import Contents
+from sparse_nnx.checkpoint.version_2 import Contents, Fetch
+
+_LEAST_MAPPED_BYTES = 2**16
+
+
+def _hold(fetch: Fetch) -> np.ndarray:
+    """A part, in memory that goes back to the system once it is dropped.
+
+    `malloc` would keep it for the thread that asked, and the process would grow with every save.
+    """
+    part = fetch()
+    if part.nbytes < _LEAST_MAPPED_BYTES:
+        return part
+    held = np.ndarray(part.shape, part.dtype, mmap.mmap(-1, part.nbytes, access=mmap.ACCESS_COPY))
+    held[...] = part
+    return held
 
 
 class Handler(ocp.AsyncCheckpointHandler):
@@ -23,9 +41,8 @@ class Handler(ocp.AsyncCheckpointHandler):
         def snapshot() -> tuple[epath.Path, Contents]:
             """The next step donates the arrays, so every part is copied to the host now."""
             folder, contents = files.directory(directory), saving.contents_of(args.tree)
-            for name, array in zip(
-                contents.parts, files.in_threads(contents.parts.values()), strict=True
-            ):
+            tasks = [functools.partial(_hold, fetch) for fetch in contents.parts.values()]
+            for name, array in zip(contents.parts, files.in_threads(tasks), strict=True):
                 contents.parts[name] = array.view
             return folder, contents
 

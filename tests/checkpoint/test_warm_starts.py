@@ -1,6 +1,8 @@
 """Yesterday's checkpoint starts today's model, by itself or through Orbax's manager."""
 
+import mmap
 import threading
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -131,3 +133,22 @@ def test_the_manager_saves_the_values_of_the_call(tmp_path, monkeypatch, in_back
     found = found["model"]
     assert_close((found["tables"].get_table("t"), found["w"], found["new"]), ([[2]] * 3, [2, 2], 5))
     assert snx.restore(tmp_path / "1" / "model", tree)["w"].tolist() == [1, 1]
+
+
+def test_a_background_save_gives_its_copy_back_to_the_system(tmp_path, monkeypatch):
+    mappings = []
+
+    def watched(folder, contents, hosts, write=saving.write):
+        mappings.extend(weakref.ref(fetch().base.base) for fetch in contents.parts.values())
+        assert all(isinstance(x(), mmap.mmap) for x in mappings)
+        write(folder, contents, hosts)
+
+    monkeypatch.setattr(saving, "write", watched)
+    rows = np.random.default_rng(0).integers(256, size=(2048, 20)).astype(np.float32)
+    tree = init(holding(rows))[0], jnp.asarray(rows, jnp.bfloat16)
+    with ocp.CheckpointManager(tmp_path) as manager:
+        manager.save(0, args=snx.SaveArgs(tree))
+        manager.wait_until_finished()
+        assert [x() for x in mappings] == [None, None]
+        tables, dense = manager.restore(0, args=snx.RestoreArgs(tree))
+    assert_close((tables.get_table("t"), dense.astype(np.float32)), (rows, rows))
