@@ -1,6 +1,7 @@
 """The arguments and the handler that let Orbax's `CheckpointManager` keep our checkpoints."""
 
 import asyncio
+import contextlib
 import dataclasses
 import functools
 import mmap
@@ -26,7 +27,10 @@ def _hold(fetch: Fetch) -> np.ndarray:
     part = fetch()
     if part.nbytes < _LEAST_MAPPED_BYTES:
         return part
-    held = np.ndarray(part.shape, part.dtype, mmap.mmap(-1, part.nbytes, access=mmap.ACCESS_COPY))
+    memory = mmap.mmap(-1, part.nbytes, access=mmap.ACCESS_COPY)
+    with contextlib.suppress(AttributeError, OSError):  # Huge pages, if any, halve the wait.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    held = np.ndarray(part.shape, part.dtype, memory)
     held[...] = part
     return held
 
