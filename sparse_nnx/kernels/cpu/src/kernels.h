@@ -2,10 +2,18 @@
 #ifndef SPARSE_NNX_KERNELS_H_
 #define SPARSE_NNX_KERNELS_H_
 
+#include <cstddef>
 #include <cstdint>
 #include <vector>
 
 namespace sparse_nnx {
+
+// Room for `size` values in scratch memory that is reused from call to call, and only grows.
+template <typename T>
+T* AtLeast(std::vector<T>& memory, size_t size) {
+  if (memory.size() < size) memory.resize(size);
+  return memory.data();
+}
 
 // One feature's bags. An id below `limit` is row `first_row + id`, and any other is padding.
 struct Group {

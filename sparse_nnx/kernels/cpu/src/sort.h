@@ -206,9 +206,8 @@ class Sorter {
     static thread_local std::vector<Entry> spare_entries;  // These stay in this core's cache.
     static thread_local std::vector<float> spare_weights;
     const size_t n = starts_[range + 1] - starts_[range];
-    if (spare_entries.size() < n) spare_entries.resize(n), spare_weights.resize(n);
-    Entry* const entries[2] = {entries_ + starts_[range], spare_entries.data()};
-    float* const weights[2] = {kWeighted ? weights_ + starts_[range] : nullptr, spare_weights.data()};
+    Entry* const entries[2] = {entries_ + starts_[range], AtLeast(spare_entries, n)};
+    float* const weights[2] = {kWeighted ? weights_ + starts_[range] : nullptr, AtLeast(spare_weights, n)};
     const uint32_t low = first_bins_[range] << shift_;
     const int bits = BitWidth((first_bins_[range + 1] << shift_) - 1 - low);
     const int passes = bits <= 2 * kDigitBits ? 2 : 4, digit = (bits + passes - 1) / passes;

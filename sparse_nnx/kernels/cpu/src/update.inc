@@ -39,12 +39,6 @@ class RowSums {
   }
 
  private:
-  template <typename T>
-  static T* AtLeast(std::vector<T>& memory, size_t size) {
-    if (memory.size() < size) memory.resize(size);
-    return memory.data();
-  }
-
   SPARSE_NNX_INLINE void SumPiece(int64_t e, int64_t last, int64_t column, float* out) const {
     Columns<N> sum;
     do {
