@@ -1,5 +1,6 @@
 // Reads and writes the formats in which rows are stored.
 
+// The bits that one column takes.
 constexpr uint64_t BitsOf(Format format) {
   return format == Format::kFloat32 ? 32 : format == Format::kBfloat16 ? 16 : format == Format::kInt8 ? 8 : 4;
 }

@@ -36,7 +36,7 @@ struct GatherKernel {
     const Group group = shared_group;
     const int64_t padded_width = job.padded_width, row_bytes = job.row_bytes;
     const char* const table = job.table + group.first_row * row_bytes;
-    constexpr int64_t kBytes = kFormat == Format::kFloat32 ? 4 * N : 2 * N;  // Of N float columns.
+    constexpr int64_t kBytes = N * BitsOf(kFormat) / 8;  // Of N float columns.
     const int64_t ahead = std::min<int64_t>(Distance(row_bytes / 4, 128 * kReach), 96), stop = StartOf(group, last);
     int64_t begin = StartOf(group, first);
     auto prefetch = [&](int64_t e, int64_t column) SPARSE_NNX_ALWAYS {
