@@ -96,7 +96,8 @@ def auto(chip, width, rows):
 
 def pod(devices):
     table = feature("t", 2**21 * devices, 128, ADAGRAD)
-    return Step("pod", "auto", "v6e", table, ids_of(256 * devices, 8), devices, devices == 8)
+    ids = ids_of(256 * devices, 8)
+    return Step("pod", "auto", "v6e", table, ids, devices, routine=devices == 8)
 
 
 def _all_that_sparsecore_fuses(g, w, rate):
