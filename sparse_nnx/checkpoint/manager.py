@@ -20,7 +20,7 @@ _LEAST_MAPPED_BYTES = 2**16
 
 
 def _hold(fetch: Fetch) -> np.ndarray:
-    """A part, in memory that goes back to the system once it is dropped.
+    """Fetches a part into host memory that goes back to the system once it is dropped.
 
     `malloc` would keep it for the thread that asked, and the process would grow with every save.
     """
@@ -28,7 +28,7 @@ def _hold(fetch: Fetch) -> np.ndarray:
     if part.nbytes < _LEAST_MAPPED_BYTES:
         return part
     memory = mmap.mmap(-1, part.nbytes, access=mmap.ACCESS_COPY)
-    with contextlib.suppress(AttributeError, OSError):  # Huge pages, if any, halve the wait.
+    with contextlib.suppress(AttributeError, OSError):  # Huge pages, if any, fill sooner.
         memory.madvise(mmap.MADV_HUGEPAGE)
     held = np.ndarray(part.shape, part.dtype, memory)
     held[...] = part
