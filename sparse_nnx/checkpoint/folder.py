@@ -1,51 +1,185 @@
-"""Manages the generations in a checkpoint's directory. Only the first host does this."""
+"""Adds and removes the generations in a checkpoint's directory. Only the first host does this.
 
+The directory may also hold a user's files, under any name. So a save starts by writing a *journal*,
+which lists each file that it is about to write, and each file of the checkpoint that it replaces.
+Only files that a journal lists are ever deleted. A save that is killed leaves its journal behind,
+and the next one finishes the clean-up.
+"""
+
+import contextlib
+import json
 import re
 import secrets
+from collections.abc import Iterable, Iterator
 
+import xxhash
+from absl import logging
 from etils import epath
 
-from sparse_nnx.checkpoint import files
+from sparse_nnx.checkpoint import files, locks, version_1, version_2
+from sparse_nnx.checkpoint.files import Path, Record
 
 _GENERATION = re.compile(r"data-(\d+)")
+_JOURNAL = re.compile(r"sparse_nnx-[0-9a-f]{16}\.journal(\.new)?")
+_MANIFEST_START = b'{\n "format": "sparse_nnx",\n "version": 2,\n "data": "data-'
+_MOST_DAMAGED_BYTES = 4  # In that start. With more, the file is taken for somebody else's.
 
 
-def _entries(folder: epath.Path) -> list[epath.Path]:
+def names_in(folder: Path) -> list[str]:
     """What is in a directory. An object store may also list a placeholder for a folder."""
     found = folder.iterdir() if folder.exists() else ()
-    return [x for x in found if x != folder and not x.name.endswith("_$folder$")]
+    return [x.name for x in found if x != folder and not x.name.endswith("_$folder$")]
 
 
-def _remove(folder: epath.Path) -> None:
-    if files.is_remote(folder):
-        import orbax.checkpoint as ocp  # It is slow to import.
-
-        # A plain rmtree that meets a folder's placeholder leaves the files.
-        ocp.utils.gcs_utils.rmtree(folder, missing_ok=True)
-    else:
-        folder.rmtree()
+def _journal(folder: Path, nonce: str) -> Path:
+    return folder / f"sparse_nnx-{nonce}.journal"
 
 
-def tidy(folder: epath.Path) -> None:
-    """Removes every generation but that of the manifest, and then the draft."""
-    has_manifest = (folder / files.MANIFEST).exists()
-    current = files.read_manifest(folder)["data"] if has_manifest else None
-    for entry in _entries(folder):
-        if _GENERATION.fullmatch(entry.name) and entry.name != current:
-            _remove(entry)
-    (folder / files.DRAFT).unlink(missing_ok=True)
+def _files_below(folder: Path, prefix: str = "") -> Iterator[str]:
+    for name in names_in(folder):
+        if (folder / name).is_dir() and not files.is_link(folder / name):
+            yield from _files_below(folder / name, f"{prefix}{name}/")
+        else:
+            yield prefix + name
 
 
-def begin(folder: epath.Path) -> str:
+def _files_of(folder: Path, manifest: Record) -> list[str]:
+    """The files that the save of a manifest wrote, relative to its generation."""
+    if manifest["version"] == 1:
+        return version_1.own_files(manifest, _files_below(folder / manifest["data"]))
+    return list(version_2.part_names(manifest))
+
+
+def _remove(generation: Path, names: Iterable[str]) -> None:
+    """Deletes those files, and the directories that this leaves empty."""
+    folders = {""}
+    for name in names:
+        (generation / name).unlink(missing_ok=True)
+        folders.update(name[:i] for i, character in enumerate(name) if character == "/")
+    for name in sorted(folders, reverse=True):
+        with contextlib.suppress(OSError):  # It holds somebody else's file, or is gone.
+            if not files.is_remote(folder := generation / name):
+                folder.rmdir()
+            elif not names_in(folder):
+                epath.Path(folder).rmtree()  # An object store may keep a placeholder for it.
+
+
+def tidy(folder: Path, only_nonce: str | None = None) -> None:
+    """Deletes what the journals list, except the current checkpoint and any that is being read.
+
+    Args:
+      only_nonce: if given, only the journal of the save with that nonce is followed.
+    """
+    try:
+        current = files.read_manifest(folder)["data"]
+    except FileNotFoundError:
+        current = None
+    except ValueError:
+        if only_nonce is None:  # There is no telling which generation is the checkpoint.
+            return
+        current = None
+    for name in filter(_JOURNAL.fullmatch, names_in(folder)):
+        if only_nonce is not None and only_nonce not in name:
+            continue
+        is_done = True
+        for generation, own_files in _read_journal(folder / name).items():
+            if generation == current or files.is_link(folder / generation):
+                continue
+            with locks.unless_read(folder / generation) as is_free:
+                if is_free:
+                    _remove(folder / generation, own_files)
+                is_done &= is_free
+        if is_done:
+            (folder / name).unlink(missing_ok=True)
+
+
+def _read_journal(journal: Path) -> dict[str, list[str]]:
+    """Files by generation. A journal that is unfinished or damaged proves nothing."""
+    try:
+        record = json.loads(journal.read_bytes())
+        is_whole = record["checksum"] == files.checksum_of(record)
+    except (ValueError, KeyError, TypeError):
+        return {}
+    return record["files"] if is_whole and journal.suffix == ".journal" else {}
+
+
+def _is_our_damaged_manifest(folder: Path, names: list[str]) -> bool:
+    with (folder / files.MANIFEST).open("rb") as file:
+        start = file.read(len(_MANIFEST_START))
+    differing = sum(found not in (ours, 0) for found, ours in zip(start, _MANIFEST_START))  # noqa: B905
+    is_alike = differing <= _MOST_DAMAGED_BYTES or start.startswith(b'{"format": "sparse_nnx"')
+    return is_alike and any(map(_GENERATION.fullmatch, names))
+
+
+def _replaced_files(folder: Path, names: list[str]) -> dict[str, list[str]]:
+    """The files of the checkpoint that a save will replace, by generation."""
+    if files.MANIFEST not in names:
+        if names and not any(map(_JOURNAL.fullmatch, names)):
+            raise FileExistsError(
+                f"{folder} holds files but no checkpoint. Save to a new or empty directory."
+            )
+        return {}
+    try:
+        manifest = files.read_manifest(folder)
+    except ValueError as error:
+        if isinstance(error, files.NewerFormatError) and error.is_intact:
+            raise FileExistsError(
+                f"{folder} holds a checkpoint of a newer release. Save to another directory, or "
+                "upgrade sparse-nnx."
+            ) from error
+        if not _is_our_damaged_manifest(folder, names):
+            raise FileExistsError(
+                f"{folder / files.MANIFEST} is not a checkpoint's manifest, and a save would "
+                "overwrite it. Move it away, or save to a new or empty directory."
+            ) from error
+        _keep_damaged_manifest(folder)
+        return {}
+    return {manifest["data"]: _files_of(folder, manifest)}
+
+
+def _keep_damaged_manifest(folder: Path) -> None:
+    with (folder / files.MANIFEST).open("rb") as file:
+        content = file.read(files.MAX_MANIFEST_BYTES)
+    copy = folder / f"{files.MANIFEST}.damaged-{xxhash.xxh3_64_hexdigest(content)}"
+    files.write_file(copy, content)
+    logging.warning(
+        "The manifest in %s is damaged, so the files of its checkpoint can't be told from others. "
+        "They are left in their data-* directory, and the manifest as %s. Delete both if you have "
+        "no use for them.",
+        folder,
+        copy.name,
+    )
+
+
+def begin(folder: Path, records: Record) -> str:
     """Makes room for a save. Returns its generation's name and nonce, with a space between."""
-    names = [entry.name for entry in _entries(folder)]
-    if names and files.MANIFEST not in names and files.DRAFT not in names:
-        raise FileExistsError(
-            f"{folder} holds files but no checkpoint. Save to a new or empty directory."
-        )
+    names = names_in(folder)
+    replaced = _replaced_files(folder, names)
     last = max((int(found[1]) for x in names if (found := _GENERATION.fullmatch(x))), default=0)
-    folder.mkdir(parents=True, exist_ok=True)
+    generation, nonce = f"data-{last + 1}", secrets.token_hex(8)
     tidy(folder)
-    (folder / files.DRAFT).write_text("")  # Marks the directory as ours, should this die.
-    (folder / f"data-{last + 1}").mkdir()
-    return f"data-{last + 1} {secrets.token_hex(8)}"
+    own_files = [*version_2.part_names(records), files.DRAFT]
+    record = {"files": replaced | {generation: own_files}}
+    journal = _journal(folder, nonce)
+    draft = folder / f"{journal.name}.new"
+    files.write_file(draft, json.dumps(record | {"checksum": files.checksum_of(record)}).encode())
+    try:
+        draft.replace(journal)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise OSError(
+            f"A save is made atomic by renaming a file, which failed in {folder} ({error}). Some "
+            "mounted object stores can't rename: save to a local directory, and upload that."
+        ) from error
+    (folder / generation).mkdir()
+    return f"{generation} {nonce}"
+
+
+def commit(folder: Path, generation: files.Generation, records: Record) -> None:
+    """Makes a generation the checkpoint, unless another writer has deleted it meanwhile."""
+    if not _journal(folder, generation.nonce).exists():
+        raise RuntimeError(
+            f"Another job saved to {folder} during this save. Give each job its own directory."
+        )
+    files.commit(folder, generation, records)

@@ -1,7 +1,8 @@
 """Keeps the hosts of one save or restore in step, so that a failure on one ends it on all."""
 
+import collections
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import jax
@@ -10,19 +11,24 @@ Result = TypeVar("Result")
 
 # Hosts may finish far apart. JAX's own heartbeat ends the job if one of them dies.
 _PATIENCE_MS = 24 * 3600 * 1000
-_numbers = itertools.count()
+_numbers: dict[tuple[int, ...], Iterator[int]] = collections.defaultdict(itertools.count)
 
 
 class Hosts:
-    """All hosts, for one operation. Each must make these in the same order.
+    """The hosts that take part in one operation. Each must make these in the same order.
 
     They talk through JAX's coordination service and not through the devices, so a background
     thread may use one while training goes on.
+
+    Args:
+      processes: their process indices, in rising order. By default, all.
     """
 
-    def __init__(self) -> None:
-        self.is_first = jax.process_index() == 0
-        self._name, self._steps = f"sparse_nnx/{next(_numbers)}", itertools.count()
+    def __init__(self, processes: Sequence[int] | None = None) -> None:
+        self._processes = tuple(range(jax.process_count()) if processes is None else processes)
+        self.is_first = jax.process_index() == self._processes[0]
+        group, number = hash(self._processes), next(_numbers[self._processes])
+        self._name, self._steps = f"sparse_nnx/{group}/{number}", itertools.count()
 
     def each(self, work: Callable[[], Result]) -> Result:
         """`work()`, once it is over on every host. If it raises on one, this raises on all."""
@@ -33,7 +39,7 @@ class Hosts:
         return self._together(work if self.is_first else lambda: None, shares=True)[1]
 
     def _together(self, work: Callable[[], Result], shares: bool) -> tuple[Result, str]:
-        if jax.process_count() == 1:
+        if len(self._processes) == 1:
             return (result := work()), str(result) if shares else ""
         import orbax.checkpoint as ocp  # It is slow to import.
 
@@ -48,7 +54,7 @@ class Hosts:
             client.key_value_set(f"{step}/failures/{jax.process_index()}", message)
             raise
         finally:
-            client.wait_at_barrier(step, _PATIENCE_MS)
+            client.wait_at_barrier(step, _PATIENCE_MS, list(self._processes))
         if failures := client.key_value_dir_get(f"{step}/failures"):
             raise RuntimeError(f"The checkpoint failed on {failures[0][1]}")
         return result, client.blocking_key_value_get(

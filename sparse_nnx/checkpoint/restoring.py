@@ -11,7 +11,7 @@ import numpy as np
 from etils import epath
 
 from sparse_nnx._types import AnyMesh, PyTree, Stored
-from sparse_nnx.checkpoint import dense, files, fitting, matching, version_1, version_2
+from sparse_nnx.checkpoint import dense, files, fitting, locks, matching, version_1, version_2
 from sparse_nnx.checkpoint.files import Record
 from sparse_nnx.checkpoint.fitting import Fit, Judge
 from sparse_nnx.checkpoint.hosts import Hosts
@@ -26,6 +26,7 @@ from sparse_nnx.vocabulary.vocabulary import BUCKETS, Vocabulary, reopened, sett
 
 Reader: TypeAlias = version_1.Reader | version_2.Reader
 _STEPS_A_PART = 2**22
+_MOST_ATTEMPTS = 100
 
 
 def _everywhere(mesh: AnyMesh | None, value: np.ndarray) -> jax.Array:
@@ -146,10 +147,10 @@ def _plan_dense(
     return lambda: fitting.kept(item.path, item.value)
 
 
-def _read(path: epath.PathLike, items: Sequence[Item], strict: bool, mesh: AnyMesh) -> list[Any]:
+def _read(
+    folder: files.Path, manifest: Record, items: Sequence[Item], strict: bool, mesh: AnyMesh
+) -> list[Any]:
     """A value for each item. Everything is compared before anything is read."""
-    folder = files.directory(path)
-    manifest = files.read_manifest(folder)
     reader: Reader
     if manifest["version"] == 1:
         reader = version_1.Reader(folder / manifest["data"])
@@ -172,8 +173,52 @@ def _read(path: epath.PathLike, items: Sequence[Item], strict: bool, mesh: AnyMe
     return [plan() for plan in plans]
 
 
+def _current_save(path: epath.PathLike) -> str:
+    """A text that tells the checkpoint at a path from earlier and later ones there."""
+    try:
+        return files.checksum_of(files.read_manifest(files.directory(path)))
+    except (OSError, TypeError, ValueError):  # Each host then raises that error itself.
+        return "none"
+
+
+def restore_on(hosts: Hosts, path: epath.PathLike, like: PyTree, strict: bool) -> PyTree:
+    """`restore`, on some hosts. All get the same save, also while another job is replacing it."""
+    mesh = jax.sharding.get_mesh()
+
+    def read() -> tuple[Inventory, list[Any]]:
+        inventory, folder = Inventory(like), files.directory(path)
+        manifest = files.read_manifest(folder)
+        if files.checksum_of(manifest) != agreed:
+            raise ValueError(
+                f"The hosts see different checkpoints at {folder}. Give all of them one directory "
+                "on a shared file system."
+            )
+        with locks.reading(folder / manifest["data"]), jax.set_mesh(None):
+            return inventory, _read(folder, manifest, inventory.items, strict, mesh)
+
+    for _ in range(_MOST_ATTEMPTS):
+        agreed = hosts.first(lambda: _current_save(path))
+        try:
+            inventory, values = hosts.each(read)
+            break
+        except Exception:
+            if hosts.first(lambda: _current_save(path)) == agreed:
+                raise
+    else:
+        raise RuntimeError(
+            f"The checkpoint at {path} was replaced during each of {_MOST_ATTEMPTS} restores. Save "
+            "less often, or keep a history with Orbax's CheckpointManager."
+        )
+    for i, item in enumerate(inventory.items):  # This needs every host, so none may have failed.
+        if item.kind == "vocabulary":
+            values[i] = reopened(values[i], settings_of(item.value))
+    return inventory.rebuild(values)
+
+
 def restore(path: epath.PathLike, like: PyTree, *, strict: bool = True) -> PyTree:
     """A new tree with the structure of `like` and the saved values. All hosts call it.
+
+    If another job saves to `path` meanwhile, the result is the old checkpoint or the new one.
 
     Args:
       path: the directory that was saved to.
@@ -186,15 +231,4 @@ def restore(path: epath.PathLike, like: PyTree, *, strict: bool = True) -> PyTre
       FileNotFoundError: if there is no checkpoint.
       ValueError: if it is damaged, or does not fit `like`. A table's width must always fit.
     """
-    mesh = jax.sharding.get_mesh()
-
-    def read() -> tuple[Inventory, list[Any]]:
-        inventory = Inventory(like)
-        with jax.set_mesh(None):  # Each device works by itself.
-            return inventory, _read(path, inventory.items, strict, mesh)
-
-    inventory, values = Hosts().each(read)
-    for i, item in enumerate(inventory.items):  # This needs every host, so none may have failed.
-        if item.kind == "vocabulary":
-            values[i] = reopened(values[i], settings_of(item.value))
-    return inventory.rebuild(values)
+    return restore_on(Hosts(), path, like, strict)

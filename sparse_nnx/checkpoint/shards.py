@@ -39,9 +39,9 @@ def _power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def own_shards(x: Array) -> Iterator[jax.Shard]:
+def own_shards(x: Array, is_first_host: bool) -> Iterator[jax.Shard]:
     """The shards that this host saves. Of an array that each host has by itself, the first's."""
-    if jax.process_index() == 0 or not x.is_fully_addressable:
+    if is_first_host or not x.is_fully_addressable:
         yield from (shard for shard in x.addressable_shards if shard.replica_id == 0)
 
 

@@ -6,11 +6,10 @@ stack's key. `with_batched_tables` gives them the records that they would have t
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from etils import epath
 from jax.sharding import AbstractMesh
 
 from sparse_nnx.checkpoint import files
@@ -24,11 +23,23 @@ from sparse_nnx.storage.stack import Stack
 from sparse_nnx.tables.access import WEIGHTS
 from sparse_nnx.tables.layout import Layout, layout_of
 
+_ORBAX_FILE = re.compile(
+    r"(\d+)/(_CHECKPOINT_METADATA|_METADATA|_sharding|commit_success\.txt"
+    r"|array_metadatas/process_\d+|(ocdbt\.process_\d+/)?(manifest\.ocdbt|d/[0-9a-f]{32}))"
+)
+
+
+def own_files(manifest: Record, names: Iterable[str]) -> list[str]:
+    """Of the files in a generation, those that Orbax wrote for the manifest's pieces."""
+    arrays = [x for table in manifest["tables"] for x in table["arrays"].values()]
+    pieces = {str(record.get("piece")) for record in (*arrays, *manifest["dense"])}
+    return [x for x in names if (found := _ORBAX_FILE.fullmatch(x)) and found[1] in pieces]
+
 
 class Reader:
     """As `version_2.Reader`. Orbax writes each saved shard as one chunk, which is read whole."""
 
-    def __init__(self, data: epath.Path) -> None:
+    def __init__(self, data: files.Path) -> None:
         self._data = data
 
     def _read(self, saved: Record, what: str, use: Callable[[Any], Any]) -> Any:

@@ -38,14 +38,29 @@ def _parts(saved: Record, members: int, first: int) -> Iterator[tuple[str, int, 
         yield f"{saved['number']}-{member}-{ids[start]}", member, ids[start : start + size]
 
 
+def part_names(manifest: Record) -> Iterator[str]:
+    """The name of every part that a manifest's records describe, on all hosts."""
+    for record in manifest["tables"]:
+        for saved in record["arrays"].values():
+            for first in range(saved["shards"]):
+                yield from (name for name, *_ in _parts(saved, math.prod(record["batch"]), first))
+    for data in (record["data"] for record in manifest["dense"] if "data" in record):
+        yield from (f"{data['number']}-{i}" for i in range(len(data["boxes"])))
+
+
 def _box(index: Sequence[slice], shape: Sequence[int]) -> list[list[int]]:
     return [list(each.indices(size)[:2]) for each, size in zip(index, shape, strict=True)]
 
 
 class Contents:
-    """What is to be saved: the manifest's records, and the parts that this host writes."""
+    """What is to be saved: the manifest's records, and the parts that this host writes.
 
-    def __init__(self, items: Sequence[Item]) -> None:
+    Args:
+      is_first_host: whether this host writes the arrays of which each host has its own.
+    """
+
+    def __init__(self, items: Sequence[Item], is_first_host: bool) -> None:
+        self._is_first_host = is_first_host
         self.parts: dict[str, Fetch] = {}
         self._numbers = itertools.count()
         self.records = {
@@ -77,7 +92,7 @@ class Contents:
         value = jnp.asarray(value)
         if value.sharding.shard_shape(value.shape) != batch + storage.shape(stack.shard_rows):
             value = _as_laid_out(array)
-        for shard in shards.own_shards(value):
+        for shard in shards.own_shards(value, self._is_first_host):
             held = stack.ids_of(table, stack.shard_of(shard.index, storage))
             for name, member, ids in _parts(saved, members, held.start):
                 first = table.offset + ids.start // stack.shards
@@ -105,10 +120,10 @@ class Contents:
         x = jax.random.key_data(x) if is_key(x) else x
         if isinstance(x, jax.Array) and (jax.process_count() == 1 or not x.is_fully_addressable):
             indices = x.sharding.devices_indices_map(x.shape).values()
-            own = [(shard.index, shard.data) for shard in shards.own_shards(x)]
+            own = [(shard.index, shard.data) for shard in shards.own_shards(x, self._is_first_host)]
         else:  # Each host has its own, and the first host's is saved.
             indices = [(slice(None),) * x.ndim]  # type: ignore[assignment]
-            own = [(index, x) for index in indices if jax.process_index() == 0]
+            own = [(index, x) for index in indices if self._is_first_host]
         every = sorted(_box(index, x.shape) for index in indices)
         boxes, number = [box for box, _ in itertools.groupby(every)], next(self._numbers)
         for index, data in own:

@@ -7,7 +7,6 @@ import shutil
 import jax
 import jax.numpy as jnp
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
 from etils import epath
 
@@ -86,14 +85,14 @@ def test_version_1_is_checked_by_its_own_sum(tmp_path):
 
 @pytest.mark.parametrize("failing", ["0-0-1", files.DRAFT])
 def test_a_failed_save_cleans_up(tree, tmp_path, monkeypatch, failing):
-    def write(path, *chunks, write=files._write):
+    def write(path, *chunks, write=files.write_file):
         write(path, *chunks)
         if path.name == failing:
             raise OSError("No space left on device")
 
     old = shutil.copytree(ROOT / "tests" / "checkpoints" / "v1", tmp_path / "old")
     with monkeypatch.context() as patch:
-        patch.setattr(files, "_write", write)
+        patch.setattr(files, "write_file", write)
         for folder in (old, old, tmp_path / "new"):
             with pytest.raises(OSError, match="No space"):
                 snx.save(folder, tree)
@@ -106,13 +105,13 @@ def test_a_failed_save_cleans_up(tree, tmp_path, monkeypatch, failing):
 
 @pytest.mark.parametrize("scheme", ["s3", "az"])
 def test_other_stores_are_refused_at_once(scheme):
-    with pytest.raises(ValueError, match="Mount the store"):
+    with pytest.raises(ValueError, match="Save to a local directory and upload"):
         snx.save(f"{scheme}://bucket/run", {})
 
 
 def test_a_stand_in_for_gcs(tree, tmp_path, monkeypatch):
-    """Like the store, it lists a folder's placeholder, which is all that one rmtree removes."""
-    local, gone = epath.backend.os_backend, set()
+    """Like the store, it lists a folder's placeholder."""
+    local = epath.backend.os_backend
 
     def on_disk(x):
         return x.replace("gs:/", str(tmp_path)) if isinstance(x, str) else x
@@ -124,12 +123,8 @@ def test_a_stand_in_for_gcs(tree, tmp_path, monkeypatch):
         def listdir(self, path):
             return ["", *os.listdir(on_disk(path))]
 
-        def rmtree(self, path):
-            local.rmtree(on_disk(path)) if path in gone else gone.add(path)
-
     monkeypatch.setitem(epath.gpath._PREFIX_TO_BACKEND, "gs", Bucket())
     monkeypatch.setattr(epath.gpath, "_is_tf_installed", lambda: False)
-    monkeypatch.setattr(ocp.utils.gcs_utils, "is_hierarchical_namespace_enabled", lambda _: False)
     (tmp_path / "bucket" / "run").mkdir(parents=True)
     for _ in range(2):
         snx.save("gs://bucket/run", tree)

@@ -67,6 +67,7 @@ def host(rank, port, folder):
 
     import sparse_nnx as snx
     from sparse_nnx.checkpoint import files
+    from sparse_nnx.checkpoint import manager as handlers
 
     mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,))
 
@@ -86,8 +87,19 @@ def host(rank, port, folder):
     with ocp.CheckpointManager(f"{folder}-managed") as manager:
         manager.save(0, args=snx.SaveArgs(tree))
         assert manager.wait_until_finished() or manager.restore(0, args=snx.RestoreArgs(tree))
+    alone = ocp.options.MultiprocessingOptions(
+        primary_host=rank, active_processes={rank}, barrier_sync_key_prefix=f"alone{rank}"
+    )
+    os.mkdir(own := f"{folder}-alone{rank}")
+    options = ocp.CheckpointManagerOptions(multiprocessing_options=alone, create=False)
+    handlers._SECONDS_FOR_FIRST_HOST = 1
+    with ocp.CheckpointManager(own, options=options) as manager:
+        manager.save(0, args=snx.SaveArgs({"w": np.full(2, rank)}))
+        manager.wait_until_finished()
+        found = manager.restore(0, args=snx.RestoreArgs({"w": np.full(2, 9)}))
+        assert found["w"].tolist() == [rank, rank]
     if rank:
-        files._write = full_disk
+        files.write_file = full_disk
     with pytest.raises(OSError if rank else RuntimeError, match="No space"):
         snx.save(folder, tree)
     manager = ocp.CheckpointManager(f"{folder}-managed")
@@ -120,12 +132,12 @@ def killed_at_every_write(folder):
 
         return wrapped
 
-    write, files._THREADS = files._write, 1
-    files._write, generations._remove = copying(write), copying(generations._remove)
+    write, files._THREADS = files.write_file, 1
+    files.write_file, generations._remove = copying(write), copying(generations._remove)
     snx.save(run / "plain", tree := {"both": steps(fresh(), [0]), "day": 1})
     manager.save(1, args=snx.SaveArgs(tree))
     manager.close()
-    files._write = lambda *args: write(*args) or os.kill(os.getpid(), signal.SIGKILL)
+    files.write_file = lambda *args: write(*args) or os.kill(os.getpid(), signal.SIGKILL)
     snx.save(run / "plain", {"both": fresh(), "day": 0})
 
 
@@ -152,7 +164,7 @@ def test_a_killed_writer_leaves_a_whole_checkpoint(tmp_path):
 
     finish(start("killed_at_every_write", tmp_path), expected=-signal.SIGKILL)
     like, days = {"both": fresh(), "day": 0}, [contents(*fresh()), contents(*steps(fresh(), [0]))]
-    assert len(copies := list(tmp_path.iterdir())) == 19
+    assert len(copies := list(tmp_path.iterdir())) == 23
     for copy in copies:
         with ocp.CheckpointManager(copy / "managed") as manager:
             managed = manager.restore(manager.latest_step(), args=snx.RestoreArgs(like))
