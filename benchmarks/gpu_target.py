@@ -2,7 +2,7 @@
 
 python -m benchmarks.gpu_target
 
-That lists the launches and the temporary memory of a step on `cuda` and on `xla`, for an H100.
+That lists the launches and the temporary memory of DLRM's step on `cuda` and on `xla`, for an H100.
 """
 
 import collections
@@ -16,6 +16,7 @@ from jax.experimental import topologies
 import sparse_nnx as snx
 from benchmarks import tpu_target
 from benchmarks.report import markdown
+from benchmarks.workloads import DLRM_BAGS, DLRM_ROWS
 
 CARDS = {"T4": 75, "A100": 80, "L4": 89, "H100": 90}
 _H100 = {
@@ -71,31 +72,75 @@ def step(tables, state, ids, d_out):
     return *state.update(tables, pullback(d_out)), out
 
 
-def compiled_step(backend, weighted=False, devices=1, **fields):
-    """A donated Adagrad step on 10^6 x 64, with 4096 x 20 ids."""
-    mesh, ids = mesh_of(devices), jax.ShapeDtypeStruct((4096, 20), np.int32)
-    fields = {"optimizer": snx.AdagradOptimizerSpec(), **fields}
-    table = snx.TableSpec(name="t", vocabulary_size=10**6, embedding_dim=64, **fields)
+def compiled_step(
+    backend,
+    weighted=False,
+    devices=1,
+    *,
+    ragged=False,
+    rows=(10**6,),
+    lengths=(20,),
+    batch=4096,
+    width=64,
+    **fields,
+):
+    """A donated step, by default of Adagrad on 10^6 x 64, with 4096 x 20 ids."""
+    mesh, fields = mesh_of(devices), {"optimizer": snx.AdagradOptimizerSpec(), **fields}
+    tables = [
+        snx.TableSpec(name=f"t{i:04}", vocabulary_size=count, embedding_dim=width, **fields)
+        for i, count in enumerate(rows)
+    ]
 
     def init():
         options = {"backend": backend, "mesh": mesh if devices > 1 else None}
-        features = [snx.FeatureSpec(name="t", table_spec=table)]
-        tables = snx.EmbeddingTables.init(jax.random.key(0), features, **options)
-        return tables, snx.OptimizerState.init(tables)
+        features = [snx.FeatureSpec(name=table.name, table_spec=table) for table in tables]
+        made = snx.EmbeddingTables.init(jax.random.key(0), features, **options)
+        return made, snx.OptimizerState.init(made)
+
+    def split(shape, dtype, spec=("x",)):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, jax.P(*spec)))
+
+    def bags(length):
+        shape = (batch * length,) if ragged else (batch, length)
+        ids, weights = split(shape, np.int32), split(shape, np.float32) if weighted else None
+        offsets = split((batch + 1,), np.int32, ())
+        return snx.RaggedBags(ids, offsets, weights) if ragged else snx.Bags(ids, weights)
 
     both = [tpu_target.placed(x, mesh, x.partition_specs()) for x in jax.eval_shape(init)]
-    bags = snx.Bags(ids, ids.update(dtype=np.float32) if weighted else None)
-    batch = {"t": bags}, {"t": jax.ShapeDtypeStruct((4096, 64), np.float32)}
-    batch = tpu_target.placed(batch, mesh, jax.tree.map(lambda _: jax.P("x"), batch))
-    return tpu_target.compile_for(mesh, step, *both, *batch)
+    ids = {table.name: bags(length) for table, length in zip(tables, lengths, strict=True)}
+    d_out = {table.name: split((batch, width), np.float32) for table in tables}
+    return tpu_target.compile_for(mesh, step, *both, ids, d_out)
+
+
+def compiled_dlrm(backend, copies=1, devices=1, shrink=2, **options):
+    """DLRM-DCNv2's 26 tables, or several smaller copies, with 8,192 examples for each card.
+
+    The tables have half their rows, since all of them would not fit one card.
+    """
+    return compiled_step(
+        backend,
+        devices=devices,
+        rows=[-(-rows // (copies * shrink)) for rows in DLRM_ROWS] * copies,
+        lengths=DLRM_BAGS * copies,
+        batch=8192 * devices // copies,
+        width=128,
+        optimizer=snx.RowwiseAdagradOptimizerSpec(),
+        **options,
+    )
 
 
 if __name__ == "__main__":
     rows = []
-    for backend in ("cuda", "xla"):
-        for weighted in (False, True):
-            compiled = compiled_step(backend, weighted)
-            kinds = ", ".join(f"{n} {kind}" for kind, n in launches(compiled).items())
-            temporary = compiled.memory_analysis().temp_size_in_bytes / 2**20
-            rows.append([backend, "yes" if weighted else "no", kinds, f"{temporary:.1f}"])
-    print(markdown(["backend", "weights", "launches", "temporary MiB"], rows))
+    forms = {
+        "padded": {},
+        "ragged, weighted, mean": {"ragged": True, "weighted": True, "combiner": "mean"},
+    }
+    cases = [(backend, 1, form) for backend in ("cuda", "xla") for form in forms]
+    for backend, copies, form in [*cases, ("cuda", 8, "padded"), ("cuda", 40, "padded")]:
+        found = launches(compiled := compiled_dlrm(backend, copies, **forms[form]))
+        kinds = ", ".join(f"{n} {kind}" for kind, n in found.items())
+        temporary = compiled.memory_analysis().temp_size_in_bytes / 2**20
+        rows.append(
+            [backend, str(26 * copies), form, f"{found.total()}: {kinds}", f"{temporary:.1f}"]
+        )
+    print(markdown(["backend", "features", "bags", "launches", "temporary MiB"], rows))

@@ -24,10 +24,11 @@ from benchmarks import tpu_count, tpu_lowering
 from benchmarks.report import markdown
 from benchmarks.tpu_count import KINDS
 from benchmarks.workloads import WORKLOADS
-from sparse_nnx.kernels.entries import Entries
+from sparse_nnx.kernels.entries import Entries, SortedEntries, join, sort_by_row
 from sparse_nnx.kernels.pallas.launch import Launcher
 from sparse_nnx.kernels.registry import get_backend
 from sparse_nnx.kernels.rule import Rule
+from sparse_nnx.kernels.update import Gradient, Update
 from sparse_nnx.storage.array import Storage
 
 ROWS, ADAGRAD = 2**20, snx.AdagradOptimizerSpec()
@@ -49,11 +50,13 @@ BATCHES = {
 
 def _operation(name, backend, storage, table, entries):
     if name.startswith("gather"):
-        return backend.gather(table, storage, [entries])
+        return backend.pool_groups(table, storage, [entries])
     slot = jnp.zeros(table.shape, jnp.float32)
     values, scalars = [jnp.zeros((entries.count, storage.width))], ADAGRAD.get_hyperparameters()
     rule = Rule(ADAGRAD, storage.width)
-    return backend.update([table, slot], storage, [entries], values, rule, scalars)
+    joined = join([entries])
+    gradient = Gradient(SortedEntries(*sort_by_row(joined), joined), values, storage.width)
+    return backend.update([table, slot], Update(storage, gradient, rule, scalars))
 
 
 def _module(chip, call, operands):

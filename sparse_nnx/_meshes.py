@@ -36,6 +36,12 @@ def mesh_of(tree: PyTree) -> AbstractMesh:
     return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
 
 
+def is_one_device(tree: PyTree) -> bool:
+    """Whether the types of the leaves leave all their work to one device, with no manual axes."""
+    mesh = mesh_of(tree)
+    return mesh.size <= 1 and not (mesh.manual_axes or mesh.explicit_axes)
+
+
 def spec_of(x: jax.Array | Aval) -> AxisSpec:
     """For each axis of an array, the Explicit mesh axes that split it."""
     aval = type_of(x)

@@ -11,10 +11,14 @@ from jaxtyping import Bool, Float32, Int32, PRNGKeyArray, Shaped, UInt32
 PADDING = -1
 """The id, and the key, that stands for nothing."""
 
+INVALID = -2
+"""What an id that is outside its table becomes, where it can't raise."""
+
 COMPUTE_DTYPE = jnp.float32
 """The type of lookups' results, of gradients and of rules, however a table is stored."""
 
 Combiner: TypeAlias = Literal["sum", "mean", "sqrtn", "max", "none"]
+InvalidIds: TypeAlias = Literal["nan", "pad"]
 BackendName: TypeAlias = Literal[
     "auto", "xla", "cpu", "cuda", "tpu", "tpu_vector", "sparsecore", "interpret"
 ]

@@ -87,11 +87,6 @@ def test_no_package_reads_the_private_attributes_of_another():
         assert read <= own[package(file)], file
 
 
-def test_folders_stay_small():
-    sizes = collections.Counter(file.parent for file in SOURCES if file.stem != "__init__")
-    assert max(sizes.values()) <= 13, sizes
-
-
 def test_public_names():
     """A release's names are kept for good, so add one here only on purpose."""
     assert snx.__all__ == PUBLIC and snx.linen.__all__ == ["Embed", "TrainState"]

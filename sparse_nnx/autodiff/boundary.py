@@ -8,10 +8,9 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad
 
-from sparse_nnx._types import PyTree
+from sparse_nnx._types import PADDING, PyTree
 from sparse_nnx.autodiff.tracking import Tracked
 from sparse_nnx.autodiff.values import Outer, Value, Whole
-from sparse_nnx.inputs.bags import PADDING
 from sparse_nnx.inputs.terms import SparseTerm
 
 Evaluate: TypeAlias = Callable[[Tracked, Sequence[Value]], list[Value]]

@@ -154,12 +154,14 @@ def value_and_grad(
         with nnx.merge_context(_TAG, False) as merger:
             _, returned = merger.merge(static[0], new_state)
         value = static[1].join(returned, plain)
-        token = ordering.token_after([value[0] if has_aux else value, *reads])
+        ordered = [value[0] if has_aux else value, *reads]
+        token_for = functools.cache(functools.partial(ordering.token_after, ordered))
 
         def finish(x: PyTree) -> PyTree:
             if not isinstance(x, EmbeddingTables):
                 return _built(x)
-            return None if layout_of(x).is_integer else _sparse_grad(x, token)
+            layout = layout_of(x)
+            return None if layout.is_integer else _sparse_grad(x, token_for(layout.backend))
 
         return value, jax.tree.map(finish, grads, is_leaf=is_tables)
 

@@ -187,7 +187,7 @@ def look_up(eqn: core.JaxprEqn, table: Whole, *others: Array) -> list[Array]:
     def read(array: Array, keep: Array | None) -> list[Array]:
         kept = batches if keep is None else [batch.masked(keep) for batch in batches]
         kept = jax.tree.map(lambda x: jnp.moveaxis(x, table.dims, front), kept)
-        found = lookup(eqn.params["stack"], array, kept, quantized=eqn.params["quantized"])
+        found = lookup(eqn.params["stack"], array, kept, primal=eqn.params["primal"])
         return [jnp.moveaxis(x, front, table.dims) for x in found]
 
     if table.live is None:

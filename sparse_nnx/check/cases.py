@@ -1,5 +1,6 @@
 """The checks that every backend's kernels pass, against NumPy."""
 
+import dataclasses
 import types
 from collections.abc import Sequence
 from typing import Any, TypeAlias, cast
@@ -13,11 +14,15 @@ import sparse_nnx as snx
 from sparse_nnx._types import PyTree, Stored
 from sparse_nnx.check import reference
 from sparse_nnx.check.reference import Array, RowRule
+from sparse_nnx.inputs.batch import Batch
+from sparse_nnx.inputs.keys import Keys
+from sparse_nnx.kernels import buckets
 from sparse_nnx.kernels.backend import Backend
-from sparse_nnx.kernels.entries import Entries
 from sparse_nnx.kernels.rule import Rule
+from sparse_nnx.kernels.update import Update
 from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.slots import slot_specs
+from sparse_nnx.storage.stack import Table
 
 ROWS = 256
 Padded: TypeAlias = tuple[Array, Array | None]
@@ -79,10 +84,17 @@ def stored(values: Array) -> Stored:
     return jnp.asarray(padded.reshape(storage.shape(len(values))), jnp.float32)
 
 
+def batch_of(
+    ids: PyTree, width: int, weights: PyTree = None, offsets: PyTree = None, rows: int = ROWS
+) -> Batch:
+    """Flat bags of the rows of one array."""
+    return Batch(ids, weights, offsets, Table.of_array(rows, width))
+
+
 def problem(
-    bags: int, weighted: bool = True, rows: int = ROWS, seed: int = 0
-) -> tuple[PyTree, list[Padded]]:
-    """Three groups, as entries and as padded `(ids, weights)`: padded, one id a bag, and ragged.
+    bags: int, width: int, weighted: bool = True, rows: int = ROWS, seed: int = 0
+) -> tuple[list[Batch], list[Padded]]:
+    """Three batches, also as padded `(ids, weights)`: padded, one id a bag, and ragged.
 
     The first has two rows of one line, the table's last row, and a run of one row.
     """
@@ -91,15 +103,33 @@ def problem(
     weights: PyTree = [
         normal(*x.shape, seed=seed) if weighted and i != 1 else None for i, x in enumerate(ids)
     ]
-    groups = [Entries(x, w, None, bags) for x, w in zip(ids[:2], weights, strict=False)]
+    batches = [batch_of(x, width, w, rows=rows) for x, w in zip(ids[:2], weights, strict=False)]
     kept = ids[2] >= 0
-    ragged = Entries(
-        ids[2][kept],
-        weights[2][kept] if weighted else None,
-        np.nonzero(kept)[0].astype(np.int32),
-        bags,
-    )
-    return [*groups, ragged], list(zip(ids, weights, strict=True))
+    offsets = np.cumsum([0, *kept.sum(axis=1)], dtype=np.int32)
+    ragged = batch_of(ids[2][kept], width, weights[2][kept] if weighted else None, offsets, rows)
+    return [*batches, ragged], list(zip(ids, weights, strict=True))
+
+
+def scatter_add(
+    backend: Backend, table: Stored, storage: Storage, batches: list[Batch], values: PyTree
+) -> Stored:
+    return backend.scatter_add(table, storage, backend.gradient(batches, values, storage.width))
+
+
+def update(
+    backend: Backend,
+    arrays: Sequence[Stored],
+    storage: Storage,
+    batches: list[Batch],
+    values: PyTree,
+    spec: snx.OptimizerSpec,
+    step: int = 0,
+    seed: int = 0,
+) -> Sequence[Stored]:
+    """Sorts the batches, and takes one step of a rule."""
+    gradient, rule = backend.gradient(batches, values, storage.width), Rule(spec, storage.width)
+    scalars = spec.get_hyperparameters(step)
+    return backend.update(arrays, Update(storage, gradient, rule, scalars, seed=seed))
 
 
 def busy(xp: types.ModuleType, g: Any, w: Any, a: Any) -> tuple[Any, Any]:
@@ -121,7 +151,7 @@ def summed(shape: tuple[int, ...], padded: Sequence[Padded], values: Sequence[Ar
 def check_gather(
     backend: Backend, width: int, bags: int = 9, weighted: bool = True, quantized: bool = False
 ) -> None:
-    table, (groups, padded) = normal(ROWS, width), problem(bags, weighted)
+    table, (groups, padded) = normal(ROWS, width), problem(bags, width, weighted)
     config = (
         snx.QuantizationConfig(min_value=-1, max_value=1.5, num_buckets=7) if quantized else None
     )
@@ -133,9 +163,9 @@ def check_gather(
 
 
 def check_scatter_add(backend: Backend, width: int, bags: int = 9) -> None:
-    table, (groups, padded) = normal(ROWS, width), problem(bags)
+    table, (groups, padded) = normal(ROWS, width), problem(bags, width)
     values = [normal(bags, width, seed=i) for i in range(3)]
-    add = jax.jit(lambda t, g, v: backend.scatter_add(t, Storage.of_width(width), g, v))
+    add = jax.jit(lambda t, g, v: scatter_add(backend, t, Storage.of_width(width), g, v))
     expected = table + summed(table.shape, padded, values)[0]
     assert_close(add(stored(table), groups, values), stored(expected))
 
@@ -150,20 +180,18 @@ def check_update(
 ) -> None:
     """`optimizer` is a name in `OPTIMIZERS`, or such a pair."""
     spec, expected_rule = OPTIMIZERS[optimizer] if isinstance(optimizer, str) else optimizer
-    rule, table, (groups, padded) = Rule(spec, width), normal(ROWS, width), problem(bags, weighted)
+    table, (groups, padded) = normal(ROWS, width), problem(bags, width, weighted)
     values = [normal(bags, width, seed=i) for i in range(3)]
     slots = {
         name: (0.5 + np.abs(normal(*(ROWS, width)[: 2 - form.per_row], seed=9))).astype(form.dtype)
         for name, form in slot_specs(spec).items()
     }
 
-    def update(arrays: PyTree, groups: PyTree, values: PyTree) -> PyTree:
-        return backend.update(
-            arrays, Storage.of_width(width), groups, values, rule, spec.get_hyperparameters(6)
-        )
+    def step(arrays: PyTree, groups: PyTree, values: PyTree) -> PyTree:
+        return update(backend, arrays, Storage.of_width(width), groups, values, spec, 6)
 
     before = [stored(x) for x in (table, *slots.values())]
-    after = jax.jit(update)(before, groups, values)
+    after = jax.jit(step)(before, groups, values)
     dense, touched = summed(table.shape, padded, values)
     table, slots = reference.step(expected_rule, table, slots, dense, touched, 7)
     assert_close(tuple(after), tuple(stored(x) for x in (table, *slots.values())), tolerance)
@@ -175,10 +203,10 @@ def check_update(
 def check_nan_stays_in_its_row(backend: Backend) -> None:
     table, values = normal(256, 8), cast(PyTree, normal(3, 8))
     table[[0, 5]], values[[0, 2]] = np.nan, np.inf
-    groups: PyTree = [Entries(jnp.array([[-1], [4], [6]], np.int32), None, None, 3)]
+    groups = [batch_of(jnp.array([[-1], [4], [6]], np.int32), 8)]
     (found,) = jax.jit(lambda t: backend.gather(t, Storage.of_width(8), groups))(stored(table))
     assert_close(found, np.stack([0 * table[4], table[4], table[6]]))
-    added = jax.jit(lambda t: backend.scatter_add(t, Storage.of_width(8), groups, [values]))(
+    added = jax.jit(lambda t: scatter_add(backend, t, Storage.of_width(8), groups, [values]))(
         stored(table)
     )
     table[[4, 6]] += values[1:]
@@ -190,12 +218,13 @@ def check_long_sums(backend: Backend, ragged: bool) -> None:
     count, storage = 6000, Storage.of_width(2)
     lengths = np.array([3, 700, count, 1500, 0, 1]) if ragged else np.array([count])
     bags = jnp.asarray(np.repeat(np.arange(len(lengths)), lengths), jnp.int32)
-    group = Entries(bags, None, bags, 6) if ragged else Entries(bags[None], None, None, 1)
+    offsets = np.cumsum([0, *lengths], dtype=np.int32)
+    group = batch_of(bags, 2, offsets=offsets) if ragged else batch_of(bags[None], 2)
     tenths: PyTree = np.full((256, 2), 0.1, np.float32)
 
     @jax.jit
-    def both(group: Entries) -> PyTree:
-        added = backend.scatter_add(jnp.zeros((4, 128)), storage, [group], [tenths[: group.count]])
+    def both(group: Batch) -> PyTree:
+        added = scatter_add(backend, jnp.zeros((4, 128)), storage, [group], [tenths[: group.count]])
         return backend.gather(stored(tenths), storage, [group])[0], storage.decode(added)
 
     for sums in both(group):
@@ -208,7 +237,7 @@ def check_sparse_bags(backend: Backend, width: int, real: float) -> None:
     ids = np.where(rng.random((200, 7)) < real, rng.integers(1, ROWS, (200, 7)), -1)
     weights = np.where(ids < 0, np.nan, normal(200, 7))
     expected, table[0] = reference.lookup(table, ids, weights), np.nan
-    groups = [Entries(jnp.asarray(ids, jnp.int32), jnp.asarray(weights, jnp.float32), None, 200)]
+    groups = [batch_of(jnp.asarray(ids, jnp.int32), width, jnp.asarray(weights, jnp.float32))]
     gather = jax.jit(lambda t, g: backend.gather(t, Storage.of_width(width), g)[0])
     assert_close(gather(stored(table), groups), expected)
 
@@ -230,7 +259,7 @@ def check_narrow_gather(backend: Backend, width: int, kind: str, tight: bool) ->
         if storage.bits == 4:
             codes = np.stack([codes % 16, codes // 16], axis=-1).reshape(ROWS, -1)
         table = codes[:, :width] * scale + offset
-    groups, padded = problem(40)
+    groups, padded = problem(40, width)
     found = jax.jit(lambda t, g: backend.gather(t, storage, g))(
         packed.reshape(storage.shape(ROWS)), groups
     )
@@ -243,7 +272,7 @@ def check_bfloat16_update(backend: Backend, width: int, tight: bool, fused: bool
     spec = snx.CustomOptimizerSpec(
         0.0, lambda g, w, a, _: (w + (g if fused else g[:, ::-1]), a + g), None, (snx.SlotSpec(),)
     )
-    rng, (groups, padded) = np.random.default_rng(0), problem(40, weighted=False)
+    rng, (groups, padded) = np.random.default_rng(0), problem(40, width, weighted=False)
     # Sums of these are exact in float32, in any order.
     table = (rng.integers(-255, 256, (ROWS, storage.stride)) / 64).astype(storage.dtype)
     values = [(rng.integers(-999, 999, (40, width)) / 2**14).astype(np.float32) for _ in range(3)]
@@ -251,14 +280,11 @@ def check_bfloat16_update(backend: Backend, width: int, tight: bool, fused: bool
     table[5, 0], table[2, 0], table[3, 0] = np.nan, np.inf, -np.inf
     table.view(np.uint16)[np.argmin(touched), 0] = 0x7FC1
 
-    def update(*arrays: Stored) -> PyTree:
-        rule, scalars = Rule(spec, width), spec.get_hyperparameters()
-        return backend.update(
-            arrays, storage, groups, cast(PyTree, values), rule, scalars, True, seed
-        )
+    def step(*arrays: Stored) -> PyTree:
+        return update(backend, arrays, storage, groups, values, spec, seed=seed)
 
     shape = storage.shape(ROWS)
-    new, slot = jax.device_get(jax.jit(update)(table.reshape(shape), np.zeros(shape, np.float32)))
+    new, slot = jax.device_get(jax.jit(step)(table.reshape(shape), np.zeros(shape, np.float32)))
     old = table[touched, :width]
     exact = old.astype(np.float32) + (dense if fused else dense[:, ::-1])[touched]
     table[touched, :width] = reference.round_stochastically(exact, old, seed)
@@ -266,3 +292,80 @@ def check_bfloat16_update(backend: Backend, width: int, tight: bool, fused: bool
         np.asarray(new).view(np.uint16), table.view(np.uint16).reshape(shape)
     )
     assert_close(np.reshape(slot, (ROWS, -1))[:, :width], dense)
+
+
+def check_features(backend: Backend, width: int, features: int = 6, bags: int = 11) -> None:
+    """Features as users give them, each of a table of its own in one array.
+
+    They vary in combiner, weights, raggedness and width. Some have invalid ids, which read as NaN
+    or as padding, and one has offsets that decrease.
+    """
+    rng, table, storage = np.random.default_rng(0), normal(ROWS, width), Storage.of_width(width)
+    batches, values, outputs, total, counts = [], [], [], np.zeros(table.shape), np.zeros(2)
+    for i in range(features):
+        combiner, policy = ("sum", "mean", "sqrtn")[i % 3], "nan" if i % 5 < 3 else "pad"
+        own = Table("t", 40, max(1, width - i % 3), 37 * (i % 6), 40, 0, None, cast(PyTree, policy))
+        ids = rng.integers(-1, 40, (bags, 1 + (i + 2) % 5), np.int32)
+        ids[1, 0], ids[2], ids[4, -1] = 40, -1, -7
+        weights = rng.uniform(0.5, 2, ids.shape).astype(np.float32) if i % 4 < 2 else None
+        batch = Batch(cast(PyTree, ids), cast(PyTree, weights), None, own, cast(PyTree, combiner))
+        if i % 2:  # Ragged, with two ids before the first bag and two after the last.
+            kept = ids != -1
+            batch = jax.tree.map(lambda x: np.pad(x[kept], 2, constant_values=99), batch)  # noqa: B023
+            offsets = np.cumsum([2, *kept.sum(axis=1)], dtype=np.int32)
+            batch = batch.replace(offsets=cast(PyTree, offsets[::-1] if i == 5 else offsets))
+        ids = np.full_like(ids, -2) if i == 5 else ids
+        is_invalid, rows = (ids < -1) | (ids >= 40), slice(own.offset, own.offset + 40)
+        pooled = reference.lookup(table[rows, : own.width], ids, weights, combiner)
+        pooled[is_invalid.any(axis=1) & (policy == "nan")] = np.nan
+        d_out = normal(bags, own.width, seed=i)
+        dense, _ = reference.gradient((40, own.width), ids, d_out, weights, combiner)
+        total[rows, : own.width] += dense
+        counts[0] += ((ids >= 0) & ~is_invalid).sum()
+        counts[1] += batch.ids.size if i == 5 else is_invalid.sum()
+        batches.append(batch)
+        values.append(d_out)
+        outputs.append(pooled)
+
+    @jax.jit
+    def run(array: Stored, batches: list[Batch], values: PyTree) -> PyTree:
+        gradient = backend.gradient(batches, values, width)
+        added = backend.scatter_add(array, storage, gradient)
+        norms = backend.norms(gradient, [0, 100])
+        return backend.gather(array, storage, batches), added, backend.count(batches), norms
+
+    found, added, counted, (squares, rows) = run(stored(table), batches, values)
+    for actual, expected in zip(found, outputs, strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5)
+    assert_close((added, counted), (stored(table + total), counts), 1e-4)
+    halves = np.split(total, [100])
+    np.testing.assert_allclose(squares, [np.square(x).sum() for x in halves], rtol=1e-4)
+    np.testing.assert_array_equal(rows, [x.any(axis=1).sum() for x in halves])
+
+
+def check_sort_pairs(backend: Backend, bits: int, count: int) -> None:
+    keys: PyTree = np.random.default_rng(0).integers(0, 2**bits, count, np.uint32)
+    (found,), order = jax.jit(lambda x: backend.sort_pairs([x], bits, jnp.arange(count)))(keys)
+    np.testing.assert_array_equal(np.sort(order), np.arange(count))
+    np.testing.assert_array_equal([found, keys[order]], [np.sort(keys)] * 2)
+
+
+def check_probe(backend: Backend) -> None:
+    """Keys in their first bucket, in their second, and in neither. Low halves repeat."""
+    rng, storage = np.random.default_rng(0), Storage.of_width(buckets.WIDTH)
+    storage = dataclasses.replace(storage, dtype=np.dtype(np.int32))
+    content = np.zeros((8, 4, buckets.PLACES), np.int32)  # Low, high, state and time.
+    content[:, 0] = rng.integers(0, 3, content[:, 0].shape)
+    content[:, 1] = rng.permutation(content[:, 1].size).reshape(8, -1)
+    content[:, 2] = rng.integers(-2, 9, content[:, 2].shape)
+    bucket, slot = rng.integers(0, 8, 90), rng.integers(0, buckets.PLACES, 90)
+    other = (bucket + 1) % 8
+    rows = np.choose(np.arange(90) % 3, [[bucket, other], [other, bucket], [other, other * 0 - 1]])
+    low, high, states, _ = content[bucket, :, slot].T
+    states = np.where(np.arange(90) % 3 < 2, states, 0)
+    probe = jax.jit(lambda x, rows, keys: backend.probe(x, storage, rows, keys, jnp.int32(7)))
+    stamped, found = probe(
+        content.reshape(storage.shape(8)).copy(), rows.T.astype(np.int32), Keys(low, high)
+    )
+    content[bucket[states != 0], 3, slot[states != 0]] = 7
+    assert_close((found, stamped), (states, content.reshape(storage.shape(8))), 0)

@@ -11,16 +11,11 @@ from jaxtyping import Int32
 
 from sparse_nnx._arrays import pad_to
 from sparse_nnx.inputs.batch import Batch
-from sparse_nnx.kernels.entries import Entries, join, run_numbers, run_starts
+from sparse_nnx.kernels.backend import Backend
+from sparse_nnx.kernels.entries import Entries, SortedEntries, join, run_numbers, run_starts
 from sparse_nnx.storage.stack import Stack
 
 END = 2**31  # Above every hash.
-
-
-def local_entries(stack: Stack, batch: Batch) -> Entries:
-    """A flat batch, with each id as its row within the shard that holds it."""
-    rows = jnp.where(batch.valid(), batch.table.offset + batch.ids // stack.shards, -1)
-    return Entries(rows, batch.weights, batch.bags, batch.pooled_shape[0])
 
 
 def round_size(stack: Stack, ids: int) -> int:
@@ -92,43 +87,31 @@ class Routes:
         left = (self.starts[1:] - cursors)[:, None] > jnp.arange(size, dtype=jnp.int32)[None]
         return jnp.where(left, windows(self.hashes, cursors, size), jnp.uint32(END))
 
-    def unsorted_places(self, by_sorting: bool) -> Array:
-        """`places`, in the order in which the ids were given."""
-        if by_sorting:
-            return jax.lax.sort([self.order, self.places], is_stable=False)[1]
-        return jnp.zeros_like(self.places).at[self.order].set(self.places, unique_indices=True)
+    def sorted_entries(self) -> SortedEntries:
+        """The ids, with the places of their rows for rows."""
+        return SortedEntries(self.places, self.bags, self.weights)
 
 
-def find_routes(stack: Stack, batches: Sequence[Batch], by_sorting: bool) -> Routes:
-    """Deduplicates the ids of flat batches. A lookup and its update share this work.
-
-    Args:
-      by_sorting: move values as the payloads of sorts, and never gather or scatter single ones.
-    """
+def find_routes(stack: Stack, kernels: Backend, batches: Sequence[Batch]) -> Routes:
+    """Deduplicates the ids of flat batches. A lookup and its update share this work."""
     shards, row_hash = stack.shards, RowHash.of(stack)
-    joined = join([local_entries(stack, batch) for batch in batches])
-    rows, carried = joined.rows, (joined.bag_of_entry(), joined.weights)
+    local = [x.with_rows(x.table.offset + x.ids // shards, stack.shard_rows) for x in batches]
+    joined = join([*map(Entries.of, local)])
+    rows, count = joined.rows, len(joined.rows)
     owners = [(batch.ids.ravel() % shards + batch.table.rotation) % shards for batch in batches]
     owner = jnp.where(rows < 0, shards, jnp.concatenate(owners)).astype(jnp.uint32)
-    keys = [owner, row_hash.encode(jnp.maximum(rows, 0))]
+    keys, bits = [owner, row_hash.encode(jnp.maximum(rows, 0))], shards.bit_length() + row_hash.bits
     # A sort by one key compiles in a third of the time on TPU.
-    one_key = (shards + 1) << row_hash.bits <= 2**32
-    if one_key:
+    if one_key := bits <= 32:
         keys = [(keys[0] << row_hash.bits) | keys[1]]
-    position = jnp.arange(len(rows), dtype=jnp.int32)
-    operands, structure = jax.tree.flatten((keys, position, carried if by_sorting else None))
-    operands = list(jax.lax.sort(operands, num_keys=len(keys), is_stable=False))
-    keys, order, moved = jax.tree.unflatten(structure, operands)
-    bags, weights = moved or jax.tree.map(lambda x: x[order], carried)
+    carried = jnp.arange(count, dtype=jnp.int32), joined.bag_of_entry(), joined.weights
+    keys, (order, bags, weights) = kernels.sort_pairs(keys, bits, carried)
     is_first = run_starts(*keys)
     number = run_numbers(is_first)
     owner, hashes = (
         (keys[0] >> row_hash.bits, keys[0] & (2**row_hash.bits - 1)) if one_key else keys
     )
-    if by_sorting:
-        _, hashes = jax.lax.sort([jnp.where(is_first, number, len(rows)), hashes], is_stable=False)
-    else:
-        hashes = jnp.zeros_like(hashes).at[number].set(hashes, indices_are_sorted=True)
+    hashes = kernels.move(hashes, jnp.where(is_first, number, count))
     firsts = jnp.searchsorted(owner, jnp.arange(shards + 1, dtype=jnp.uint32))
     starts = jnp.append(number, number[-1] + 1)[firsts]
     return Routes(order, bags, weights, jnp.where(owner < shards, number, -1), hashes, starts)

@@ -4,12 +4,14 @@ A ragged buffer is split by id, so a bag's ids may lie on other devices than its
 passes one device's worth of results along at a time, and no device holds them all.
 """
 
+import dataclasses
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Int32
 
 from sparse_nnx._arrays import pad_to, round_up, sum_segments
 from sparse_nnx._types import PADDING, Count, Rows
@@ -24,14 +26,35 @@ def _pad(context: Context, x: Array, fill: int = 0) -> Array:
     return pad_to(x, (round_up(len(x), context.devices),), fill) if context.splits_batch else x
 
 
-def even_batch(context: Context, batch: Batch) -> Batch:
-    """The batch, flat, and padded so that the devices can share it."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SplitRagged:
+    """A ragged batch in a form that can be cut anywhere.
+
+    Attributes:
+      each_id: a bag for each id, weighted by the id's factor.
+      bags: the bag that each id belongs to, of `count`.
+    """
+
+    each_id: Batch
+    bags: Int32[Array, " n"]
+    count: int = dataclasses.field(metadata={"static": True})
+
+
+Share: TypeAlias = Batch | SplitRagged
+
+
+def even_batch(context: Context, batch: Batch) -> Any:
+    """The batch as a flat `Share`, padded so that the devices can split it."""
     flat = batch.flat()
-    return flat.replace(
-        ids=_pad(context, flat.ids, PADDING),
-        weights=None if flat.weights is None else _pad(context, flat.weights),
-        bags=None if flat.bags is None else _pad(context, flat.bags, flat.count - 1),
-    )
+    if not context.splits_batch:
+        return flat
+    own = flat if flat.offsets is None else flat.unpooled(flat.factors())
+    weights = None if own.weights is None else _pad(context, own.weights)
+    own = own.replace(ids=_pad(context, own.ids, PADDING), weights=weights)
+    if flat.offsets is None:
+        return own
+    return SplitRagged(own, _pad(context, flat.bag_numbers(), flat.count - 1), flat.count)
 
 
 def even_terms(context: Context, terms: Terms) -> Terms:
@@ -50,13 +73,9 @@ def terms_spec(context: Context, terms: Terms) -> Terms:
     return Terms(specs[0], tuple(DenseTerm(specs[1], specs[2], x.table) for x in terms.dense))
 
 
-def _needs_ring(context: Context, batch: Batch) -> bool:
-    return context.splits_batch and batch.bags is not None
-
-
 def _ring(
     context: Context,
-    batch: Batch,
+    batch: SplitRagged,
     visit: Callable[[Rows, Staying, Array, Array], tuple[Rows, Staying]],
     moving: Rows,
     staying: Staying,
@@ -66,7 +85,6 @@ def _ring(
     At each stop it calls `visit(moving, staying, bag, due)`. For each of this device's ids, `due`
     says whether its bag is in the visiting share, and `bag`, which never decreases, where in it.
     """
-    assert batch.bags is not None
     n, share, bags = context.devices, -(-batch.count // context.devices), batch.bags
     onward = [(i, (i + 1) % n) for i in range(n)]
 
@@ -83,14 +101,14 @@ def _ring(
     return jax.lax.fori_loop(jnp.int32(0), jnp.int32(n), stop, (moving, staying))
 
 
-def local_batch(context: Context, batch: Batch) -> Batch:
+def local_batch(batch: Share) -> Batch:
     """What a device looks up of its share."""
-    return batch.unpooled() if _needs_ring(context, batch) else batch
+    return batch.each_id if isinstance(batch, SplitRagged) else batch
 
 
-def local_result(context: Context, batch: Batch, found: Rows) -> Rows:
+def local_result(context: Context, batch: Share, found: Rows) -> Rows:
     """A device's share of the result, from what it found for `local_batch`."""
-    if not _needs_ring(context, batch):
+    if isinstance(batch, Batch):
         return found
 
     def add(total: Rows, _: None, bag: Array, due: Array) -> tuple[Rows, None]:
@@ -104,11 +122,12 @@ def _local_term(context: Context, term: SparseTerm) -> SparseTerm:
     def pick(values: Rows, picked: Rows, bag: Array, due: Array) -> tuple[Rows, Rows]:
         return values, jnp.where(due, values[bag], picked)
 
-    if not _needs_ring(context, term.batch):
+    batch: Share = term.batch
+    if not isinstance(batch, SplitRagged):
         return term
-    zeros = jnp.zeros((len(term.batch.ids), term.values.shape[1]), term.values.dtype)
-    _, picked = _ring(context, term.batch, pick, term.values, zeros)
-    return SparseTerm(term.batch.unpooled(), picked)
+    zeros = jnp.zeros((len(batch.bags), term.values.shape[1]), term.values.dtype)
+    _, picked = _ring(context, batch, pick, term.values, zeros)
+    return SparseTerm(batch.each_id, picked)
 
 
 def local_terms(context: Context, terms: Terms) -> Terms:

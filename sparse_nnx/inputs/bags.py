@@ -8,11 +8,8 @@ import jax
 import numpy as np
 
 from sparse_nnx import _checks
-from sparse_nnx._types import PADDING, ArrayInput
+from sparse_nnx._types import INVALID, PADDING, ArrayInput
 from sparse_nnx.inputs.keys import Keys, to_keys
-
-INVALID = -2
-"""What an id that is outside its table becomes, where it can't raise."""
 
 MISSING_IDS = (
     "Write -1 for a missing id, as in column.fillna(-1).astype('int64'): a bare cast can turn NaN "

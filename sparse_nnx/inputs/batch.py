@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float32, Int32
 
 from sparse_nnx import _meshes
 from sparse_nnx._arrays import align, sum_segments
-from sparse_nnx._types import PADDING, AxisSpec, Count
+from sparse_nnx._types import COMPUTE_DTYPE, INVALID, PADDING, AxisSpec, Combiner, Count
 from sparse_nnx.storage.stack import MAX_ROWS, Table
 
 
@@ -39,38 +39,54 @@ def _count(*conditions: Array) -> Count:
     return low + high
 
 
+def _are_sound(offsets: Int32[Array, "*leading bags"], size: int) -> Bool[Array, "*leading"]:
+    rises = (offsets[..., 1:] >= offsets[..., :-1]).all(axis=-1)
+    return rises & (offsets[..., 0] >= 0) & (offsets[..., -1] <= size)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Batch:
     """Bags of one table's ids, after any number of leading axes.
 
-    A lookup gives the sum of `weight * row` over each bag, so a combiner is part of the weights.
+    It holds the arrays as the user gave them, so that kernels can read them where they are. The
+    methods here say in plain JAX what those arrays mean.
 
     Attributes:
-      ids: the last axis is one bag or, if ragged, a buffer of `count` bags. Invalid ids are still
-        in it, so that an update can count them.
+      ids: the last axis is one bag or, if ragged, a buffer of bags. Invalid ids are still in it,
+        so that an update can count them.
       weights: a factor for each id, or `None` for ones.
-      bags: if ragged, the bag of each id, non-decreasing along the last axis.
-      takes_max: whether the bags are to be pooled by `inputs.maximum`, and not by a lookup.
+      offsets: if ragged, where each bag starts, and then where the last ends. Ids outside every
+        bag are padding. If the offsets decrease or leave the buffer, all its ids are invalid.
+      combiner: how a bag is pooled. A lookup does not take `"max"`: see `inputs.maximum`.
     """
 
     ids: Int32[Array, "*leading n"]
     weights: Float32[Array, "*leading n"] | None
-    bags: Int32[Array, "*leading n"] | None
+    offsets: Int32[Array, "*leading bags+1"] | None
     table: Table = dataclasses.field(metadata={"static": True})
-    count: int = dataclasses.field(default=0, metadata={"static": True})
-    takes_max: bool = dataclasses.field(default=False, metadata={"static": True})
+    combiner: Combiner = dataclasses.field(default="sum", metadata={"static": True})
+
+    @classmethod
+    def of_rows(cls, rows: Int32[Array, "*n"], limit: int, width: int) -> "Batch":
+        """A flat batch with a bag for each of some rows of an array that has `limit`."""
+        return cls(rows.reshape(rows.size, 1), None, None, Table.of_array(limit, width))
+
+    @property
+    def count(self) -> int:
+        """The number of bags in a flat batch, or in each buffer of a ragged one."""
+        return self.ids.shape[0] if self.offsets is None else self.offsets.shape[-1] - 1
 
     @property
     def pooled_shape(self) -> tuple[int, ...]:
         """The shape of a lookup's result."""
-        ragged = () if self.bags is None else (self.count,)
+        ragged = () if self.offsets is None else (self.count,)
         return *self.ids.shape[:-1], *ragged, self.table.width
 
     def pooled_spec(self, mesh: AbstractMesh) -> AxisSpec:
         """How that result is split over Explicit axes: as the ids are."""
         *leading, last = _meshes.spec_of(self.ids)
-        if self.bags is not None:
+        if self.offsets is not None:
             leading.append(last if _meshes.divides(last, self.count, mesh) else None)
         return *leading, None
 
@@ -78,57 +94,142 @@ class Batch:
     def is_empty(self) -> bool:
         return 0 in self.ids.shape or 0 in self.pooled_shape
 
-    def replace(self, **changes: Array | int | None) -> "Batch":
+    def replace(self, **changes: Array | Table | Combiner | None) -> "Batch":
         return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
 
+    def without_nan(self) -> "Batch":
+        """The same ids, of which invalid ones read as padding. A lookup of these is linear."""
+        return self.replace(table=dataclasses.replace(self.table, invalid_ids="pad"))
+
+    def has_sound_offsets(self) -> Bool[Array, "*leading"]:
+        """Whether the offsets of each ragged buffer rise, and stay inside it."""
+        check = functools.partial(_are_sound, size=self.ids.shape[-1])
+        return _meshes.automatic(check, _meshes.spec_of(self.ids)[:-1], self.offsets)
+
+    def effective_ids(self) -> Int32[Array, "*leading n"]:
+        """The ids, with padding outside every bag, and all invalid where offsets are unsound."""
+
+        def apply(ids: Array, offsets: Array) -> Array:
+            position = jax.lax.broadcasted_iota(jnp.int32, ids.shape, ids.ndim - 1)
+            inside = (position >= offsets[..., :1]) & (position < offsets[..., -1:])
+            is_sound = _are_sound(offsets, ids.shape[-1])[..., None]
+            return jnp.where(is_sound, jnp.where(inside, ids, PADDING), INVALID)
+
+        if self.offsets is None:
+            return self.ids
+        return _meshes.automatic(apply, _meshes.spec_of(self.ids), self.ids, self.offsets)
+
     def valid(self) -> Bool[Array, "*leading n"]:
-        """Whether each id is a row of the table."""
-        return (self.ids >= 0) & (self.ids < self.table.rows)
+        """Whether each id is in a bag, and a row of the table."""
+        ids = self.effective_ids()
+        return (ids >= 0) & (ids < self.table.rows)
 
     def count_invalid(self) -> Count:
         """How many ids are neither a row nor padding."""
-        return _count(self.ids < PADDING, self.ids >= self.table.rows)
+        ids = self.effective_ids()
+        return _count(ids < PADDING, ids >= self.table.rows)
 
     def count_valid(self) -> Count:
-        return self.ids.size - _count(self.ids < 0, self.ids >= self.table.rows)
+        ids = self.effective_ids()
+        return ids.size - _count(ids < 0, ids >= self.table.rows)
 
     def masked(self, keep: Bool[Array, "..."]) -> "Batch":
-        """Padding, except where `keep`, which spans the first axes, is true."""
-        return self.replace(ids=jnp.where(align(keep, self.ids), self.ids, PADDING))
+        """Padding, except where `keep`, which spans some of the leading axes, is true."""
+        offsets = jax.tree.map(lambda x: jnp.where(align(keep, x), x, 0), self.offsets)
+        ids = jnp.where(align(keep, self.ids), self.ids, PADDING)
+        return self.replace(ids=ids, offsets=offsets)
+
+    def with_rows(self, rows: Int32[Array, "*leading n"], limit: int) -> "Batch":
+        """The same bags, of rows of an array that has `limit`. Other ids than rows stay so."""
+        is_row = (self.ids >= 0) & (self.ids < self.table.rows)
+        others = jnp.where(self.ids == PADDING, np.int32(PADDING), np.int32(INVALID))
+        table = Table.of_array(limit, self.table.width, self.table.invalid_ids)
+        return self.replace(ids=jnp.where(is_row, rows, others), table=table)
 
     def flat(self) -> "Batch":
         """Without leading axes: ids `[bags, L]`, or one ragged buffer."""
-        outer = math.prod(self.ids.shape[:-1])
-        check_size(self.ids.size, outer * self.count)
+        outer, size = math.prod(self.ids.shape[:-1]), self.ids.shape[-1]
+        check_size(self.ids.size, math.prod(self.pooled_shape[:-1]))
         rows = jax.tree.map(lambda x: x.reshape(outer, x.shape[-1]), self)
-        if rows.bags is None:
+        if rows.offsets is None:
             return rows
-        bags = rows.bags + self.count * jnp.arange(outer, dtype=jnp.int32)[:, None]
-        return jax.tree.map(jnp.ravel, rows.replace(bags=bags, count=outer * self.count))
+        if outer == 1:
+            return jax.tree.map(jnp.ravel, rows)
+        # What lies between two buffers' bags becomes padding at the end of the earlier one's last.
+        starts = jnp.where(rows.has_sound_offsets()[:, None], rows.offsets[:, :-1], 0)
+        starts = (starts + size * jnp.arange(outer, dtype=jnp.int32)[:, None]).ravel()
+        offsets = jnp.append(starts.at[0].set(0), np.int32(outer * size))
+        ids, weights = jax.tree.map(jnp.ravel, (rows.effective_ids(), rows.weights))
+        return self.replace(ids=ids, weights=weights, offsets=offsets)
 
-    def unpooled(self) -> "Batch":
-        """A bag for each id."""
-        weights = None if self.weights is None else self.weights[..., None]
-        return Batch(self.ids[..., None], weights, None, self.table)
+    def factors(self) -> Float32[Array, "*leading n"] | None:
+        """What each id's row is multiplied by, or `None` for ones. A divisor of zero gives 0."""
+        divides = self.combiner in ("mean", "sqrtn")
+        if self.is_empty or (self.weights is None and not divides):
+            return None
+        valid = self.valid()
+        given = self.weights
+        weights = valid.astype(COMPUTE_DTYPE) if given is None else jnp.where(valid, given, 0)
+        if not divides:
+            return weights
+        is_mean = self.combiner == "mean"
+        total = self.sum_bags((weights if is_mean else weights * weights)[..., None])
+        safe = jnp.where(total == 0, 1.0, total)
+        scale = jnp.where(total == 0, 0.0, 1 / safe if is_mean else jax.lax.rsqrt(safe))
+        return weights * self.spread_bags(scale)[..., 0]
+
+    def unpooled(self, weights: Float32[Array, "*leading n"] | None = None) -> "Batch":
+        """A bag for each id, with those weights."""
+        ids, weights = jax.tree.map(lambda x: x[..., None], (self.effective_ids(), weights))
+        return Batch(ids, weights, None, self.table)
+
+    def mark_invalid(self, pooled: Float32[Array, "*pooled d"]) -> Float32[Array, "*pooled d"]:
+        """NaN in place of each bag that has an invalid id, if the table asks for that."""
+        if self.table.invalid_ids == "pad":
+            return pooled
+        is_invalid = (self.ids < PADDING) | (self.ids >= self.table.rows)
+        if self.offsets is None:
+            return jnp.where(is_invalid.any(axis=-1, keepdims=True), np.nan, pooled)
+
+        def by_bag(is_invalid: Array, offsets: Array) -> Array:
+            so_far = jnp.pad(jnp.cumsum(is_invalid, dtype=jnp.int32), (1, 0))
+            has_any = jnp.diff(so_far.at[offsets].get(mode="clip")) > 0
+            return (has_any | ~_are_sound(offsets, len(is_invalid)))[:, None]
+
+        spec = self.pooled_spec(_meshes.mesh_of(self))
+        return jnp.where(self._map_buffers(by_bag, spec, is_invalid, self.offsets), np.nan, pooled)
+
+    def bag_numbers(self) -> Int32[Array, "*leading n"]:
+        """The bag of each id of a ragged batch. They never decrease, whatever the offsets are."""
+
+        def number(ids: Array, offsets: Array) -> Array:
+            starts = jnp.zeros_like(ids).at[jnp.maximum(offsets, 0)].add(1, mode="drop")
+            return jnp.clip(jnp.cumsum(starts, dtype=jnp.int32) - 1, 0, max(self.count - 1, 0))
+
+        return self._map_buffers(number, _meshes.spec_of(self.ids), self.ids, self.offsets)
 
     def sum_bags(self, x: Float32[Array, "*leading n d"]) -> Float32[Array, "*pooled d"]:
-        """Sums a vector for each id over each bag."""
-        if self.bags is None:
+        """Sums a vector for each id over each bag. Those of ids outside every bag must be zero."""
+        if self.offsets is None:
             return x.sum(axis=-2)
-
         by_segment = functools.partial(sum_segments, count=self.count)
         return self.for_each_buffer(by_segment, self.pooled_spec(_meshes.mesh_of(self)), x)
 
     def spread_bags(self, x: Float32[Array, "*pooled d"]) -> Float32[Array, "*leading #n d"]:
         """Gives each id the vector that `x` has for its bag."""
-        if self.bags is None:
+        if self.offsets is None:
             return x[..., None, :]
         return self.for_each_buffer(lambda x, bags: x[bags], (*_meshes.spec_of(self.ids), None), x)
 
     def for_each_buffer(
         self, function: Callable[[Array, Array], Array], spec: AxisSpec, x: Array
     ) -> Array:
-        """`function(x, bags)`, mapped over the leading axes of a ragged batch."""
+        """`function(x, bag numbers)`, mapped over the leading axes of a ragged batch."""
+        return self._map_buffers(function, spec, x, self.bag_numbers())
+
+    def _map_buffers(
+        self, function: Callable[..., Array], spec: AxisSpec, *operands: Array | None
+    ) -> Array:
         for _ in self.ids.shape[:-1]:
             function = jax.vmap(function)
-        return _meshes.automatic(function, spec, x, self.bags)
+        return _meshes.automatic(function, spec, *operands)

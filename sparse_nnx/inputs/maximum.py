@@ -17,7 +17,7 @@ def pool_maxima(batch: Batch, rows: Float32[Array, "*leading n d"]) -> Float32[A
 
     def greatest(x: Array) -> Array:
         """For each id, the maximum of its bag."""
-        if batch.bags is None:
+        if batch.offsets is None:
             return x.max(axis=-2, keepdims=True)
         by_bag = functools.partial(jax.ops.segment_max, num_segments=batch.count)
         spec = batch.pooled_spec(_meshes.mesh_of(batch))

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from sparse_nnx import _meshes
-from sparse_nnx._types import COMPUTE_DTYPE, PADDING, ArrayInput, Combiner, Count
-from sparse_nnx.inputs.bags import INVALID, MISSING_IDS, Bags, Ids, RaggedBags, unmasked
+from sparse_nnx._types import COMPUTE_DTYPE, INVALID, PADDING, ArrayInput, Combiner, Count
+from sparse_nnx.inputs.bags import MISSING_IDS, Bags, Ids, RaggedBags, unmasked
 from sparse_nnx.inputs.batch import Batch, check_size
 from sparse_nnx.inputs.counting import saturating_sum
 from sparse_nnx.inputs.keys import Keys
@@ -91,12 +91,6 @@ def _weights(owner: str, weights: ArrayInput, ids: _AnyArray) -> jax.Array | Non
     return jnp.asarray(weights, COMPUTE_DTYPE)
 
 
-def _bag_numbers(offsets: jax.Array, size: int) -> jax.Array:
-    """The number of the bag that holds each position; -1 before the first."""
-    starts = jnp.zeros(size, jnp.int32).at[jnp.maximum(offsets, 0)].add(1, mode="drop")
-    return jnp.cumsum(starts, dtype=jnp.int32) - 1
-
-
 def _ragged(owner: str, table: Table, bags: RaggedBags, strict: bool) -> Batch:
     ids, offsets = _integers(owner, "ids", bags.values), _integers(owner, "offsets", bags.offsets)
     if ids.ndim != 1 or offsets.ndim != 1 or not offsets.size:
@@ -105,7 +99,7 @@ def _ragged(owner: str, table: Table, bags: RaggedBags, strict: bool) -> Batch:
             f"{offsets.shape}."
         )
     check_size(ids.size, offsets.size)
-    size, count, used = len(ids), len(offsets) - 1, False
+    size, used = len(ids), False
     if (known := _known(offsets)) is not None:
         if (known[1:] < known[:-1]).any() or known[0] < 0 or known[-1] > size:
             raise ValueError(
@@ -117,36 +111,9 @@ def _ragged(owner: str, table: Table, bags: RaggedBags, strict: bool) -> Batch:
     if not np.can_cast(offsets.dtype, np.int32):  # A cast could wrap a bad one into range.
         offsets = jnp.where((offsets < 0) | (offsets > size), -1, offsets.astype(jnp.int32))
     offsets = jnp.asarray(offsets, jnp.int32)
-    number = _meshes.automatic(
-        lambda offsets, _: _bag_numbers(offsets, size), _meshes.spec_of(ids), offsets, ids
+    return Batch(
+        _meshes.varying_like(ids, offsets), weights, _meshes.varying_like(offsets, ids), table
     )
-    ids = jnp.where((number >= 0) & (number < count), ids, PADDING)
-    if known is None:
-        # Traced offsets can't raise. Bad ones make every id invalid, so that they get counted.
-        def sound(x: jax.Array) -> jax.Array:
-            return (x[1:] >= x[:-1]).all() & (x[0] >= 0) & (x[-1] <= size)
-
-        ids = jnp.where(_meshes.automatic(sound, (), offsets), ids, INVALID)
-    return Batch(ids, weights, jnp.clip(number, 0, max(count - 1, 0)), table, count)
-
-
-def _factors(batch: Batch, combiner: Combiner) -> jax.Array | None:
-    """The factor of each id, from its weight. A bag whose divisor is zero gives zeros."""
-    if batch.is_empty:
-        return None
-    alone = batch.bags is None and batch.ids.shape[-1] == 1
-    if batch.weights is None and (alone or combiner in ("sum", "none")):
-        return None
-    valid = batch.valid()
-    weights = (
-        valid.astype(COMPUTE_DTYPE) if batch.weights is None else jnp.where(valid, batch.weights, 0)
-    )
-    if combiner in ("sum", "none"):
-        return weights
-    total = batch.sum_bags((weights if combiner == "mean" else weights * weights)[..., None])
-    safe = jnp.where(total == 0, 1.0, total)
-    scale = jnp.where(total == 0, 0.0, 1 / safe if combiner == "mean" else jax.lax.rsqrt(safe))
-    return weights * batch.spread_bags(scale)[..., 0]
 
 
 def make_batch(
@@ -167,12 +134,12 @@ def make_batch(
             _narrow(owner, table, ids, strict), _weights(owner, bags.weights, ids), None, table
         )
         if combiner == "none" or ids.ndim < 2:
-            batch = batch.unpooled()
-    if combiner == "max":
-        if batch.weights is not None:
-            raise ValueError(f"{owner}: 'max' takes no weights. Drop them, or use 'sum'.")
-        return batch.replace(takes_max=True)
-    return batch.replace(weights=_factors(batch, combiner))
+            batch = batch.unpooled(batch.weights)
+    if combiner == "max" and batch.weights is not None:
+        raise ValueError(f"{owner}: 'max' takes no weights. Drop them, or use 'sum'.")
+    is_alone = batch.offsets is None and batch.ids.shape[-1] == 1 and batch.weights is None
+    is_sum = combiner == "none" or (is_alone and combiner != "max")
+    return batch.replace(combiner="sum" if is_sum else combiner)
 
 
 def term_of_rows(table: Table, ids: ArrayInput, values: ArrayInput) -> SparseTerm:

@@ -15,7 +15,7 @@ from sparse_nnx.storage.stack import Table
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class SparseTerm:
-    """The gradient of one lookup: each id's row gets `weight * values[bag]`."""
+    """The gradient of one lookup: each id's row gets its factor times `values[bag]`."""
 
     batch: Batch
     values: Float32[Array, "*pooled width"]

@@ -1,8 +1,9 @@
 """The interface of a backend, and the parts of it that follow from the others."""
 
 import abc
+import dataclasses
 from collections.abc import Callable, Sequence
-from typing import ClassVar, TypeVar
+from typing import TypeVar
 
 import chex
 import jax
@@ -10,32 +11,37 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Int32
 
+from sparse_nnx import _meshes
 from sparse_nnx._arrays import sum_segments
-from sparse_nnx._types import Arrays, Count, Flag, Hyperparameters, Packed, RowIndices, Rows, Stored
+from sparse_nnx._types import (
+    Arrays,
+    Count,
+    Packed,
+    PyTree,
+    RowIndices,
+    Rows,
+    Stored,
+    Token,
+)
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.kernels import buckets
 from sparse_nnx.kernels.entries import (
-    Entries,
+    SortedEntries,
     distinct_rows,
-    in_units,
-    join,
     only_if,
     range_of_row,
     run_starts,
     sort_by_key,
-    sort_by_row,
-    within_units,
 )
 from sparse_nnx.kernels.program import Program, compile_rule
 from sparse_nnx.kernels.rule import ADD, ASSIGN, Rule
+from sparse_nnx.kernels.update import Gradient, Sorted, Update
 from sparse_nnx.storage.array import BFLOAT16, Storage
 from sparse_nnx.storage.quantization import QuantizationConfig
 from sparse_nnx.storage.rounding import round_stochastically
 from sparse_nnx.storage.stack import MAX_ROWS
 
-Groups = Sequence[Entries]
-Values = Sequence[Rows]
 Result = TypeVar("Result")
 
 
@@ -52,7 +58,7 @@ def put_scalars(slot: Array, rows: RowIndices, values: Array) -> Array:
     )
 
 
-def _set_distinct(array: Array, rows: RowIndices, new: Array) -> Array:
+def set_distinct(array: Array, rows: RowIndices, new: Array) -> Array:
     """Overwrites the leading columns of rows that are distinct and rising, and then -1s.
 
     Each -1 gets an index of its own past the end, so that all are still sorted and unique. They
@@ -66,75 +72,85 @@ def _set_distinct(array: Array, rows: RowIndices, new: Array) -> Array:
     )
 
 
+def token_from_elements(arrays: Sequence[Array]) -> Token:
+    """The bits of one element of each array, combined."""
+    token = jnp.uint32(0)
+    for x in arrays:
+        one = x.sum() if any(_meshes.spec_of(x)) else x[(0,) * x.ndim]
+        token |= jax.lax.bitcast_convert_type(one.real.astype(jnp.float32), jnp.uint32)
+    return token
+
+
 class Backend(abc.ABC):
     """Operations on the stored arrays of one shard.
 
-    Groups are never empty. `values[i]`, of shape `[groups[i].count, width]`, holds a gradient for
-    each bag of `groups[i]`. `arrays` are the weights and then the slots, as `rule.array_specs`
-    lists them. They are updated in place when the caller's buffers allow it.
+    Batches are flat and never empty, and arrive one by one, as users gave them. Id `i` of a batch
+    is row `batch.table.offset + i` of the array. Arrays are updated in place when the caller's
+    buffers allow it.
     """
-
-    ignores_shapes: ClassVar[bool] = False
-    """Whether the kernels take a stored array as plain memory, whatever its shape."""
-
-    takes_ids: ClassVar[bool] = False
-    """Whether the kernels check a table's ids themselves, which saves XLA a pass for each."""
-
-    @property
-    def is_tpu(self) -> bool:
-        """Whether the XLA operations around the kernels should suit a TPU.
-
-        It sorts faster than it moves single elements, and copies an array to view it by row.
-        """
-        return False
 
     @abc.abstractmethod
     def gather(
         self,
         stored: Stored,
         storage: Storage,
-        groups: Groups,
+        batches: Sequence[Batch],
         quantization: QuantizationConfig | None = None,
     ) -> list[Rows]:
-        """For each group, the sum of `weight * row` over each bag: `[count, storage.width]`."""
+        """For each batch, its pooled bags: `[batch.count, batch.table.width]`."""
 
-    def count(self, batches: Sequence[Batch]) -> Int32[Array, "batches 2"]:
-        """For each batch, how many of its ids are rows, and how many are invalid."""
-        return jnp.array([[batch.count_valid(), batch.count_invalid()] for batch in batches])
+    @abc.abstractmethod
+    def sort(self, batches: Sequence[Batch]) -> Sorted:
+        """The batches' valid ids in order of row. It needs no gradient, and reads no table."""
 
-    def scatter_add(
-        self, stored: Stored, storage: Storage, groups: Groups, values: Values
-    ) -> Stored:
-        """Adds `weight * values[bag]` to the row of each entry."""
-        return self.update([stored], storage, groups, values, Rule(ADD, storage.width), ())[0]
+    @abc.abstractmethod
+    def sum_runs(self, gradient: Gradient) -> Rows:
+        """Sums by row, for `SortedEntries` whose rows are numbered from 0 without gaps."""
 
-    def update(
-        self,
-        arrays: Sequence[Stored],
-        storage: Storage,
-        groups: Groups,
-        values: Values,
-        rule: Rule,
-        hyperparameters: Hyperparameters,
-        enabled: Flag = True,
-        seed: Count | int = 0,
-    ) -> Arrays:
-        """Sums `weight * values[bag]` by row, and runs `rule` once on each row that has an entry.
+    def gradient(self, batches: Sequence[Batch], values: Sequence[Rows], width: int) -> Gradient:
+        """Sorts the batches, and pairs them with the gradients of their bags."""
+        for batch, own in zip(batches, values, strict=True):
+            chex.assert_shape(own, (batch.count, None))
+        return Gradient(self.sort(batches), values, width)
 
-        Unless `enabled`, a boolean scalar, nothing changes. `seed` is for stochastic rounding.
+    def count(self, batches: Sequence[Batch]) -> Int32[Array, "2"]:
+        """How many of the batches' ids are rows, and how many are invalid."""
+        counts = jnp.array([[batch.count_valid(), batch.count_invalid()] for batch in batches])
+        return counts.sum(axis=0, dtype=jnp.int32)
+
+    def token(self, arrays: Sequence[Array]) -> Token:
+        """A scalar that XLA can't compute before the arrays. See `ops.ordering`."""
+        return token_from_elements(arrays)
+
+    def sort_pairs(self, keys: Sequence[Array], bits: int, values: PyTree) -> tuple[PyTree, PyTree]:
+        """Orders arrays by uint32 keys, most significant first, that have `bits` bits in all."""
+        position = jnp.arange(len(keys[0]), dtype=jnp.int32)
+        *keys, order = jax.lax.sort([*keys, position], num_keys=len(keys), is_stable=False)
+        return keys, jax.tree.map(lambda x: x[order], values)
+
+    def move(self, values: Array, positions: Int32[Array, " n"]) -> Array:
+        """`result[positions[i]] = values[i]`, for positions from 0 up without gaps or repeats.
+
+        A value whose position is `len(values)` is dropped, and the end of the result is anything.
         """
-        for group, gradient in zip(groups, values, strict=True):
-            chex.assert_shape(gradient, (group.count, rule.width))
-        program = compile_rule(rule, hyperparameters)
-        if program is not None and self.fuses(program, rule, storage):
-            words = program.scalar_words(hyperparameters)
-            if storage.dtype == BFLOAT16:
-                words = jnp.append(words, jnp.int32(seed))
-            return self.run(arrays, storage, groups, values, rule, program, words, enabled)
-        rows, grads = self.merge(groups, values)
-        rows = only_if(enabled, rows)
+        return jnp.zeros_like(values).at[positions].set(values, mode="drop")
 
-        storages = [storage, *map(storage.for_slot, rule.array_specs[1:])]
+    def as_one_shard(self, stored: Stored, batch_axes: int) -> Stored:
+        """An ensemble's array, with the rows of its members one after another."""
+        return stored.reshape(-1, *stored.shape[batch_axes + 1 :])
+
+    def scatter_add(self, stored: Stored, storage: Storage, gradient: Gradient) -> Stored:
+        """The array with a gradient added."""
+        return self.update([stored], Update(storage, gradient, Rule(ADD, storage.width)))[0]
+
+    def update(self, arrays: Sequence[Stored], update: Update) -> Arrays:
+        """The new weights and slots, in the order of `update.storages`."""
+        rule, storage, storages = update.rule, update.storage, update.storages
+        program = compile_rule(rule, update.hyperparameters)
+        if program is not None and self.fuses(program, rule, storage):
+            return self.run(arrays, update, program)
+        rows, grads = self.merge(update.gradient)
+        rows = only_if(update.enabled, rows)
 
         def read(x: Stored, own: Storage) -> Array:
             return (
@@ -143,10 +159,10 @@ class Backend(abc.ABC):
 
         def apply() -> Arrays:
             old = [*map(read, arrays, storages)]
-            weights, *slots = rule.on_rows(grads, old, hyperparameters)
+            weights, *slots = rule.on_rows(grads, old, update.hyperparameters)
             if storage.dtype == BFLOAT16:
                 column = jax.lax.broadcasted_iota(jnp.int32, weights.shape, 1)
-                weights = round_stochastically(weights, old[0], column, jnp.int32(seed))
+                weights = round_stochastically(weights, old[0], column, jnp.int32(update.seed))
             return weights, *slots
 
         return tuple(
@@ -162,16 +178,16 @@ class Backend(abc.ABC):
         """
         return jax.lax.optimization_barrier(read())
 
-    def merge(self, groups: Groups, values: Values) -> tuple[RowIndices, Rows]:
+    def merge(self, gradient: Gradient) -> tuple[RowIndices, Rows]:
         """The distinct rows in rising order, then -1s, and the summed gradient of each."""
-        rows, bags, weights = sort_by_row(join(groups), self.is_tpu)
-        unique, number = distinct_rows(rows)
-        targets = jnp.where(rows < 0, -1, number)
-        return unique, self.sum_runs(targets, bags, weights, jnp.concatenate(values))
+        entries: SortedEntries = gradient.entries
+        unique, number = distinct_rows(entries.rows)
+        numbered = entries._replace(rows=jnp.where(entries.rows < 0, -1, number))
+        return unique, self.sum_runs(dataclasses.replace(gradient, entries=numbered))
 
-    def norms(self, groups: Groups, values: Values, starts: Sequence[int]) -> tuple[Array, Array]:
+    def norms(self, gradient: Gradient, starts: Sequence[int]) -> tuple[Array, Array]:
         """For each range of rows, the squared norm of its gradient, and its distinct rows."""
-        rows, sums = self.merge(groups, values)
+        rows, sums = self.merge(gradient)
         ranges = range_of_row(starts, rows)
         squares = sum_segments((sums * sums).sum(axis=1, keepdims=True), ranges, len(starts))
         ends = jnp.searchsorted(
@@ -179,26 +195,21 @@ class Backend(abc.ABC):
         )
         return squares[:, 0], jnp.diff(ends).astype(jnp.int32)
 
-    def sum_runs(self, targets: Array, bags: Array, weights: Array | None, values: Array) -> Array:
-        """`result[targets[i]] += weights[i] * values[bags[i]]`, for rising targets and then -1s."""
-        storage, count = Storage.of_width(values.shape[1]), len(targets)
-        entries = Entries(jnp.where(targets < 0, -1, bags), weights, targets % count, count)
-        return self.gather(storage.encode(values), storage, [entries])[0]
-
     def take(self, stored: Stored, storage: Storage, rows: RowIndices) -> Array:
         """The given rows."""
-        return self.gather(stored, storage, [Entries.single(rows)])[0]
+        batch = Batch.of_rows(rows, storage.rows_of(stored), storage.width)
+        return self.gather(stored, storage, [batch])[0]
 
     def put(self, stored: Stored, storage: Storage, rows: RowIndices, new: Rows) -> Stored:
         """Overwrites the leading columns of the distinct rows that `merge` gave."""
-        rule = Rule(ASSIGN, new.shape[1])
-        return self.update([stored], storage, [Entries.single(rows)], [new], rule, ())[0]
+        width = new.shape[1]
+        batch = Batch.of_rows(rows, storage.rows_of(stored), width)
+        gradient = self.gradient([batch], [new], width)
+        return self.update([stored], Update(storage, gradient, Rule(ASSIGN, width)))[0]
 
     def read_packed(self, stored: Stored, storage: Storage, rows: RowIndices) -> Packed:
         """Rows as they are stored. Padding gives any row."""
-        rows, k = jnp.maximum(rows, 0), storage.rows_per_line
-        if self.is_tpu and k > 1:
-            return within_units(stored.at[rows // k].get(mode="promise_in_bounds"), storage, rows)
+        rows = jnp.maximum(rows, 0)
         return storage.by_row(stored).at[rows].get(mode="promise_in_bounds")
 
     def write_packed(
@@ -207,12 +218,7 @@ class Backend(abc.ABC):
         """Overwrites the leading elements of rows that are distinct and rising, and then -1s."""
         if storage.per_row:
             return put_scalars(stored, rows, new)
-        if self.is_tpu and storage.rows_per_line > 1:
-            rows, new = in_units(storage, storage.line_width, rows, new, lambda at: stored[at])
-            view = stored
-        else:
-            view = storage.by_row(stored)
-        return _set_distinct(view, rows, new).reshape(stored.shape)
+        return set_distinct(storage.by_row(stored), rows, new).reshape(stored.shape)
 
     def assign(self, stored: Stored, storage: Storage, rows: RowIndices, new: Packed) -> Stored:
         """Overwrites rows that come in any order. Of repeated ones the last wins."""
@@ -237,19 +243,6 @@ class Backend(abc.ABC):
         """Whether `run` can take the program. If not, the rule runs in XLA on gathered rows."""
         return False
 
-    def run(
-        self,
-        arrays: Sequence[Stored],
-        storage: Storage,
-        groups: Groups,
-        values: Values,
-        rule: Rule,
-        program: Program,
-        words: Array,
-        enabled: Flag,
-    ) -> Arrays:
-        """The fused update. `words` are the program's scalar operands.
-
-        For a bfloat16 table, one more word follows them: the seed.
-        """
+    def run(self, arrays: Sequence[Stored], update: Update, program: Program) -> Arrays:
+        """The fused update, for a program that the backend `fuses`."""
         raise NotImplementedError

@@ -1,8 +1,9 @@
-"""The ids that a kernel takes, and array helpers that the backends share."""
+"""Batches in the plain form that XLA and the TPU kernels take, and helpers for sorted rows."""
 
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +13,8 @@ from jaxtyping import Float32, Int32
 
 from sparse_nnx._arrays import pad_to
 from sparse_nnx._types import COMPUTE_DTYPE, Flag, Packed
-from sparse_nnx.inputs.batch import check_size
+from sparse_nnx.inputs.batch import Batch, check_size
 from sparse_nnx.storage.array import Storage
-from sparse_nnx.storage.stack import Table
 
 
 @jax.tree_util.register_dataclass
@@ -26,15 +26,19 @@ class Entries:
       rows: int32, `[count, L]` for padded bags or `[n]` for ragged ones.
       weights: float32 factors of the same shape, or `None` for ones.
       bags: for ragged bags, the bag of each entry: non-decreasing and in `[0, count)`.
-      table: only for a backend that `takes_ids`. If given, `rows` are still that table's ids, in a
-        stack of one shard, and any outside the table is padding.
     """
 
     rows: Int32[Array, "*entries"]
     weights: Float32[Array, "*entries"] | None
     bags: Int32[Array, " n"] | None
     count: int = dataclasses.field(metadata={"static": True})
-    table: Table | None = dataclasses.field(default=None, metadata={"static": True})
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Entries":
+        """A flat batch, with its ids checked and its combiner folded into the weights."""
+        rows = jnp.where(batch.valid(), batch.ids + batch.table.offset, -1)
+        bags = None if batch.offsets is None else batch.bag_numbers()
+        return cls(rows, batch.factors(), bags, batch.count)
 
     @classmethod
     def single(cls, rows: Array) -> "Entries":
@@ -48,6 +52,30 @@ class Entries:
         if self.bags is not None:
             return self.bags
         return jax.lax.broadcasted_iota(jnp.int32, self.rows.shape, 0).ravel()
+
+
+class SortedEntries(NamedTuple):
+    """The ids of some batches in order of row, with padding last.
+
+    Attributes:
+      bags: the bag of each, counting through all the batches.
+      weights: the factor of each, or `None` for ones.
+      unsorted: the entries before the sort, for a kernel that needs them in another order.
+    """
+
+    rows: Int32[Array, " n"]
+    bags: Int32[Array, " n"]
+    weights: Float32[Array, " n"] | None
+    unsorted: Entries | None = None
+
+    def shifted(self, first_row: Array) -> "SortedEntries":
+        """The same entries, for a shard that starts at that row of its array."""
+
+        def shift(rows: Array) -> Array:
+            return jnp.where(rows < 0, -1, rows + first_row)
+
+        unsorted = self.unsorted and self.unsorted.with_rows(shift(self.unsorted.rows))
+        return self._replace(rows=shift(self.rows), unsorted=unsorted)
 
 
 def only_if(enabled: Flag, rows: Array) -> Array:

@@ -15,11 +15,12 @@ from jax import Array
 from jaxtyping import Bool, Int32
 
 from sparse_nnx._arrays import pad_to, round_up, sum_segments
-from sparse_nnx._types import Arrays, Flag, Rows, Stored
-from sparse_nnx.kernels.backend import Backend, Groups, Values
+from sparse_nnx._types import Arrays, Rows, Stored
+from sparse_nnx.kernels.adapter import TpuSuitedBackend
 from sparse_nnx.kernels.entries import Entries, distinct_rows, join, only_if, sort_by_row, split
 from sparse_nnx.kernels.program import Program
 from sparse_nnx.kernels.rule import Rule
+from sparse_nnx.kernels.update import Update
 from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.quantization import QuantizationConfig
 
@@ -72,10 +73,8 @@ class _LongRuns(NamedTuple):
         return Entries(jnp.where(self.inside, sources, -1), weights, self.piece, len(self.keys))
 
 
-class SequentialBackend(Backend):
+class SequentialBackend(TpuSuitedBackend):
     """A backend whose kernels take sorted entries, and add them up one at a time."""
-
-    is_tpu = True
 
     @abc.abstractmethod
     def pool(
@@ -85,7 +84,7 @@ class SequentialBackend(Backend):
         entries: Entries,
         quantization: QuantizationConfig | None,
     ) -> Rows:
-        """`gather` for one ragged group. The result may have spare rows at its end."""
+        """`pool_groups` for one ragged group. The result may have spare rows at its end."""
 
     @abc.abstractmethod
     def run_sorted(
@@ -100,11 +99,11 @@ class SequentialBackend(Backend):
     ) -> Arrays:
         """`run` for sorted entries."""
 
-    def gather(
+    def pool_groups(
         self,
         stored: Stored,
         storage: Storage,
-        groups: Groups,
+        groups: Sequence[Entries],
         quantization: QuantizationConfig | None = None,
     ) -> list[Rows]:
         entries = join(groups)
@@ -120,19 +119,11 @@ class SequentialBackend(Backend):
             self.pool(stored, storage, short, quantization)[: entries.count] + long, groups
         )
 
-    def run(
-        self,
-        arrays: Sequence[Stored],
-        storage: Storage,
-        groups: Groups,
-        values: Values,
-        rule: Rule,
-        program: Program,
-        words: Array,
-        enabled: Flag,
-    ) -> Arrays:
-        (rows, bags, weights), gradients = sort_by_row(join(groups)), jnp.concatenate(values)
-        entries = (rows := only_if(enabled, rows)), bags, weights
+    def run(self, arrays: Sequence[Stored], update: Update, program: Program) -> Arrays:
+        storage, rule, words = update.storage, update.rule, update.scalar_words(program)
+        rows, bags, weights, _ = update.gradient.entries
+        gradients = update.gradient.joined_values()
+        entries = (rows := only_if(update.enabled, rows)), bags, weights
         if len(rows) > 2 * _PIECE:
             runs, packing = _LongRuns.of(rows), Storage.of_width(rule.width)
             count = len(runs.keys)

@@ -5,16 +5,15 @@ array, in which the member's rows begin further down.
 """
 
 import dataclasses
-import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array
 
-from sparse_nnx._types import Arrays, Count, Flag, Hyperparameters, Packed, RowIndices, Rows, Stored
-from sparse_nnx.kernels.backend import Backend, Groups, Values
-from sparse_nnx.kernels.entries import Entries
-from sparse_nnx.kernels.rule import Rule
+from sparse_nnx._types import Arrays, Count, Packed, PyTree, RowIndices, Rows, Stored
+from sparse_nnx.inputs.batch import Batch
+from sparse_nnx.kernels.backend import Backend
+from sparse_nnx.kernels.update import Gradient, Sorted, Update
 from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.quantization import QuantizationConfig
 
@@ -31,56 +30,34 @@ class MemberBackend(Backend):
     batch_shape: tuple[int, ...]
     first_row: Count
 
-    @property
-    def is_tpu(self) -> bool:
-        return self.kernels.is_tpu
-
     def _joined(self, x: Stored) -> Stored:
-        if self.kernels.ignores_shapes:  # XLA copies what is reshaped around a foreign call.
-            return x
-        axes = len(self.batch_shape) + 1
-        return x.reshape(math.prod(x.shape[:axes]), *x.shape[axes:])
+        return self.kernels.as_one_shard(x, len(self.batch_shape))
 
     def _moved(self, rows: Array) -> Array:
         return jnp.where(rows < 0, -1, rows + self.first_row)
 
-    def _shifted(self, groups: Groups) -> list[Entries]:
-        return [group.with_rows(self._moved(group.rows)) for group in groups]
+    def _shifted(self, gradient: Gradient) -> Gradient:
+        return dataclasses.replace(gradient, entries=gradient.entries.shifted(self.first_row))
 
     def gather(
         self,
         stored: Stored,
         storage: Storage,
-        groups: Groups,
+        batches: Sequence[Batch],
         quantization: QuantizationConfig | None = None,
     ) -> list[Rows]:
         if storage.batch_shape(stored):
-            stored, groups = self._joined(stored), self._shifted(groups)
-        return self.kernels.gather(stored, storage, groups, quantization)
+            stored, limit = self._joined(stored), storage.rows_of(stored)
+            batches = [x.with_rows(x.ids + x.table.offset + self.first_row, limit) for x in batches]
+        return self.kernels.gather(stored, storage, batches, quantization)
 
-    def scatter_add(
-        self, stored: Stored, storage: Storage, groups: Groups, values: Values
-    ) -> Stored:
-        added = self.kernels.scatter_add(
-            self._joined(stored), storage, self._shifted(groups), values
-        )
+    def scatter_add(self, stored: Stored, storage: Storage, gradient: Gradient) -> Stored:
+        added = self.kernels.scatter_add(self._joined(stored), storage, self._shifted(gradient))
         return added.reshape(stored.shape)
 
-    def update(
-        self,
-        arrays: Sequence[Stored],
-        storage: Storage,
-        groups: Groups,
-        values: Values,
-        rule: Rule,
-        hyperparameters: Hyperparameters,
-        enabled: Flag = True,
-        seed: Count | int = 0,
-    ) -> Arrays:
-        joined, groups = [*map(self._joined, arrays)], self._shifted(groups)
-        new = self.kernels.update(
-            joined, storage, groups, values, rule, hyperparameters, enabled, seed
-        )
+    def update(self, arrays: Sequence[Stored], update: Update) -> Arrays:
+        update = dataclasses.replace(update, gradient=self._shifted(update.gradient))
+        new = self.kernels.update([*map(self._joined, arrays)], update)
         return tuple(x.reshape(old.shape) for x, old in zip(new, arrays, strict=True))
 
     def read_packed(self, stored: Stored, storage: Storage, rows: RowIndices) -> Packed:
@@ -90,8 +67,19 @@ class MemberBackend(Backend):
         written = self.kernels.assign(self._joined(stored), storage, self._moved(rows), new)
         return written.reshape(stored.shape)
 
-    def merge(self, groups: Groups, values: Values) -> tuple[RowIndices, Rows]:
-        return self.kernels.merge(groups, values)
+    # These read no stored array.
 
-    def sum_runs(self, targets: Array, bags: Array, weights: Array | None, values: Array) -> Array:
-        return self.kernels.sum_runs(targets, bags, weights, values)
+    def sort(self, batches: Sequence[Batch]) -> Sorted:
+        return self.kernels.sort(batches)
+
+    def sort_pairs(self, keys: Sequence[Array], bits: int, values: PyTree) -> tuple[PyTree, PyTree]:
+        return self.kernels.sort_pairs(keys, bits, values)
+
+    def move(self, values: Array, positions: Array) -> Array:
+        return self.kernels.move(values, positions)
+
+    def merge(self, gradient: Gradient) -> tuple[RowIndices, Rows]:
+        return self.kernels.merge(gradient)
+
+    def sum_runs(self, gradient: Gradient) -> Rows:
+        return self.kernels.sum_runs(gradient)

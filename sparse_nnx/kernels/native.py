@@ -6,6 +6,9 @@ import os
 import pathlib
 import sys
 
+COMBINERS = ("sum", "mean", "sqrtn")
+"""In the order of the enum `Combiner` in the C++ and CUDA sources."""
+
 _FIX = "Install a C++17 compiler and reinstall sparse-nnx with pip's --no-cache-dir."
 
 

@@ -163,6 +163,7 @@ def get_backend(name: BackendName, platform: str, storage: Storage | None = None
         )
     if reason := registration.unserved():
         raise ValueError(f"backend={name!r} {reason}. Pass backend='auto' or 'xla'.")
+    check_backend(name)  # This registers its kernels, which unpickled tables have not yet done.
     return registration.create(platform)
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,10 @@ from jax import Array
 from sparse_nnx import _compat
 from sparse_nnx._arrays import sum_segments
 from sparse_nnx._types import COMPUTE_DTYPE, Packed, RowIndices, Rows, Stored
-from sparse_nnx.kernels.backend import Backend, Groups, Result, Values
+from sparse_nnx.kernels.adapter import EntriesBackend, TpuSuitedBackend
+from sparse_nnx.kernels.backend import Result
 from sparse_nnx.kernels.entries import Entries
+from sparse_nnx.kernels.update import Gradient
 from sparse_nnx.storage.array import BFLOAT16, Storage
 from sparse_nnx.storage.quantization import QuantizationConfig, quantize
 
@@ -28,28 +30,23 @@ def pool(rows: Array, entries: Entries) -> Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class XlaBackend(Backend):
+class XlaBackend(EntriesBackend):
     """Sorts, gathers and scatters.
 
     Attributes:
-      whole_lines: address narrow rows through their lines. A TPU copies the table if its lines
-        are reshaped to rows; elsewhere that reshape is free and moves fewer bytes.
       weak_barriers: the compiler fuses across an optimization barrier, though not a conditional.
       casts_bfloat16: the compiler scatters into a bfloat16 array by casting all of it.
     """
 
-    whole_lines: bool = False
     weak_barriers: bool = False
     casts_bfloat16: bool = False
 
     @classmethod
     def for_platform(cls, platform: str) -> "XlaBackend":
+        if platform == "tpu":
+            return XlaOnTpuBackend()
         casts = platform == "cpu" and _compat.casts_bfloat16_on_cpu()
-        return cls(platform == "tpu", _compat.fuses_across_barriers(platform), casts)
-
-    @property
-    def is_tpu(self) -> bool:
-        return self.whole_lines
+        return cls(_compat.fuses_across_barriers(platform), casts)
 
     def finished(self, rows: Array, read: Callable[[], Result]) -> Result:
         if not self.weak_barriers:
@@ -69,11 +66,11 @@ class XlaBackend(Backend):
     def take(self, stored: Stored, storage: Storage, rows: RowIndices) -> Array:
         return storage.unpack(self.read_packed(stored, storage, rows)).astype(COMPUTE_DTYPE)
 
-    def gather(
+    def pool_groups(
         self,
         stored: Stored,
         storage: Storage,
-        groups: Groups,
+        groups: Sequence[Entries],
         quantization: QuantizationConfig | None = None,
     ) -> list[Rows]:
         def read(group: Entries) -> Array:
@@ -81,17 +78,20 @@ class XlaBackend(Backend):
 
         return [self.finished(group.rows, functools.partial(read, group)) for group in groups]
 
-    def sum_runs(self, targets: Array, bags: Array, weights: Array | None, values: Array) -> Array:
-        rows = values.at[bags].get(mode="promise_in_bounds")
+    def sum_runs(self, gradient: Gradient) -> Rows:
+        targets, bags, weights, _ = gradient.entries
+        rows = gradient.joined_values().at[bags].get(mode="promise_in_bounds")
         count = len(targets)
         return pool(rows, Entries(targets, weights, targets % count, count))
 
-    def scatter_add(
-        self, stored: Stored, storage: Storage, groups: Groups, values: Values
-    ) -> Array:
+    def scatter_add(self, stored: Stored, storage: Storage, gradient: Gradient) -> Stored:
         # On a GPU `merge` adds by atomics, so the last bits may differ from run to run.
-        rows, sums = self.merge(groups, values)
+        rows, sums = self.merge(gradient)
         return self.put(stored, storage, rows, self.take(stored, storage, rows) + sums)
 
     def put(self, stored: Stored, storage: Storage, rows: RowIndices, new: Rows) -> Stored:
         return self.write_packed(stored, storage, rows, new.astype(storage.dtype))
+
+
+class XlaOnTpuBackend(XlaBackend, TpuSuitedBackend):
+    """The same, in the operations that suit a TPU."""

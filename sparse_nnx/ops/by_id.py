@@ -65,7 +65,7 @@ def _get_jvp(
 ) -> tuple[list[Array], list[Tangent]]:
     if storage != stack.storage:
         _refuse_derivative()
-    (change,) = lookup(stack, tangents[0], [primals[1]], quantized=False)
+    (change,) = lookup(stack, tangents[0], [primals[1]], primal=False)
     return _get(stack, *primals, storage=storage), [change.astype(storage.value_dtype)]
 
 

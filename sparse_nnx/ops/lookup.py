@@ -15,7 +15,6 @@ from sparse_nnx.exchange import send, splitting
 from sparse_nnx.exchange.context import Context
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.terms import DenseTerm, SparseTerm, Terms
-from sparse_nnx.kernels.entries import Entries
 from sparse_nnx.ops import checks
 from sparse_nnx.ops.operation import (
     BatchDims,
@@ -30,9 +29,7 @@ from sparse_nnx.ops.rows import write_rows
 from sparse_nnx.storage.stack import Stack
 
 
-def _lookup_types(
-    stack: Stack, stored: Aval, batches: Sequence[Batch], quantized: bool
-) -> list[Aval]:
+def _lookup_types(stack: Stack, stored: Aval, batches: Sequence[Batch], primal: bool) -> list[Aval]:
     checks.check_ids(stack, [batch.ids for batch in batches])
     mesh = _meshes.mesh_of((stored, batches))
     return [
@@ -42,15 +39,16 @@ def _lookup_types(
 
 
 def _lower_lookup(
-    context: Context, stored: Stored, batches: Sequence[Batch], quantized: bool
+    context: Context, stored: Stored, batches: Sequence[Batch], primal: bool
 ) -> list[Array]:
     stack = context.stack
+    batches = batches if primal else [batch.without_nan() for batch in batches]
 
-    def pool(stored: Stored, batches: Sequence[Batch]) -> list[Rows]:
-        local = [splitting.local_batch(context, batch) for batch in batches]
-        found = send.fetch(context, stored, local, stack.quantization if quantized else None)
+    def pool(stored: Stored, batches: Sequence[splitting.Share]) -> list[Rows]:
+        local = [splitting.local_batch(batch) for batch in batches]
+        found = send.fetch(context, stored, local, stack.quantization if primal else None)
         return [
-            splitting.local_result(context, batch, rows[:, : batch.table.width])
+            splitting.local_result(context, batch, rows)
             for batch, rows in zip(batches, found, strict=True)
         ]
 
@@ -60,14 +58,18 @@ def _lower_lookup(
     )
     pooled = iter(split_pool(stored, even) if even else [])
 
-    def shaped(shape: tuple[int, ...]) -> Array:
-        rows = next(pooled)
-        return (rows[: math.prod(shape[:-1])] if context.splits_batch else rows).reshape(shape)
+    def result(batch: Batch) -> Array:
+        shape = batch.pooled_shape
+        rows = jnp.zeros(shape, COMPUTE_DTYPE) if batch.is_empty else next(pooled)
+        if not batch.is_empty:
+            rows = (rows[: math.prod(shape[:-1])] if context.splits_batch else rows).reshape(shape)
+        is_as_given = batch.ids.ndim == 1 and not (context.splits_batch or batch.is_empty)
+        if batch.offsets is None or batch.table.invalid_ids == "pad" or is_as_given:
+            return rows
+        # The kernels did not see these offsets, so they marked only the bags that got an id.
+        return jnp.where(batch.has_sound_offsets()[..., None, None], rows, jnp.nan)
 
-    return [
-        jnp.zeros(b.pooled_shape, COMPUTE_DTYPE) if b.is_empty else shaped(b.pooled_shape)
-        for b in batches
-    ]
+    return [*map(result, batches)]
 
 
 def _scatter_types(stack: Stack, stored: Aval, sparse: Sequence[SparseTerm]) -> list[Aval]:
@@ -78,8 +80,11 @@ def _scatter_types(stack: Stack, stored: Aval, sparse: Sequence[SparseTerm]) -> 
 def _lower_scatter(context: Context, stored: Stored, sparse: Sequence[SparseTerm]) -> Stored:
     checks.check_accumulates(context.stack)
 
-    def add(stored: Stored, groups: list[Entries], values: list[Rows]) -> Stored:
-        return context.kernels.scatter_add(stored, context.stack.storage, groups, values)
+    def add(stored: Stored, batches: list[Batch], values: list[Rows]) -> Stored:
+        kernels, storage = context.kernels, context.stack.storage
+        return kernels.scatter_add(
+            stored, storage, kernels.gradient(batches, values, storage.width)
+        )
 
     def add_all(stored: Stored, terms: Terms) -> Stored:
         return send.deliver(context, splitting.local_terms(context, terms), stored, add)
@@ -90,9 +95,10 @@ def _lower_scatter(context: Context, stored: Stored, sparse: Sequence[SparseTerm
 
 
 lookup = Operation("lookup", _lookup_types, _lower_lookup, access="reads")
-"""`lookup(stack, stored, batches, quantized=...)`: the pooled rows of each batch.
+"""`lookup(stack, stored, batches, primal=...)`: the pooled rows of each batch.
 
-For a padded batch of valid ids, that is `(table[ids] * weights[..., None]).sum(-2)`.
+For a padded batch of valid ids, that is `(table[ids] * weights[..., None]).sum(-2)`. With
+`primal`, values are quantized and invalid ids may read as NaN. A derivative's lookup does neither.
 """
 
 scatter = Operation("scatter", _scatter_types, _lower_scatter, access="writes")
@@ -133,24 +139,32 @@ def add_terms(stack: Stack, stored: Stored, terms: Terms) -> Stored:
     return stored
 
 
+def _factors_tangent(batch: Batch, d_weights: Array) -> Array:
+    """`[..., n, 1]`: how each id's factor changes with the weights, under the batch's combiner."""
+    if batch.is_empty:
+        return d_weights[..., None]
+    _, change = jax.jvp(lambda x: batch.replace(weights=x).factors(), [batch.weights], [d_weights])
+    return change[..., None]
+
+
 def _lookup_jvp(
     stack: Stack,
     primals: tuple[Stored, Sequence[Batch]],
     tangents: tuple[Tangent, Sequence[Tangent]],
-    quantized: bool,
+    primal: bool,
 ) -> tuple[list[Array], list[Tangent]]:
     (stored, batches), (d_stored, d_batches) = primals, tangents
-    results = lookup(stack, stored, batches, quantized=quantized)
+    results = lookup(stack, stored, batches, primal=primal)
     changes: list[Tangent] = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
     if not is_absent(d_stored):
         # A frozen table has no gradient, yet its ids must reach the update to be counted.
         frozen = [b.replace(weights=jnp.zeros_like(b.ids, COMPUTE_DTYPE)) for b in batches]
-        changes = lookup(stack, d_stored, batches if stack.optimizer else frozen, quantized=False)
+        changes = lookup(stack, d_stored, batches if stack.optimizer else frozen, primal=False)
     weighted = [i for i, d_batch in enumerate(d_batches) if not is_absent(d_batch.weights)]
-    singles = [batches[i].replace(weights=None).unpooled() for i in weighted]
-    found = lookup(stack, stored, singles, quantized=quantized) if weighted else []
+    singles = [batches[i].without_nan().unpooled() for i in weighted]
+    found = lookup(stack, stored, singles, primal=primal) if weighted else []
     for i, rows in zip(weighted, found, strict=True):
-        change = batches[i].sum_bags(rows * d_batches[i].weights[..., None])
+        change = batches[i].sum_bags(rows * _factors_tangent(batches[i], d_batches[i].weights))
         changes[i] = change if is_absent(changes[i]) else changes[i] + change
     return results, changes
 
@@ -160,7 +174,7 @@ def _lookup_transpose(
     cotangents: Sequence[Tangent],
     stored: Linear,
     batches: Sequence[Batch],
-    quantized: bool,
+    primal: bool,
 ) -> Sequence[Tangent]:
     pairs = zip(batches, cotangents, strict=True)
     sparse = [SparseTerm(batch, values) for batch, values in pairs if not is_absent(values)]
@@ -190,8 +204,10 @@ def _scatter_jvp(
         if not is_absent(d_term.values):
             changes.append(SparseTerm(term.batch, d_term.values))
         if not is_absent(d_term.batch.weights):
-            values = term.batch.spread_bags(term.values) * d_term.batch.weights[..., None]
-            changes.append(SparseTerm(term.batch.replace(weights=None).unpooled(), values))
+            values = term.batch.spread_bags(term.values) * _factors_tangent(
+                term.batch, d_term.batch.weights
+            )
+            changes.append(SparseTerm(term.batch.unpooled(), values))
     return scatter(stack, stored, sparse), scatter(stack, ad.instantiate_zeros(d_stored), changes)
 
 
@@ -200,7 +216,7 @@ def _scatter_transpose(
 ) -> list[Tangent]:
     cotangent = ad.instantiate_zeros(cotangents[0])
     batches = [term.batch for term in sparse if ad.is_undefined_primal(term.values)]
-    found = lookup(stack, cotangent, batches, quantized=False) if batches else []
+    found = lookup(stack, cotangent, batches, primal=False) if batches else []
     return [cotangent] * ad.is_undefined_primal(stored) + found
 
 

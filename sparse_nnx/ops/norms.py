@@ -15,8 +15,9 @@ from sparse_nnx._arrays import sum_segments
 from sparse_nnx._types import COMPUTE_DTYPE, Aval, RowIndices, Rows, Scalar
 from sparse_nnx.exchange import send, splitting
 from sparse_nnx.exchange.context import Context
+from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.terms import SparseTerm, Terms
-from sparse_nnx.kernels.entries import Entries, range_of_row
+from sparse_nnx.kernels.entries import range_of_row
 from sparse_nnx.ops import checks, processor
 from sparse_nnx.ops.lookup import add_terms, count_once
 from sparse_nnx.ops.operation import Operation, array_type
@@ -36,10 +37,11 @@ def _per_row(context: Context, rows: RowIndices, by_table: Array | np.ndarray) -
 
 
 def _merge(
-    context: Context, config: GradientClipConfig, groups: list[Entries], values: list[Rows]
+    context: Context, config: GradientClipConfig, batches: list[Batch], values: list[Rows]
 ) -> tuple[RowIndices, Rows]:
     """The distinct rows, and their summed and value-clipped gradients. Padding is zero."""
-    rows, sums = context.kernels.merge(groups, values)
+    kernels, width = context.kernels, context.stack.storage.width
+    rows, sums = kernels.merge(kernels.gradient(batches, values, width))
     widths = _per_row(context, rows, np.array([t.width for t in context.stack.tables], np.int32))
     real = jnp.arange(sums.shape[1], dtype=jnp.int32)[None] < widths
     return rows, jnp.where(real, processor.clip_values(config, sums), 0.0)
@@ -49,8 +51,8 @@ def totals_by_table(context: Context, config: GradientClipConfig, terms: Terms) 
     """The totals of each table's gradient over all shards, from this device's terms."""
     widths = np.array([table.width for table in context.stack.tables], COMPUTE_DTYPE)
 
-    def add(totals: Totals, groups: list[Entries], values: list[Rows]) -> Totals:
-        rows, x = _merge(context, config, groups, values)
+    def add(totals: Totals, batches: list[Batch], values: list[Rows]) -> Totals:
+        rows, x = _merge(context, config, batches, values)
         by_row = [y.sum(axis=1) for y in (x * x, jnp.abs(x), x, jnp.ones_like(x[:, :1]))]
         table = table_of_row(context.stack, rows)
         squares, magnitudes, signed, count = sum_segments(
@@ -66,11 +68,11 @@ def process(
     context: Context,
     config: GradientClipConfig,
     totals: Totals | None,
-    groups: list[Entries],
+    batches: list[Batch],
     values: list[Rows],
 ) -> tuple[RowIndices, Rows]:
     """The distinct rows, and their gradients after every stage of a `GradientProcessor`."""
-    rows, x = _merge(context, config, groups, values)
+    rows, x = _merge(context, config, batches, values)
     if totals is not None:
         scale, shift = processor.scale_and_shift(config, totals)
         x = x * _per_row(context, rows, scale) - _per_row(context, rows, shift)
@@ -87,9 +89,10 @@ def _lower_totals(context: Context, _: Array, terms: Terms) -> tuple[Array, Arra
     stack = context.stack
 
     def add(
-        totals: tuple[Array, Array], groups: list[Entries], values: list[Rows]
+        totals: tuple[Array, Array], batches: list[Batch], values: list[Rows]
     ) -> tuple[Array, Array]:
-        found = context.kernels.norms(groups, values, [table.offset for table in stack.tables])
+        gradient = context.kernels.gradient(batches, values, stack.storage.width)
+        found = context.kernels.norms(gradient, [table.offset for table in stack.tables])
         return totals[0] + found[0], totals[1] + found[1]
 
     def on_device(terms: Terms) -> tuple[Array, Array]:

@@ -6,25 +6,46 @@ therefore carries a *token*, computed from the results of all its lookups, and t
 switched on by a test of that token which always holds.
 """
 
+import functools
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.extend import core
+from jax.interpreters import batching, mlir
 
 from sparse_nnx import _meshes
-from sparse_nnx._types import Token
+from sparse_nnx._types import BackendName, Token
+from sparse_nnx.kernels.backend import token_from_elements
+from sparse_nnx.kernels.registry import get_backend
+
+# XLA needs a launch for every few arrays that it reads, so on a card the backend makes the token.
+_token_p = core.Primitive("sparse_nnx_token")
+_token_p.def_abstract_eval(lambda *_, backend: jax.core.ShapedArray((), jnp.uint32))
+_token_p.def_impl(lambda *_, backend: jnp.uint32(0))  # Outside `jit` the arrays exist already.
+batching.primitive_batchers[_token_p] = lambda xs, _, backend: (token_after(xs, backend), None)
 
 
-def token_after(arrays: Sequence[Array]) -> Token:
-    """A token that can't be computed before `arrays` are."""
-    token = jnp.uint32(0)
-    for x in arrays:
-        if isinstance(x, jax.core.Tracer) and x.size and jnp.issubdtype(x.dtype, jnp.number):
-            x = jax.lax.stop_gradient(x)
-            one = x.sum() if any(_meshes.spec_of(x)) else x[(0,) * x.ndim]
-            token |= jax.lax.bitcast_convert_type(one.real.astype(jnp.float32), jnp.uint32)
-    return token
+def _lower_token(*arrays: Array, backend: BackendName, platform: str | None = None) -> Token:
+    return get_backend(backend, platform).token(arrays) if platform else token_from_elements(arrays)
+
+
+for _platform in (None, "cuda"):
+    _lower = functools.partial(_lower_token, platform=_platform)
+    mlir.register_lowering(_token_p, mlir.lower_fun(_lower, multiple_results=False), _platform)
+
+
+def token_after(arrays: Sequence[Array], backend: BackendName) -> Token:
+    """A token that can't be computed before `arrays` are. `backend` is that of their tables."""
+    traced = [
+        jax.lax.stop_gradient(x)
+        for x in arrays
+        if isinstance(x, jax.core.Tracer) and x.size and jnp.issubdtype(x.dtype, jnp.number)
+    ]
+    if len(traced) < 2 or not _meshes.is_one_device(traced):
+        return token_from_elements(traced)
+    return _token_p.bind(*traced, backend=backend)
 
 
 def always_true(token: Token) -> Array:

@@ -9,10 +9,11 @@ from jax.sharding import PartitionSpec
 from sparse_nnx._types import Arrays, Aval, Count, Flag, Hyperparameters, Rows, Token
 from sparse_nnx.exchange import send, splitting
 from sparse_nnx.exchange.context import Context
+from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.terms import Terms
-from sparse_nnx.kernels.entries import Entries
 from sparse_nnx.kernels.program import compile_rule
 from sparse_nnx.kernels.rule import Rule
+from sparse_nnx.kernels.update import Update
 from sparse_nnx.ops import checks, norms, ordering, processor
 from sparse_nnx.ops.operation import Operation
 from sparse_nnx.ops.processor import GradientClipConfig
@@ -46,14 +47,21 @@ def _rules(stack: Stack, hyperparameters: Hyperparameters) -> list[tuple[Rule, l
     return list(shared.values())
 
 
-def _only(stack: Stack, tables: Sequence[Table], group: Entries) -> Entries:
-    """The group, with padding in place of the rows of other tables."""
-    wanted = set(tables)
-    if group.table is not None:
-        return group if group.table in wanted else group.with_rows(jnp.full_like(group.rows, -1))
+def _only(
+    stack: Stack, tables: Sequence[Table], batches: list[Batch], values: list[Rows]
+) -> tuple[list[Batch], list[Rows]]:
+    """The part of a gradient that belongs to some of the stack's tables."""
+    wanted, every = set(tables), set(stack.tables)
     is_wanted = jnp.array([*(table in wanted for table in stack.tables), False])
-    mine = is_wanted[norms.table_of_row(stack, group.rows)]
-    return group.with_rows(jnp.where(mine, group.rows, -1))
+
+    def own(batch: Batch) -> Batch:
+        if batch.table in every:
+            return batch
+        mine = is_wanted[norms.table_of_row(stack, batch.ids)]  # These ids are the shard's rows.
+        return batch.replace(ids=jnp.where(mine, batch.ids, -1))
+
+    kept = [i for i, batch in enumerate(batches) if batch.table not in every - wanted]
+    return [own(batches[i]) for i in kept], [values[i] for i in kept]
 
 
 def _lower_update(
@@ -72,23 +80,20 @@ def _lower_update(
         if config is not None and processor.needs_totals(config):
             totals = norms.totals_by_table(context, config, terms)
 
-        def apply(arrays: Arrays, groups: list[Entries], values: list[Rows]) -> Arrays:
+        def apply(arrays: Arrays, batches: list[Batch], values: list[Rows]) -> Arrays:
             if config is not None:
-                rows, processed = norms.process(context, config, totals, groups, values)
-                groups, values = [Entries.single(rows)], [processed]
+                rows, processed = norms.process(context, config, totals, batches, values)
+                batches, values = [send.rows_batch(context, rows)], [processed]
             for rule, tables in rules:
-                own = groups if len(rules) == 1 else [_only(stack, tables, x) for x in groups]
-                columns = [x[:, : rule.width] for x in values]
-                arrays = context.kernels.update(
-                    arrays,
-                    stack.storage,
-                    own,
-                    columns,
-                    rule,
-                    controls.hyperparameters,
-                    enabled,
-                    controls.seed,
+                own = (
+                    (batches, values) if len(rules) == 1 else _only(stack, tables, batches, values)
                 )
+                if own[0]:
+                    gradient = context.kernels.gradient(*own, rule.width)
+                    scalars = controls.hyperparameters, enabled, controls.seed
+                    arrays = context.kernels.update(
+                        arrays, Update(stack.storage, gradient, rule, *scalars)
+                    )
             return arrays
 
         return send.deliver(context, terms, arrays, apply)

@@ -121,7 +121,7 @@ def _jvp(
     change, batch = jnp.zeros_like(scores), Batch(ids[..., None], None, None, table)
     for stored, query in ((tangents[0], primals[1]), (primals[0], tangents[1])):
         if not (is_absent(stored) or is_absent(query)):
-            (rows,) = lookup(stack, stored, [batch], quantized=False)
+            (rows,) = lookup(stack, stored, [batch], primal=False)
             change += (rows * query[..., None, :]).sum(axis=-1)
     return [scores, ids], [change, ad.Zero(jax.typeof(ids).to_tangent_aval())]
 

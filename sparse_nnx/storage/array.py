@@ -113,6 +113,10 @@ class Storage:
         """The shape in which users see `rows` rows of a table of that width."""
         return (rows, width)[: self.rank]
 
+    def rows_of(self, stored: Stored) -> int:
+        """How many rows an array has room for."""
+        return stored.size // self.stride
+
     def nbytes(self, rows: int) -> int:
         return round_up(rows, self.rows_per_line) * self.stride * self.dtype.itemsize
 

@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Int32
 
 from sparse_nnx._arrays import round_up
-from sparse_nnx._types import AnyMesh, BackendName, Bounds, Count
+from sparse_nnx._types import AnyMesh, BackendName, Bounds, Count, InvalidIds
 from sparse_nnx.storage.array import FLOAT32, Storage
 from sparse_nnx.storage.quantization import QuantizationConfig
 from sparse_nnx.storage.slots import RowOptimizer, Tracking, slot_specs
@@ -30,6 +30,7 @@ class Table:
       rows, width: the shape that the user asked for.
       shard_rows: how many rows of each shard are set aside for it, padding included.
       bounds: what its weights are clipped to after an update.
+      invalid_ids: whether an id that is neither a row nor padding reads as NaN or as padding.
     """
 
     name: str
@@ -39,6 +40,12 @@ class Table:
     shard_rows: int
     rotation: int
     bounds: Bounds | None
+    invalid_ids: InvalidIds = "pad"
+
+    @classmethod
+    def of_array(cls, rows: int, width: int, invalid_ids: InvalidIds = "pad") -> "Table":
+        """All the rows of one array, such as a shard, so that ids are its row numbers."""
+        return cls("rows", rows, width, 0, rows, 0, None, invalid_ids)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -158,9 +158,9 @@ def terms_of(grad: SparseGrad) -> Terms:
 
     def opened(term: SparseTerm) -> SparseTerm:
         batch = term.batch
-        ids, bags = jax.tree.map(lambda x: unseal(x, jnp.int32), (batch.ids, batch.bags))
+        ids, offsets = jax.tree.map(lambda x: unseal(x, jnp.int32), (batch.ids, batch.offsets))
         weights = jax.tree.map(lambda x: unseal(x, COMPUTE_DTYPE), batch.weights)
-        batch = batch.replace(ids=ids, weights=weights, bags=bags)
+        batch = batch.replace(ids=ids, weights=weights, offsets=offsets)
         return SparseTerm(batch, term.values.astype(COMPUTE_DTYPE))
 
     dense = (

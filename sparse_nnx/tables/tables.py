@@ -65,7 +65,7 @@ def _output_shape(feature: FeatureSpec, batch: Batch) -> tuple[int, ...]:
 
 def _linear(batch: Batch) -> Batch:
     """What to look up for a batch."""
-    return batch.unpooled() if batch.takes_max else batch
+    return batch.unpooled() if batch.combiner == "max" else batch
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -150,7 +150,7 @@ class EmbeddingTables(HasLayout):
         """
         batches = self._batches(ids, combiner)
         outputs = self._lookup(batches)
-        token = ordering.token_after(list(outputs.values()))
+        token = ordering.token_after(list(outputs.values()), self._layout.backend)
         return outputs, lambda d_out: self._grad(batches, d_out, token)
 
     def grad(
@@ -323,11 +323,9 @@ class EmbeddingTables(HasLayout):
             stack, stored = self._layout.stacks[index], self._stored[index]
             checks.check_stored(stack, stack.storage, stored)
             with jax.named_scope(f"lookup[{stack.label}]"):
-                pooled = lookup(
-                    stack, stored, [_linear(batches[key]) for key in keys], quantized=True
-                )
+                pooled = lookup(stack, stored, [_linear(batches[key]) for key in keys], primal=True)
             for key, x in zip(keys, pooled, strict=True):
-                x = pool_maxima(batches[key], x) if batches[key].takes_max else x
+                x = pool_maxima(batches[key], x) if batches[key].combiner == "max" else x
                 shape = _output_shape(self._layout.feature(key), batches[key])
                 outputs[key] = x if x.shape == shape else x[..., : shape[-1]].reshape(shape)
         return {key: outputs[key] for key in batches}
@@ -351,9 +349,9 @@ class EmbeddingTables(HasLayout):
             if shape != batch.pooled_shape:
                 cut = [(0, 0)] * (len(shape) - 1) + [(0, batch.table.width - shape[-1])]
                 values = jnp.pad(values, cut).reshape(batch.pooled_shape)
-            if batch.takes_max:
+            if batch.combiner == "max":
                 stack, _, stored = find_table(self, batch.table.name)
-                (rows,) = lookup(stack, stored, [_linear(batch)], quantized=True)
+                (rows,) = lookup(stack, stored, [_linear(batch)], primal=True)
                 (values,) = jax.vjp(functools.partial(pool_maxima, batch), rows)[1](values)
             sparse.append(SparseTerm(_linear(batch), values))
         return make_grad(self._layout, Terms(tuple(sparse)), token)

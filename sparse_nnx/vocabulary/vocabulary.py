@@ -241,11 +241,11 @@ class Vocabulary:
 def checked_settings(
     capacity: int, min_count: int, mesh: AnyMesh | None, axis_name: AxisNames, backend: BackendName
 ) -> Settings:
-    """`backend` is that of a table beside it. Only `cpu` has a kernel for keys."""
+    """`backend` is that of a table beside it. Only `cpu` and `cuda` have a kernel for keys."""
     if (capacity := _checks.integer("Vocabulary", "capacity", capacity)) >= MAX_ROWS:
         raise ValueError(f"Vocabulary: ids are int32, so capacity must be below {MAX_ROWS:,}.")
     min_count = min(_checks.integer("Vocabulary", "min_count", min_count), MAX_ROWS)
-    backend = backend if backend in ("auto", "cpu") else "xla"
+    backend = backend if backend in ("auto", "cpu", "cuda") else "xla"
     return Settings(capacity, min_count, mesh, table_axes(mesh, axis_name), backend)
 
 

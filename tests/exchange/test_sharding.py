@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -93,12 +92,13 @@ def test_keys_too_wide_for_one_word():
     """Two tables whose stacked ids overflow 32 bits, with the exchange's two-key sort."""
     from sparse_nnx.exchange.plan import RowHash, find_routes
     from sparse_nnx.inputs.batch import Batch
+    from sparse_nnx.kernels.xla import XlaOnTpuBackend
 
     features = [feature(name, 2**31 - 1, 1) for name in "ab"]
     (stack,) = jax.eval_shape(lambda: init(*features, mesh=mesh_of(8))[0])._layout.stacks
     ids = np.array([[2**31 - 2], [7], [-1], [7]], np.int32)
     routes = find_routes(
-        stack, [Batch(jnp.array(ids), None, None, table) for table in stack.tables], by_sorting=True
+        stack, XlaOnTpuBackend(), [Batch(jnp.array(ids), None, None, x) for x in stack.tables]
     )
     rows, starts = RowHash.of(stack).decode(routes.hashes).tolist(), routes.starts.tolist()
     found = {(shard, row) for shard in range(8) for row in rows[starts[shard] : starts[shard + 1]]}
@@ -296,7 +296,7 @@ def test_a_step_is_in_place_and_gathers_nothing():
     snx.assert_in_place(step, *both, *batch)
     text = step.lower(*both, *batch).compile().as_text()
     assert " all-to-all(" in text and " all-gather(" not in text
-    assert len(re.findall(r" sort\(", text)) == 1
+    assert text.count('"sparse_nnx_sort"') == 2  # One for the routes, and one for the rule.
 
 
 @pytest.mark.parametrize("inside", [False, True])

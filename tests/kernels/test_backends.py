@@ -14,13 +14,14 @@ from hypothesis import strategies
 import sparse_nnx as snx
 from sparse_nnx import _compat
 from sparse_nnx.check import cases, reference
-from sparse_nnx.kernels.entries import Entries
+from sparse_nnx.kernels.adapter import TpuSuitedBackend
 from sparse_nnx.kernels.program import compile_rule
 from sparse_nnx.kernels.registry import check_backend, get_backend, platform_of
 from sparse_nnx.kernels.rule import Rule
 from sparse_nnx.kernels.sparsecore import SparseCoreBackend
 from sparse_nnx.kernels.sparsecore.launch import OnHost
 from sparse_nnx.kernels.tpu import TpuBackend
+from sparse_nnx.kernels.xla import XlaOnTpuBackend
 from sparse_nnx.storage.array import Storage
 from tests.helpers import BACKENDS, OPTIMIZERS, assert_close, normal
 from tests.kernels import cuda_host
@@ -35,7 +36,7 @@ def _backends():
         found["interpret"] = dataclasses.replace(found["interpret"], cores=2)
         found["tpu_on_host"] = dataclasses.replace(TpuBackend.on_host(), block=16)
         found["cuda_on_host"] = cuda_host.BACKEND
-        found["xla_by_line"] = dataclasses.replace(found["xla"], whole_lines=True)
+        found["xla_by_line"] = XlaOnTpuBackend()
         found["sparsecore_on_host"] = SparseCoreBackend(OnHost(workers=3, lanes=8, memory=2**18))
     if platform == "tpu" and _compat.supports_sparsecore():
         from jax.experimental.pallas import tpu
@@ -85,6 +86,23 @@ def test_update(backend, optimizer, width):
     cases.check_update(backend, width, optimizer, bags=40, weighted=width != 64)
 
 
+@pytest.mark.parametrize("width", [3, 16, 100])
+@every_backend
+def test_features_as_users_give_them(backend, width):
+    cases.check_features(backend, width)
+
+
+@pytest.mark.parametrize("bits, count", [(1, 70), (9, 3000), (30, 100), (32, 100)])
+@every_backend
+def test_sort_pairs(backend, bits, count):
+    cases.check_sort_pairs(backend, bits, count)
+
+
+@every_backend
+def test_probe(backend):
+    cases.check_probe(backend)
+
+
 def _unfusable(xp, g, w, a):
     return w - xp.cumsum(g, axis=-1) * xp.arange(g.shape[-1])[None], a + g[:, ::-1]
 
@@ -122,10 +140,8 @@ def test_any_pattern_of_ids(name):
 
     @jax.jit
     def run(ids):
-        groups, arrays = [Entries(ids, None, None, 16)], [cases.stored(table), jnp.ones(256)]
-        new = backend.update(
-            arrays, storage, groups, [values], Rule(spec, 16), spec.get_hyperparameters()
-        )
+        groups, arrays = [cases.batch_of(ids, 16)], [cases.stored(table), jnp.ones(256)]
+        new = cases.update(backend, arrays, storage, groups, [values], spec)
         return backend.gather(arrays[0], storage, groups)[0], *new
 
     runs = strategies.tuples(
@@ -168,10 +184,10 @@ def test_bags_with_much_or_little_padding(backend, width, real):
     [("int4", 20), ("int8", 3), ("bfloat16", 1), ("int4", 2), ("bfloat16", 40), ("int8", 130)],
 )
 def test_gather_of_narrow_types(backend, kind, width):
-    cases.check_narrow_gather(backend, width, kind, tight=not backend.is_tpu)
+    cases.check_narrow_gather(backend, width, kind, tight=not isinstance(backend, TpuSuitedBackend))
 
 
 @narrow_backends
 @pytest.mark.parametrize("width, fused", [(24, True), (2, True), (130, True), (40, False)])
 def test_bfloat16_update(backend, width, fused):
-    cases.check_bfloat16_update(backend, width, not backend.is_tpu, fused)
+    cases.check_bfloat16_update(backend, width, not isinstance(backend, TpuSuitedBackend), fused)

@@ -12,7 +12,6 @@ import pytest
 import sparse_nnx as snx
 from sparse_nnx.check import cases, reference
 from sparse_nnx.kernels import cpu
-from sparse_nnx.kernels.entries import Entries
 from sparse_nnx.storage.array import Storage
 from tests.helpers import OPTIMIZERS, ROOT, assert_close, holding, init, normal, train
 
@@ -23,23 +22,14 @@ def backend():
     return cpu.CpuBackend()
 
 
-@pytest.mark.parametrize(
-    "rows, bags, message",
-    [
-        ([0, 256], [0, 1], "outside the table"),
-        ([0, -2], [0, 1], "outside the table"),
-        ([0, 1], [1, 0], "must not decrease"),
-        ([0, 1], [0, 2], "out of range"),
-        ([0, 1], [-1, 0], "out of range"),
-    ],
-)
-def test_every_index_is_checked(backend, rows, bags, message):
-    lines, groups = jnp.ones((16, 128)), [Entries(jnp.array(rows), None, jnp.array(bags), 2)]
+def test_a_table_that_is_larger_than_its_array_is_refused(backend):
+    lines, storage = jnp.ones((16, 128)), Storage.of_width(8)
+    groups = [cases.batch_of(jnp.array([[0], [256]]), 8, rows=257)]
     for call in (
-        lambda: backend.gather(lines, Storage.of_width(8), groups),
-        lambda: backend.scatter_add(lines, Storage.of_width(8), groups, [jnp.ones((2, 8))]),
+        lambda: backend.gather(lines, storage, groups),
+        lambda: cases.scatter_add(backend, lines, storage, groups, [jnp.ones((2, 8))]),
     ):
-        with pytest.raises(Exception, match=message):
+        with pytest.raises(Exception, match="outside the table"):
             jax.block_until_ready(jax.jit(call)())
 
 
@@ -55,7 +45,8 @@ def test_batches_large_enough_for_threads(backend, width):
 def test_merge_sorts_any_range_of_rows(backend, rows, count):
     rng = np.random.default_rng(0)
     ids = np.where(rng.random(count) < 0.3, rows - 1, rng.integers(-1, rows, count))
-    unique, sums = backend.merge([Entries.single(jnp.int32(ids))], [jnp.ones((count, 1))])
+    batch = cases.batch_of(jnp.int32(ids)[:, None], 1, rows=rows)
+    unique, sums = backend.merge(backend.gradient([batch], [jnp.ones((count, 1))], 1))
     expected, counts = np.unique(ids[ids >= 0], return_counts=True)
     spare = (0, count - len(expected))
     np.testing.assert_array_equal(unique, np.pad(expected, spare, constant_values=-1))

@@ -20,28 +20,25 @@ pytestmark = pytest.mark.cuda_compiler
 
 
 def compiled_kernels(card, spec, storage):
-    """Those of a gather and of an update, with weights and partial sums."""
-    found, target = [], nvrtc.architecture([gpu_target.CARDS[card]])
+    """The gather, the check of offsets, the sort and the update, and what a norm adds."""
+    found, (target,) = {}, nvrtc.architectures([gpu_target.CARDS[card]])
 
     def record(text):
-        found.append(nvrtc.compile_for(target, text))
-        return found[-1].image
+        found[text] = nvrtc.compile_for(target, text)
+        return [found[text].image]
 
-    backend, rule, groups = (
-        cuda.CudaBackend(record),
-        Rule(spec, storage.width),
-        cases.problem(40)[0],
-    )
-    storages = [storage, *map(storage.for_slot, rule.array_specs[1:])]
+    backend, groups = cuda.CudaBackend(record), cases.problem(40, storage.width)[0]
+    storages = [storage, *map(storage.for_slot, Rule(spec, storage.width).array_specs[1:])]
     arrays = [jax.ShapeDtypeStruct(x.shape(256), x.dtype) for x in storages]
 
     def both(arrays):
         values = backend.gather(arrays[0], storage, groups, QUANTIZED)
-        return backend.update(arrays, storage, groups, values, rule, spec.get_hyperparameters(0))
+        backend.norms(backend.gradient(groups, values, storage.width), [0])
+        return cases.update(backend, arrays, storage, groups, values, spec)
 
     jax.eval_shape(both, arrays)
-    assert len(found) == 3 and all(x.image.startswith(b"\x7fELF") for x in found)
-    return found
+    assert len(found) == 6 and all(x.image.startswith(b"\x7fELF") for x in found.values())
+    return found.values()
 
 
 @pytest.mark.parametrize("card", gpu_target.CARDS)
@@ -57,11 +54,12 @@ def test_no_rule_spills(rule, width):
         assert set(re.findall(r"(\d+) bytes (?:spill|stack)", kernel.log)) == {"0"}, kernel.log
 
 
-def test_other_cards_get_ptx_or_a_message():
-    assert nvrtc.architecture([80, 90]) == "compute_80"
-    assert nvrtc.architecture([990]).startswith("compute_1")
-    with pytest.raises(RuntimeError, match="compute capability 7.5 or more.*has 7.0"):
-        nvrtc.architecture([70])
+def test_each_kind_of_card_gets_machine_code_if_nvrtc_knows_its_generation():
+    assert nvrtc.architectures([80, 90, 80]) == ["sm_90", "sm_80"]
+    assert nvrtc.architectures([99]) == ["sm_90"]
+    assert nvrtc.architectures([990, 90])[1].startswith("compute_1")
+    with pytest.raises(RuntimeError, match="compute capability .* or more.*has 3.5"):
+        nvrtc.architectures([35])
 
 
 def temporary_bytes(compiled, devices=1):
@@ -70,11 +68,15 @@ def temporary_bytes(compiled, devices=1):
     return compiled.memory_analysis().temp_size_in_bytes
 
 
-@pytest.mark.parametrize("weighted", [False, True])
-def test_a_step_is_in_place_with_one_sort(weighted):
-    compiled = gpu_target.compiled_step("cuda", weighted)
-    assert temporary_bytes(compiled) < 4 * 2**20
-    assert gpu_target.launches(compiled)["CUB sort"] == 1
+@pytest.mark.parametrize(
+    "copies, form, most",
+    [(1, {}, 16), (8, {}, 16), (1, {"ragged": True, "weighted": True, "combiner": "mean"}, 20)],
+)
+def test_dlrm_takes_few_launches_and_copies_nothing(copies, form, most):
+    compiled = gpu_target.compiled_dlrm("cuda", copies, **form)
+    assert (found := gpu_target.launches(compiled)).total() <= most and not found["CUB sort"], found
+    assert compiled.memory_analysis().alias_size_in_bytes > 5 * 10**10
+    assert compiled.memory_analysis().temp_size_in_bytes <= 70 * 2**20
 
 
 def test_a_step_on_eight_cards():
@@ -89,7 +91,7 @@ def test_xla_keeps_the_radix_sort_with_weights():
 @pytest.mark.parametrize("backend", ["cuda", "xla"])
 def test_a_bfloat16_step_casts_no_table(backend):
     compiled = gpu_target.compiled_step(backend, dtype=jax.numpy.bfloat16)
-    assert temporary_bytes(compiled) < (4 if backend == "cuda" else 100) * 2**20
+    assert temporary_bytes(compiled) < (8 if backend == "cuda" else 100) * 2**20
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int4"])

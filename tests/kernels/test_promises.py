@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import sparse_nnx as snx
-from sparse_nnx.kernels.entries import Entries
-from sparse_nnx.kernels.xla import XlaBackend
+from sparse_nnx.check import cases
+from sparse_nnx.kernels.xla import XlaBackend, XlaOnTpuBackend
 from sparse_nnx.storage.array import Storage
 from tests.helpers import OPTIMIZERS, feature, init, mesh_of, normal, random_ids, train
 
@@ -54,11 +54,13 @@ def assert_kept(verdicts):
     assert set(verdicts) == {("sorted", True), ("unique", True), ("in bounds", True)}
 
 
-@pytest.mark.parametrize("whole_lines", [False, True])
-def test_the_kernels(verdicts, whole_lines):
-    groups = [Entries(random_ids(32, 200, 3), normal(200, 3), None, 200)]
-    backend, storage = XlaBackend(whole_lines), Storage.of_width(8)
-    jax.jit(lambda x: backend.scatter_add(x, storage, groups, [normal(200, 8)]))(normal(2, 128))
+@pytest.mark.parametrize("backend", [XlaBackend(), XlaOnTpuBackend()])
+def test_the_kernels(verdicts, backend):
+    groups = [cases.batch_of(random_ids(32, 200, 3), 8, normal(200, 3), rows=32)]
+    storage = Storage.of_width(8)
+    jax.jit(lambda x: cases.scatter_add(backend, x, storage, groups, [normal(200, 8)]))(
+        normal(2, 128)
+    )
     assert_kept(verdicts)
 
 

@@ -37,8 +37,8 @@ def strict(**options):
 @pytest.mark.parametrize("mode", ["eager", "on_wait"])
 @pytest.mark.parametrize("kernel", CHECKS)
 def test_tensorcore(kernel, mode):
-    groups, _ = cases.problem(6)
-    real = sum((group.rows >= 0).sum() for group in groups)
+    groups, _ = cases.problem(6, 32)
+    real = sum((group.ids >= 0).sum() for group in groups)
     assert real > 3 * 8 and real % 8, "The ids must fill several blocks, and the last in part."
     CHECKS[kernel](TpuBackend(block=8, unroll=2, interpret=strict(dma_execution_mode=mode)))
 

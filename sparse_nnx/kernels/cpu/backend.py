@@ -2,71 +2,86 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import Float32, Int32, UInt32
 
-from sparse_nnx._arrays import pad_to
-from sparse_nnx._types import COMPUTE_DTYPE, Arrays, Count, Flag, Packed, RowIndices, Stored
-from sparse_nnx.inputs.batch import Batch, check_size
+from sparse_nnx._types import COMPUTE_DTYPE, Arrays, Count, Packed, PyTree, RowIndices, Rows, Stored
+from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.keys import Keys
-from sparse_nnx.kernels.backend import Backend, Groups, Values
+from sparse_nnx.kernels.backend import Backend
 from sparse_nnx.kernels.cpu.assemble import assemble
-from sparse_nnx.kernels.entries import Entries
+from sparse_nnx.kernels.native import COMBINERS
 from sparse_nnx.kernels.program import Program
 from sparse_nnx.kernels.rule import Rule
+from sparse_nnx.kernels.update import Gradient, Update
 from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.quantization import QuantizationConfig, quantization_step
 
 _FORMATS = ("float32", "bfloat16", "int8", "int4")  # As `Format` in src/kernels.h.
 
 
-def _operands(groups: Groups) -> tuple[list[Array], np.ndarray]:
-    """The groups' arrays, and the `Description` of each, as src/operands.h reads them."""
-    operands = [x for g in groups for x in (g.rows, g.weights, g.bags) if x is not None]
+class _Sorted(NamedTuple):
+    """The results of the C++ sort.
+
+    Attributes:
+      entries: the row and the bag number of each valid id, and then anything.
+      weights: the factor of each, or an empty array for ones.
+      size: the number of valid ids.
+    """
+
+    entries: UInt32[Array, "n 2"]
+    weights: Float32[Array, " _"]
+    size: Int32[Array, ""]
+
+    def shifted(self, first_row: Array) -> "_Sorted":
+        return self._replace(entries=self.entries.at[:, 0].add(first_row.astype(jnp.uint32)))
+
+
+def _operands(batches: Sequence[Batch]) -> tuple[list[Array], np.ndarray]:
+    """The batches' arrays, and the `Description` of each, as src/operands.h reads them."""
     described = [
         (
-            (g.weights is not None) + 2 * (g.bags is not None),
-            g.count,
-            *((0, -1) if g.table is None else (g.table.offset, g.table.rows)),
+            (x.weights is not None) + 2 * (x.offsets is not None),
+            x.count,
+            x.table.offset,
+            x.table.rows,
+            COMBINERS.index(x.combiner),
+            x.table.invalid_ids == "nan",
         )
-        for g in groups
+        for x in batches
     ]
-    return operands, np.array(described, np.int32).ravel()
+    return jax.tree.leaves(batches), np.array(described, np.int32).ravel()
 
 
-def _gradients(groups: Groups, values: Values) -> tuple[list[Array], np.ndarray]:
-    """The sorted entries and the values, and each group's number of bags."""
-    (operands, described), size = _operands(groups), sum(g.rows.size for g in groups)
-    types = [
-        jax.ShapeDtypeStruct((size, 2), jnp.uint32),
-        jax.ShapeDtypeStruct((size * any(g.weights is not None for g in groups),), COMPUTE_DTYPE),
-        jax.ShapeDtypeStruct((), jnp.int32),
-    ]
-    entries = jax.ffi.ffi_call("sparse_nnx_sort", types)(*operands, groups=described)
-    padded = [pad_to(x, (len(x), Storage.padded_width(x.shape[1]))) for x in values]
-    return [*entries, *padded], np.array([g.count for g in groups], np.int32)
+def _gradient_operands(gradient: Gradient) -> tuple[list[Array], np.ndarray]:
+    """The sorted entries and the values, and each batch's number of bags."""
+    values = gradient.padded_values(Storage.padded_width(gradient.width))
+    return [*gradient.entries, *values], np.array([len(x) for x in values], np.int32)
 
 
 @dataclasses.dataclass(frozen=True)
 class CpuBackend(Backend):
-    """Each operation is one call, whatever the number of groups."""
+    """Each operation is one call, whatever the number of batches."""
 
-    ignores_shapes = takes_ids = True
+    def as_one_shard(self, stored: Stored, batch_axes: int) -> Stored:
+        return stored  # The kernels see plain memory, and XLA copies what is reshaped for them.
 
     def gather(
         self,
         stored: Stored,
         storage: Storage,
-        groups: Groups,
+        batches: Sequence[Batch],
         quantization: QuantizationConfig | None = None,
     ) -> list[Array]:
-        operands, described = _operands(groups)
+        operands, described = _operands(batches)
         types = [
-            jax.ShapeDtypeStruct((g.count, Storage.padded_width(storage.width)), COMPUTE_DTYPE)
-            for g in groups
+            jax.ShapeDtypeStruct((x.count, Storage.padded_width(storage.width)), COMPUTE_DTYPE)
+            for x in batches
         ]
         levels = []
         if quantization is not None:
@@ -80,14 +95,38 @@ class CpuBackend(Backend):
             format=np.int32(_FORMATS.index(storage.kind)),
             levels=np.array(levels, np.float32),
         )
-        return [x[:, : storage.width] for x in pooled]
+        return [x[:, : batch.table.width] for x, batch in zip(pooled, batches, strict=True)]
 
     def count(self, batches: Sequence[Batch]) -> Array:
-        groups = [Entries(x.ids, None, None, x.ids.size, x.table) for x in batches]
-        check_size(sum(group.count for group in groups))
-        (operands, described), shape = _operands(groups), (len(batches), 2)
-        call = jax.ffi.ffi_call("sparse_nnx_count", jax.ShapeDtypeStruct(shape, jnp.int32))
+        operands, described = _operands([x.replace(weights=None) for x in batches])
+        call = jax.ffi.ffi_call("sparse_nnx_count", jax.ShapeDtypeStruct((2,), jnp.int32))
         return call(*operands, groups=described)
+
+    def sort(self, batches: Sequence[Batch]) -> _Sorted:
+        (operands, described), size = _operands(batches), sum(x.ids.size for x in batches)
+        has_factors = any(x.weights is not None or x.combiner != "sum" for x in batches)
+        types = [
+            jax.ShapeDtypeStruct((size, 2), jnp.uint32),
+            jax.ShapeDtypeStruct((size * has_factors,), COMPUTE_DTYPE),
+            jax.ShapeDtypeStruct((), jnp.int32),
+        ]
+        return _Sorted(*jax.ffi.ffi_call("sparse_nnx_sort", types)(*operands, groups=described))
+
+    def sort_pairs(self, keys: Sequence[Array], bits: int, values: PyTree) -> tuple[PyTree, PyTree]:
+        if len(keys) > 1 or bits > 30:
+            return super().sort_pairs(keys, bits, values)
+        entries = self.sort([Batch.of_rows(keys[0].astype(jnp.int32), 2**bits, 1)]).entries
+        order = entries[:, 1].astype(jnp.int32)
+        return [entries[:, 0]], jax.tree.map(lambda x: x[order], values)
+
+    def sum_runs(self, gradient: Gradient) -> Rows:
+        rows, bags, weights, _ = gradient.entries
+        entries = _Sorted(
+            jnp.stack([rows, bags], axis=1).astype(jnp.uint32),
+            jnp.zeros(0, COMPUTE_DTYPE) if weights is None else weights,
+            (rows >= 0).sum(dtype=jnp.int32),
+        )
+        return self.merge(Gradient(entries, [gradient.joined_values()], gradient.width))[1]
 
     def read_packed(self, stored: Stored, storage: Storage, rows: RowIndices) -> Packed:
         result = jax.ShapeDtypeStruct(
@@ -118,9 +157,9 @@ class CpuBackend(Backend):
         found, stored = call(stored, *operands, now)
         return stored, found
 
-    def merge(self, groups: Groups, values: Values) -> tuple[Array, Array]:
-        operands, counts = _gradients(groups, values)
-        count, width = sum(group.rows.size for group in groups), values[0].shape[1]
+    def merge(self, gradient: Gradient) -> tuple[Array, Array]:
+        operands, counts = _gradient_operands(gradient)
+        count, width = len(gradient.entries.entries), gradient.width
         types = [
             jax.ShapeDtypeStruct((count,), jnp.int32),
             jax.ShapeDtypeStruct((count, Storage.padded_width(width)), COMPUTE_DTYPE),
@@ -128,8 +167,8 @@ class CpuBackend(Backend):
         rows, sums = jax.ffi.ffi_call("sparse_nnx_merge", types)(*operands, counts=counts)
         return rows, sums[:, :width]
 
-    def norms(self, groups: Groups, values: Values, starts: Sequence[int]) -> tuple[Array, Array]:
-        operands, counts = _gradients(groups, values)
+    def norms(self, gradient: Gradient, starts: Sequence[int]) -> tuple[Array, Array]:
+        operands, counts = _gradient_operands(gradient)
         types = [jax.ShapeDtypeStruct((len(starts),), x) for x in (COMPUTE_DTYPE, jnp.int32)]
         call = jax.ffi.ffi_call("sparse_nnx_norms", types)
         squares, rows = call(*operands, counts=counts, starts=np.array(starts, np.int32))
@@ -138,32 +177,22 @@ class CpuBackend(Backend):
     def fuses(self, program: Program, rule: Rule, storage: Storage) -> bool:
         return assemble(program) is not None
 
-    def run(
-        self,
-        arrays: Sequence[Stored],
-        storage: Storage,
-        groups: Groups,
-        values: Values,
-        rule: Rule,
-        program: Program,
-        words: Array,
-        enabled: Flag,
-    ) -> Arrays:
-        code = assemble(program)
+    def run(self, arrays: Sequence[Stored], update: Update, program: Program) -> Arrays:
+        code, rule = assemble(program), update.rule
         assert code is not None
-        operands, counts = _gradients(groups, values)
+        operands, counts = _gradient_operands(update.gradient)
         call = jax.ffi.ffi_call(
             "sparse_nnx_update",
             [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays],
             input_output_aliases={i + 2: i for i in range(len(arrays))},
         )
         updated = call(
-            jnp.asarray(enabled),
-            words,
+            jnp.asarray(update.enabled),
+            update.scalar_words(program),
             *arrays,
             *operands,
             counts=counts,
-            stride=np.int64(storage.stride),
+            stride=np.int64(update.storage.stride),
             width=np.int64(rule.width),
             per_row=np.array([spec.per_row for spec in rule.array_specs], np.int32),
             code=code.words,

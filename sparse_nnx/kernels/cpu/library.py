@@ -7,7 +7,7 @@ import jax
 
 from sparse_nnx.kernels import native
 
-_INTERFACE = 5  # Equals kInterface in src/handlers.cc.
+_INTERFACE = 6  # Equals kInterface in src/handlers.cc.
 
 
 @functools.cache

@@ -1,118 +1,191 @@
-"""Prepares entries for the CUDA kernels. src/sums.cuh describes their operands."""
+"""Launches the CUDA kernels. The struct that each takes is at the top of its file in src/."""
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from sparse_nnx._arrays import pad_to
-from sparse_nnx._types import COMPUTE_DTYPE, Arrays, Flag, Rows, Stored
-from sparse_nnx.kernels.backend import Backend, Groups, Values
+from sparse_nnx._types import COMPUTE_DTYPE, Arrays, Count, Flag, PyTree, Rows, Stored, Token
+from sparse_nnx.inputs.batch import Batch
+from sparse_nnx.inputs.keys import Keys
+from sparse_nnx.kernels.backend import Backend
 from sparse_nnx.kernels.cuda import launcher, nvrtc, source
-from sparse_nnx.kernels.cuda.source import Shape
-from sparse_nnx.kernels.entries import join, only_if, sort_by_key, split
+from sparse_nnx.kernels.cuda.features import Features
+from sparse_nnx.kernels.cuda.launcher import Field, InPlace
+from sparse_nnx.kernels.cuda.sort import Sorter, Unsorted
+from sparse_nnx.kernels.cuda.source import RowShape
+from sparse_nnx.kernels.cuda.tuning import Tuning
+from sparse_nnx.kernels.entries import SortedEntries
 from sparse_nnx.kernels.program import Program
-from sparse_nnx.kernels.rule import Rule
+from sparse_nnx.kernels.rule import ASSIGN, Rule
+from sparse_nnx.kernels.update import Gradient, Update
 from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.quantization import QuantizationConfig
+from sparse_nnx.storage.stack import MAX_ROWS
 
-_CHUNK = 64  # Equals kChunk in src/sums.cuh.
-_CHUNKS_FOR_A_LEVEL = 4  # Fewer are not worth a launch.
+_THREADS = 256  # In a block of finish_update, sum_norms and probe, as in src/.
+_LANES_A_KEY = 8
+_SHORTEST_CHUNK = 8
+_NORM_BLOCKS = 256
+# The gradients that fit a parameter of 4 KiB, and one of 32 KiB, with room for 50 slots.
+_GRADIENT_CAPACITIES = (224, 2000)
 
 
-def _bag_starts(groups: Groups) -> Array:
-    """Where each bag of `join(groups)` starts, and then where the last ends."""
-    *firsts, size = itertools.accumulate((group.rows.size for group in groups), initial=0)
-    starts = []
-    for group, first in zip(groups, firsts, strict=True):
-        bags = jnp.arange(group.count, dtype=jnp.int32)
-        if group.bags is None:
-            starts.append(first + bags * group.rows.shape[1])
-        else:
-            starts.append(first + jnp.searchsorted(group.bags, bags, method="scan_unrolled"))
-    return jnp.concatenate([*starts, jnp.array([size])], dtype=jnp.int32)
+def _gradient_fields(gradient: Gradient) -> list[Field]:
+    """`count` and `gradients` of src/update.cu. Those that don't fit are joined with the last."""
+    values, most = list(gradient.values), _GRADIENT_CAPACITIES[-1]
+    if len(values) > most:
+        values[most - 1 :] = [
+            dataclasses.replace(gradient, values=values[most - 1 :]).joined_values()
+        ]
+    starts = itertools.accumulate(map(len, values), initial=0)
+    each: Iterable[Sequence[Field]] = (
+        (x, start, x.shape[1]) for x, start in zip(values, starts, strict=False)
+    )
+    return [len(values), *itertools.chain.from_iterable(each)]
 
 
 @dataclasses.dataclass(frozen=True)
 class CudaBackend(Backend):
-    """Each operation is one kernel, after those that sum long runs, whatever the number of groups.
+    """Kernels that read each feature's arrays where they are, in a few launches for all.
 
     Attributes:
-      compile: turns a kernel's text into what the driver loads.
+      compile: turns a text into what the driver loads: an image for each kind of card.
     """
 
-    compile: Callable[[str], bytes] = nvrtc.for_attached_cards
-
-    ignores_shapes = True
+    compile: Callable[[str], Sequence[bytes]] = nvrtc.for_attached_cards
+    tuning: Tuning = dataclasses.field(default_factory=Tuning.from_environment)
 
     def _launch(
-        self,
-        kernel: str,
-        shape: Shape,
-        teams: int,
-        levels: int,
-        operands: Sequence[Array],
-        updated: Sequence[Stored] = (),
-        rule: str = "",
-    ) -> Sequence[Array]:
-        """Without arrays to update, the result is a row for each team."""
-        result = None if updated else jax.ShapeDtypeStruct((teams, shape.padded), COMPUTE_DTYPE)
-        text = shape.text(kernel, len(operands) + (2 * len(updated) or 1), levels, rule)
-        name, image = f"sparse_nnx_{kernel}", self.compile(text)
-        return launcher.launch(name, image, teams, shape.lanes, operands, result, updated)
+        self, text: str, kernel: str, blocks: int, threads: int, fields: Sequence[Field]
+    ) -> list[Array]:
+        return launcher.launch(kernel, self.compile(text), blocks, threads, fields)
 
-    def _partials(self, shape: Shape, operands: Sequence[Array], longest: int) -> list[Array]:
-        """The levels of partial sums that runs of up to `longest` entries need."""
-        levels: list[Array] = []
-        while longest >= _CHUNKS_FOR_A_LEVEL * (span := _CHUNK ** (len(levels) + 1)):
-            chunks = len(operands[1]) // span
-            levels += self._launch("partials", shape, chunks, len(levels), [*operands, *levels])
-        return levels
+    @property
+    def _sorter(self) -> Sorter:
+        return Sorter(self._launch, self.tuning)
+
+    def as_one_shard(self, stored: Stored, batch_axes: int) -> Stored:
+        return stored  # The kernels see plain memory, and XLA copies what is reshaped for them.
 
     def gather(
         self,
         stored: Stored,
         storage: Storage,
-        groups: Groups,
+        batches: Sequence[Batch],
         quantization: QuantizationConfig | None = None,
     ) -> list[Rows]:
-        entries, longest = join(groups), max(group.rows.shape[-1] for group in groups)
-        rows, weights = entries.rows, entries.weights
-        shape = Shape(storage, storage.width, True, weights is not None, False, quantization)
-        # An operand that a kernel does not read is one that exists anyway.
-        keys = entries.bag_of_entry() if longest >= _CHUNKS_FOR_A_LEVEL * _CHUNK else rows
-        operands = [stored, keys, rows, rows if weights is None else weights, rows]
-        partials = self._partials(shape, operands, longest)
-        operands += [*partials, _bag_starts(groups)]
-        (pooled,) = self._launch("gather", shape, entries.count, len(partials), operands)
-        return split(pooled[:, : storage.width], groups)
+        shape = RowShape(storage, storage.width, self.tuning.block, self.tuning.gather_loads)
+        order, pooled = _longest_first(batches), []
+        for features in Features.split(self._launch, [batches[i] for i in order]):
+            own = features.batches
+            bags = [max(1, shape.rows_in_flight * x.count // x.ids.size) for x in own]
+            blocks = [shape.blocks(-(-x.count // n)) for x, n in zip(own, bags, strict=True)]
+            text = source.gather(shape, features.capacity, quantization)
+            fields = [stored, *features.fields(blocks, bags, pools=True)]
+            pooled += self._launch(text, "gather", sum(blocks), shape.block, fields)
+        return [pooled[i] for i in np.argsort(order)]
+
+    def count(self, batches: Sequence[Batch]) -> Array:
+        # This is the first launch of the sort, which XLA then runs once for both.
+        parts = self._sorter.make_entries(batches).id_counts
+        return jnp.concatenate(parts).sum(axis=0, dtype=jnp.int32)
+
+    def token(self, arrays: Sequence[Array]) -> Token:
+        images, fields = (
+            self.compile(source.plain("token.cu")),
+            [jax.ShapeDtypeStruct((), jnp.uint32)],
+        )
+        return launcher.launch("token", images, 1, 32, fields, after=arrays)[0]
+
+    def sort(self, batches: Sequence[Batch]) -> SortedEntries:
+        return self._sorter.sort(self._sorter.make_entries(batches))
+
+    def sort_pairs(self, keys: Sequence[Array], bits: int, values: PyTree) -> tuple[PyTree, PyTree]:
+        if len(keys) > 1:
+            return super().sort_pairs(keys, bits, values)
+        pairs = keys[0].view(jnp.int32), jnp.arange(len(keys[0]), dtype=jnp.int32)
+        found, order, *_ = self._sorter.sort(Unsorted(pairs, bits))
+        return [found.view(jnp.uint32)], jax.tree.map(lambda x: x[order], values)
+
+    def _for_each_row(
+        self,
+        arrays: Sequence[Stored],
+        storage: Storage,
+        gradient: Gradient,
+        rule_code: str,
+        words: Array | None = None,
+        enabled: Flag = True,
+    ) -> Arrays:
+        """Sums each row's gradient, and runs a rule's code on it. See src/update.cu."""
+        tuning, (rows, bags, weights, _) = self.tuning, gradient.entries
+        shape = RowShape(storage, gradient.width, tuning.block, tuning.update_loads)
+        chunk = min(tuning.chunk, max(_SHORTEST_CHUNK, len(rows) // tuning.teams))
+        chunks, gradients = -(-len(rows) // chunk), _gradient_fields(gradient)
+        capacity = _GRADIENT_CAPACITIES[len(gradient.values) > _GRADIENT_CAPACITIES[0]]
+        text = source.update(shape, capacity, rule_code)
+        shared = rows, bags, weights, None if enabled is True else jnp.asarray(enabled), words
+        partial = jax.ShapeDtypeStruct((chunks, shape.padded), COMPUTE_DTYPE)
+        fields = [*shared, partial, partial, *map(InPlace, arrays), len(rows), chunk, *gradients]
+        heads, tails, *arrays = self._launch(
+            text, "update", shape.blocks(chunks), shape.block, fields
+        )
+        fields = [*shared, heads, tails, *map(InPlace, arrays), len(rows), chunk, 0]
+        blocks = -(-chunks * shape.lanes // _THREADS)
+        return tuple(self._launch(text, "finish_update", blocks, _THREADS, fields))
 
     def fuses(self, program: Program, rule: Rule, storage: Storage) -> bool:
         return source.can_express(program)
 
-    def run(
-        self,
-        arrays: Sequence[Stored],
-        storage: Storage,
-        groups: Groups,
-        values: Values,
-        rule: Rule,
-        program: Program,
-        words: Array,
-        enabled: Flag,
-    ) -> Arrays:
-        entries, gradients = join(groups), jnp.concatenate(values)
-        size, bags, weights = len(entries.rows), entries.bag_of_entry(), entries.weights
-        shape = Shape(storage, rule.width, False, weights is not None, weights is not None)
-        # XLA uses CUB's radix sort for one payload only, so weights are reached by position.
-        payload = bags if weights is None else jnp.arange(size, dtype=jnp.int32)
-        rows, moved = sort_by_key(entries.rows, [payload], stable=True)
-        operands = [pad_to(gradients, (len(gradients), shape.padded)), only_if(enabled, rows)]
-        operands += [moved] * 3 if weights is None else [bags, weights, moved]
-        partials = self._partials(shape, operands, size)
-        code = source.rule_code(program, rule, storage)
-        operands += [*partials, words]
-        return tuple(self._launch("update", shape, size, len(partials), operands, arrays, code))
+    def run(self, arrays: Sequence[Stored], update: Update, program: Program) -> Arrays:
+        code = source.rule_code(program, update.rule, update.storage)
+        words = update.scalar_words(program)
+        return self._for_each_row(
+            arrays, update.storage, update.gradient, code, words, update.enabled
+        )
+
+    def sum_runs(self, gradient: Gradient) -> Rows:
+        storage = Storage.of_width(gradient.width, tight=True)
+        zeros = jnp.zeros((len(gradient.entries.rows), storage.stride), COMPUTE_DTYPE)
+        (sums,) = self.update([zeros], Update(storage, gradient, Rule(ASSIGN, gradient.width)))
+        return sums[:, : gradient.width]
+
+    def norms(self, gradient: Gradient, starts: Sequence[int]) -> tuple[Array, Array]:
+        rows, storage = gradient.entries.rows, Storage.of_width(gradient.width, tight=True)
+        zeros, code = jnp.zeros(len(rows), COMPUTE_DTYPE), source.read("squares.cuh")
+        (squares,) = self._for_each_row([zeros], storage, gradient, code)
+        parts = max(1, min(_NORM_BLOCKS // len(starts), len(rows) // _THREADS))
+        types = [jax.ShapeDtypeStruct((len(starts), parts), x) for x in (COMPUTE_DTYPE, jnp.int32)]
+        fields = [rows, squares, np.array([*starts, MAX_ROWS], np.int32), *types, len(rows), parts]
+        text, blocks = source.plain("norms.cu"), len(starts) * parts
+        sums, distinct = self._launch(text, "sum_norms", blocks, _THREADS, fields)
+        return sums.sum(axis=1), distinct.sum(axis=1, dtype=jnp.int32)
+
+    def probe(
+        self, stored: Stored, storage: Storage, rows: Array, keys: Keys, now: Count | None = None
+    ) -> tuple[Stored, Array]:
+        count, states = keys.low.size, jax.ShapeDtypeStruct(keys.shape, jnp.int32)
+        fields: list[Field] = [
+            stored if now is None else InPlace(stored),
+            rows,
+            keys.low,
+            keys.high,
+        ]
+        fields += [now, states, count, storage.rows_of(stored)]
+        blocks = -(-count * _LANES_A_KEY // _THREADS)
+        *written, found = self._launch(source.plain("probe.cu"), "probe", blocks, _THREADS, fields)
+        return written[0] if written else stored, found
+
+
+def _longest_first(batches: Sequence[Batch]) -> list[int]:
+    """An order in which long bags start early, so that they don't hold up the end of a launch.
+
+    Ragged batches keep their order, since the gather then shares the check of their offsets.
+    """
+    if any(batch.offsets is not None for batch in batches):
+        return list(range(len(batches)))
+    return sorted(range(len(batches)), key=lambda i: -batches[i].ids.shape[1])

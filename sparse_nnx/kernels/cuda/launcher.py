@@ -1,8 +1,11 @@
 """Registers src/launcher.cc with XLA, and calls it."""
 
+import dataclasses
 import functools
 import hashlib
+import struct
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -10,7 +13,7 @@ from jax import Array
 
 from sparse_nnx.kernels import native
 
-_INTERFACE = 1  # Equals kInterface in src/launcher.cc.
+_INTERFACE = 2  # Equals kInterface in src/launcher.cc.
 _TARGET = "sparse_nnx_cuda_launch"
 
 
@@ -26,27 +29,61 @@ def problem() -> str | None:
     return None
 
 
+@dataclasses.dataclass(frozen=True)
+class InPlace:
+    """An array that a kernel overwrites."""
+
+    array: Array
+
+
+Field: TypeAlias = int | Array | np.ndarray | InPlace | jax.ShapeDtypeStruct | None
+"""A field of a kernel's struct: an `int`, or else a pointer. That is to an array that the kernel
+reads or overwrites, to a new one of some shape that it writes, or null."""
+
+
 def launch(
     name: str,
-    image: bytes,
-    teams: int,
-    lanes: int,
-    operands: Sequence[Array],
-    result: jax.ShapeDtypeStruct | None,
-    updated: Sequence[Array],
-) -> Sequence[Array]:
-    """Runs a compiled kernel on `teams` teams of lanes. It gives `result`, or writes `updated`."""
-    call = jax.ffi.ffi_call(
-        _TARGET,
-        [result] if result else [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in updated],
-        input_output_aliases={len(operands) + i: i for i in range(len(updated))},
+    images: Sequence[bytes],
+    blocks: int,
+    threads: int,
+    fields: Sequence[Field],
+    after: Sequence[Array] = (),
+) -> list[Array]:
+    """Runs a compiled kernel, and returns the arrays that it writes, in the order of `fields`.
+
+    Args:
+      name: the kernel's, without `sparse_nnx_`.
+      images: the compiled code, for each kind of card that may run it.
+      fields: those of the kernel's one parameter. They are laid out as C++ does.
+      after: arrays that the launch must wait for, though the kernel does not get them.
+    """
+    parameter, aliases = bytearray(), {}
+    operands: list[tuple[Array | np.ndarray, int]] = [(x, -1) for x in after]
+    results: list[tuple[jax.ShapeDtypeStruct, int]] = []
+    for field in fields:
+        if isinstance(field, int):
+            parameter += struct.pack("<i", field)
+            continue
+        parameter += bytes(len(parameter) % 8 + 8)
+        word = len(parameter) // 8 - 1
+        if isinstance(field, InPlace):
+            aliases[len(operands)] = len(results)
+            operands.append((field.array, -1))
+            results.append((jax.ShapeDtypeStruct(field.array.shape, field.array.dtype), word))
+        elif isinstance(field, jax.ShapeDtypeStruct):
+            results.append((field, word))
+        elif field is not None:
+            operands.append((field, word))
+    call = jax.ffi.ffi_call(_TARGET, [x for x, _ in results], input_output_aliases=aliases)
+    written = call(
+        *(x for x, _ in operands),
+        key=hashlib.sha256(b"".join([name.encode(), *images])).hexdigest(),
+        name=f"sparse_nnx_{name}",
+        images=b"".join(images),
+        sizes=np.array([*map(len, images)], np.int64),
+        words=np.frombuffer(parameter + bytes(len(parameter) % 8), np.int64),
+        places=np.array([word for _, word in (*operands, *results)], np.int64),
+        blocks=np.int64(blocks),
+        threads=np.int64(threads),
     )
-    return call(
-        *operands,
-        *updated,
-        key=hashlib.sha256(image).hexdigest(),
-        image=image,
-        name=name,
-        teams=np.int64(teams),
-        lanes=np.int64(lanes),
-    )
+    return list(written)

@@ -1,6 +1,8 @@
 """Compiles CUDA C++ with NVRTC, through NVIDIA's `cuda-bindings`. That needs no card or driver."""
 
+import ctypes
 import functools
+import pathlib
 import types
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -18,14 +20,20 @@ class Compiled(NamedTuple):
 @functools.cache
 def _nvrtc() -> types.ModuleType:
     try:
+        from cuda import pathfinder
         from cuda.bindings import nvrtc
 
-        nvrtc.nvrtcVersion()  # The library is opened by the first call.
+        library = pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path
+        major, minor = nvrtc.nvrtcVersion()[1:]
     except (ImportError, RuntimeError) as error:
         raise RuntimeError(
             f"backend='cuda' needs NVRTC ({str(error).splitlines()[0]}). Install sparse-nnx with "
-            "its `cuda` extra, or pass backend='xla'."
+            "its `cuda` extra or, beside jax[cuda12], its `cuda12` extra. Or pass backend='xla'."
         ) from error
+    # NVRTC opens this by name, and that of some wheels does not look in its own directory.
+    builtins = pathlib.Path(library or "nvrtc").with_name(f"libnvrtc-builtins.so.{major}.{minor}")
+    if builtins.exists():
+        ctypes.CDLL(str(builtins), ctypes.RTLD_GLOBAL)
     return nvrtc
 
 
@@ -36,21 +44,24 @@ def _call(name: str, *args: object) -> Any:
     return results[0] if results else None
 
 
-def architecture(capabilities: Collection[int]) -> str:
+def architectures(capabilities: Collection[int]) -> list[str]:
     """What to compile for cards of these compute capabilities, such as 90 for an H100.
 
-    That is machine code for one known kind of card. Otherwise it is PTX, which the driver finishes.
+    Each kind of card gets machine code, newest first, since a card runs that of its generation's
+    older cards too. PTX needs a driver as new as NVRTC, so it serves only a generation that NVRTC
+    does not know, or a machine without cards.
     """
     known = _call("nvrtcGetSupportedArchs")
-    oldest = min(capabilities, default=min(known))
-    if oldest < min(known):
+    if (oldest := min(capabilities, default=min(known))) < min(known):
         raise RuntimeError(
             f"backend='cuda' needs a card of compute capability {min(known) / 10} or more with "
             f"this NVRTC, and one here has {oldest / 10}. Pass backend='xla'."
         )
-    if set(capabilities) == {oldest} and oldest in known:
-        return f"sm_{oldest}"
-    return f"compute_{max(x for x in known if x <= oldest)}"
+    targets = [] if capabilities else [f"compute_{oldest}"]
+    for card in sorted(capabilities, reverse=True):
+        nearest = max(x for x in known if x <= card)
+        targets.append(f"sm_{nearest}" if nearest // 10 == card // 10 else f"compute_{nearest}")
+    return sorted(dict.fromkeys(targets), key=lambda target: target.startswith("compute"))
 
 
 def _attached() -> list[int]:
@@ -63,7 +74,7 @@ def _attached() -> list[int]:
 
 @functools.cache
 def compile_for(target: str, source: str) -> Compiled:
-    """Compiles for an `architecture`."""
+    """Compiles for one of `architectures`."""
     options = [f"-arch={target}", "-std=c++17", "-default-device", "--ptxas-options=-v"]
     program = _call("nvrtcCreateProgram", source.encode(), b"sparse_nnx.cu", 0, [], [])
 
@@ -82,5 +93,5 @@ def compile_for(target: str, source: str) -> Compiled:
         _call("nvrtcDestroyProgram", program)
 
 
-def for_attached_cards(source: str) -> bytes:
-    return compile_for(architecture(_attached()), source).image
+def for_attached_cards(source: str) -> list[bytes]:
+    return [compile_for(target, source).image for target in architectures(_attached())]

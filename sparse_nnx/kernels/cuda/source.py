@@ -7,6 +7,7 @@ import importlib.resources
 import numpy as np
 
 from sparse_nnx.kernels import program as programs
+from sparse_nnx.kernels.cuda.tuning import Tuning
 from sparse_nnx.kernels.program import Kind, Program
 from sparse_nnx.kernels.rule import Rule
 from sparse_nnx.storage.array import Storage
@@ -122,28 +123,26 @@ constexpr int kArrays = {len(specs)};
 struct State {{ {" ".join(fields)} }};
 INLINE State ReadState(void* const* arrays, Index row) {{ return {{{", ".join(loads)}}}; }}
 INLINE void RunRule(const int* words, const Row& gradient, State& old,
-                    void* const* arrays, Index row) {{
+                    void* const* arrays, Index row, Index) {{
   {statements}
 }}
 """
 
 
 @dataclasses.dataclass(frozen=True)
-class Shape:
-    """What the kernels of one operation are specialized for. The number of ids is not part of it.
+class RowShape:
+    """How a kernel's threads share rows. No text depends on the number of ids.
 
     Attributes:
       width: the columns to work on.
-      reads_table: whether the rows that are summed are the table's, or gradients.
-      sorted: whether entries are reached through the permutation that sorted them.
+      block: the threads of a block.
+      loads: how many loads of 16 bytes each lane should have in flight.
     """
 
     storage: Storage
     width: int
-    reads_table: bool
-    weighted: bool
-    sorted: bool = False
-    quantization: QuantizationConfig | None = None
+    block: int
+    loads: int
 
     @property
     def padded(self) -> int:
@@ -151,36 +150,71 @@ class Shape:
 
     @property
     def lanes(self) -> int:
-        """The lanes of a team. Each loads 16 bytes at a time."""
+        """The lanes of a team, which shares a row."""
         return min(32, 1 << (-(-self.padded // 4) - 1).bit_length())
 
-    def _read(self) -> str:
-        if (config := self.quantization) is None:
-            return "x"
-        step = quantization_step(config)
-        low, high = _float(config.min_value), _float(config.max_value)
-        clipped = f"(x < {low} ? {low} : x > {high} ? {high} : x)"
-        level = f"floorf(({clipped} - {low}) * {_float(1 / step)} + 0.5f)"
-        return f"{low} + {_float(step)} * {level}"
+    @property
+    def rows_in_flight(self) -> int:
+        return max(1, self.loads // -(-self.padded // (4 * self.lanes)))
 
-    def text(self, kernel: str, buffers: int, levels: int, rule: str = "") -> str:
-        constants = {
+    def blocks(self, teams: int) -> int:
+        return -(-teams * self.lanes // self.block)
+
+    @property
+    def constants(self) -> dict[str, int]:
+        """What src/rows.cuh needs."""
+        return {
             "Width": self.width,
             "Padded": self.padded,
             "Stride": self.storage.stride,
             "Team": self.lanes,
-            "Buffers": buffers,
-            "Levels": levels,
-            "Weighted": int(self.weighted),
-            "Sorted": int(self.sorted),
+            "Block": self.block,
+            "InFlight": self.rows_in_flight,
         }
-        parts = [
-            *(f"constexpr int k{name} = {value};" for name, value in constants.items()),
-            read("rows.cuh"),
-            f"using Source = {_FORMATS[self.storage.kind] if self.reads_table else 'Dense'};",
-            f"INLINE float Read(float x) {{ return {self._read()}; }}",
-            read("sums.cuh"),
-            rule,
-            read(f"{kernel}.cu"),
-        ]
-        return "\n".join(parts)
+
+
+def _text(*parts: str, **constants: int) -> str:
+    lines = (f"constexpr int k{name} = {value};" for name, value in constants.items())
+    return "\n".join([*lines, read("common.cuh"), *parts])
+
+
+def _quantized(config: QuantizationConfig | None) -> str:
+    """An expression for what a lookup makes of the value `x`."""
+    if config is None:
+        return "x"
+    step = quantization_step(config)
+    low, high = _float(config.min_value), _float(config.max_value)
+    clipped = f"(x < {low} ? {low} : x > {high} ? {high} : x)"
+    level = f"floorf(({clipped} - {low}) * {_float(1 / step)} + 0.5f)"
+    return f"{low} + {_float(step)} * {level}"
+
+
+def plain(file: str) -> str:
+    """The text of a file whose kernels depend on no constant."""
+    return _text(read(file))
+
+
+def bags(features: int) -> str:
+    return _text(read("features.cuh"), read("bags.cu"), Features=features)
+
+
+def sort(features: int, tuning: Tuning) -> str:
+    return _text(
+        read("features.cuh"), read("sort.cu"), Features=features, SortWarps=tuning.sort_warps
+    )
+
+
+def gather(shape: RowShape, features: int, quantization: QuantizationConfig | None) -> str:
+    return _text(
+        read("features.cuh"),
+        read("rows.cuh"),
+        f"using Source = {_FORMATS[shape.storage.kind]};",
+        f"INLINE float Read(float x) {{ return {_quantized(quantization)}; }}",
+        read("gather.cu"),
+        Features=features,
+        **shape.constants,
+    )
+
+
+def update(shape: RowShape, gradients: int, rule: str) -> str:
+    return _text(read("rows.cuh"), rule, read("update.cu"), Gradients=gradients, **shape.constants)

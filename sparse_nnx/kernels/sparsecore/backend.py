@@ -76,7 +76,7 @@ class SparseCoreBackend(SequentialBackend):
         stride = storage.stride
         if stride < RECORD:
             units = Entries.single(entries.rows // (RECORD // stride))
-            (found,) = self.gather(stored, _UNIT, [units], quantization)
+            (found,) = self.pool_groups(stored, _UNIT, [units], quantization)
             return pool(storage.unpack(within_units(found, storage, entries.rows)), entries)
         size, table = self._chunk(stride, 2), storage.by_row(stored)
         work = Work.of(

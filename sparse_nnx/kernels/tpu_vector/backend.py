@@ -11,8 +11,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from sparse_nnx._arrays import pad_to, round_up
-from sparse_nnx._types import COMPUTE_DTYPE, Arrays, Flag, PyTree, Rows, Stored
-from sparse_nnx.kernels.backend import Backend, Groups, Values, put_scalars, take_scalars
+from sparse_nnx._types import COMPUTE_DTYPE, Arrays, PyTree, Rows, Stored
+from sparse_nnx.kernels.adapter import TpuSuitedBackend
+from sparse_nnx.kernels.backend import put_scalars, take_scalars
 from sparse_nnx.kernels.entries import Entries, join, only_if, run_starts, sort_by_row, split
 from sparse_nnx.kernels.pallas.launch import UNLOWERED, Launcher, result_type, too_wide
 from sparse_nnx.kernels.program import Program
@@ -22,6 +23,7 @@ from sparse_nnx.kernels.tpu_vector.blocks import SUBLANES, Blocks, Plan
 from sparse_nnx.kernels.tpu_vector.pipeline import RING, Buffers, ring
 from sparse_nnx.kernels.tpu_vector.runs import Sums
 from sparse_nnx.kernels.tpu_vector.update import UpdateBuffers, update_kernel
+from sparse_nnx.kernels.update import Update
 from sparse_nnx.storage.array import BFLOAT16, FLOAT32, LANES, Storage
 from sparse_nnx.storage.quantization import QuantizationConfig
 
@@ -42,7 +44,7 @@ def _padding_last(entries: Entries) -> Entries:
 
 
 @dataclasses.dataclass(frozen=True)
-class TpuVectorBackend(Launcher, Backend):
+class TpuVectorBackend(Launcher, TpuSuitedBackend):
     """The TensorCore kernels.
 
     Attributes:
@@ -52,8 +54,6 @@ class TpuVectorBackend(Launcher, Backend):
 
     cores: int = 1
     block: int = 256
-
-    is_tpu = True
 
     @classmethod
     def for_current_chip(cls) -> "TpuVectorBackend":
@@ -131,11 +131,11 @@ class TpuVectorBackend(Launcher, Backend):
         )
         return words.columns(storage, pooled)
 
-    def gather(
+    def pool_groups(
         self,
         stored: Stored,
         storage: Storage,
-        groups: Groups,
+        groups: Sequence[Entries],
         quantization: QuantizationConfig | None = None,
     ) -> list[Rows]:
         if self.interpret and stored.dtype == BFLOAT16:
@@ -180,31 +180,26 @@ class TpuVectorBackend(Launcher, Backend):
     def fuses(self, program: Program, rule: Rule, storage: Storage) -> bool:
         return not program.vector_ops & UNLOWERED
 
-    def run(
-        self,
-        arrays: Sequence[Stored],
-        storage: Storage,
-        groups: Groups,
-        values: Values,
-        rule: Rule,
-        program: Program,
-        words: Array,
-        enabled: Flag,
-    ) -> Arrays:
-        entries, gradients = join(groups), jnp.concatenate(values)
+    def run(self, arrays: Sequence[Stored], update: Update, program: Program) -> Arrays:
+        storage, enabled, gradients = (
+            update.storage,
+            update.enabled,
+            update.gradient.joined_values(),
+        )
+        rows, bags, weights, entries = update.gradient.entries
         padded = pad_to(gradients, (len(gradients), storage.stride))
         gradients = jnp.tile(padded, (1, storage.rows_per_line))
-        update = functools.partial(self._update, storage, gradients, rule, program, words)
+        scalars = update.scalar_words(program)
+        launch = functools.partial(self._update, storage, gradients, update.rule, program, scalars)
         if storage.dtype != BFLOAT16:
-            rows, bags, weights = sort_by_row(entries)
-            return update(None, arrays, only_if(enabled, rows), bags, weights)
+            return launch(None, arrays, only_if(enabled, rows), bags, weights)
         # Odd lines get the sign bit, which sorts them after the even ones and before padding.
         keys = only_if(enabled, entries.rows | (entries.rows // storage.rows_per_line << 31))
         keys, bags, weights = sort_by_row(entries.with_rows(keys))
-        arrays = update(0, arrays, jnp.maximum(keys, -1), bags, weights)
+        arrays = launch(0, arrays, jnp.maximum(keys, -1), bags, weights)
         odd = jnp.where(keys < -1, keys & (2**31 - 1), -1), bags, weights
         evens = (keys >= 0).sum(dtype=jnp.int32)
-        return update(1, arrays, *jax.tree.map(lambda x: jnp.roll(x, -evens), odd))
+        return launch(1, arrays, *jax.tree.map(lambda x: jnp.roll(x, -evens), odd))
 
     def _update(
         self,

@@ -8,6 +8,26 @@ inline void Quantize(const float* levels, const float* from, float* to, int coun
   }
 }
 
+// Applies the combiner to the sums of bags [first, last), which are still in the cache.
+__attribute__((noinline)) void Divide(const Group& group, int64_t padded_width, int64_t first, int64_t last) {
+  for (int64_t bag = first; bag < last; ++bag) {
+    const float scale = group.Scale(group.StartOf(bag), group.StartOf(bag + 1));
+    float* const row = group.values + bag * padded_width;
+    for (int64_t column = 0; column < padded_width; ++column) row[column] *= scale;
+  }
+}
+
+// Of bags [first, last), overwrites those that have an invalid id with NaN.
+__attribute__((noinline)) void MarkInvalid(const Group& group, int64_t padded_width, int64_t first, int64_t last) {
+  for (int64_t bag = first; bag < last; ++bag) {
+    bool is_invalid = group.bad_offsets;
+    for (int64_t e = group.StartOf(bag); e < group.StartOf(bag + 1); ++e) {
+      is_invalid |= group.ids[e] != -1 && static_cast<uint32_t>(group.ids[e]) >= group.limit;
+    }
+    if (is_invalid) std::fill_n(group.values + bag * padded_width, padded_width, NAN);
+  }
+}
+
 template <Format kFormat, bool kQuantized, int N>
 struct GatherKernel {
   static constexpr bool kHasScale = kFormat == Format::kInt8 || kFormat == Format::kInt4;
@@ -37,8 +57,8 @@ struct GatherKernel {
     const int64_t padded_width = job.padded_width, row_bytes = job.row_bytes;
     const char* const table = job.table + group.first_row * row_bytes;
     constexpr int64_t kBytes = N * BitsOf(kFormat) / 8;  // Of N float columns.
-    const int64_t ahead = std::min<int64_t>(Distance(row_bytes / 4, 128 * kReach), 96), stop = StartOf(group, last);
-    int64_t begin = StartOf(group, first);
+    const int64_t ahead = std::min<int64_t>(Distance(row_bytes / 4, 128 * kReach), 96), stop = group.StartOf(last);
+    int64_t begin = group.StartOf(first);
     auto prefetch = [&](int64_t e, int64_t column) SPARSE_NNX_ALWAYS {
       if (e >= stop) return;
       const uint32_t id = group.ids[e];
@@ -52,45 +72,47 @@ struct GatherKernel {
     for (int64_t e = begin; e < begin + ahead; ++e) {
       for (int64_t column = 0; column < padded_width; column += N) prefetch(e, column);
     }
+    bool has_invalid = false;
     auto pool = [&](int64_t from, int64_t to, int64_t column, float* out) SPARSE_NNX_ALWAYS {
       Columns<N> sum;
       float offsets = 0.0f;
       for (int64_t e = from; e < to; ++e) {
         prefetch(e + ahead, column);
         const uint32_t id = group.ids[e];
-        if (id >= group.limit) continue;
+        if (id >= group.limit) {
+          has_invalid |= id != UINT32_MAX;
+          continue;
+        }
         AddRow(job, table + id * row_bytes, column, group.weights != nullptr ? group.weights[e] : 1.0f, sum, offsets);
       }
       if constexpr (kHasScale) sum.AddToAll(offsets);
       sum.Write(out);
     };
     // For short bags, the general loops below would cost more than the rows.
-    if (padded_width == N && group.bags == nullptr && group.length <= kPiece) {
+    const bool is_short = padded_width == N && group.offsets == nullptr && group.length <= kPiece;
+    if (is_short && group.length == 1) {
+      for (int64_t bag = first; bag < last; ++bag) pool(bag, bag + 1, 0, group.values + bag * N);
+    } else if (is_short) {
       const int64_t length = group.length;
-      if (length == 1) {
-        for (int64_t bag = first; bag < last; ++bag) pool(bag, bag + 1, 0, group.values + bag * N);
-      } else {
-        for (int64_t bag = first; bag < last; ++bag) pool(bag * length, (bag + 1) * length, 0, group.values + bag * N);
-      }
-      return;
-    }
-    for (int64_t bag = first; bag < last; ++bag) {
-      int64_t end = begin + group.length;
-      if (group.bags != nullptr) {
-        while (end < stop && group.bags[end] == bag) ++end;
-      }
-      for (int64_t column = 0; column < padded_width; column += N) {
-        float* out = group.values + bag * padded_width + column;
-        LongSum<N> total;
-        for (int64_t e = begin;; e += kPiece) {
-          pool(e, std::min(e + kPiece, end), column, out);
-          if (__builtin_expect(end - begin <= kPiece, 1)) break;
-          total.Add(out, e == begin);
-          if (e + kPiece >= end) break;
+      for (int64_t bag = first; bag < last; ++bag) pool(bag * length, (bag + 1) * length, 0, group.values + bag * N);
+    } else {
+      for (int64_t bag = first; bag < last; ++bag) {
+        const int64_t end = group.StartOf(bag + 1);
+        for (int64_t column = 0; column < padded_width; column += N) {
+          float* out = group.values + bag * padded_width + column;
+          LongSum<N> total;
+          for (int64_t e = begin;; e += kPiece) {
+            pool(e, std::min(e + kPiece, end), column, out);
+            if (__builtin_expect(end - begin <= kPiece, 1)) break;
+            total.Add(out, e == begin);
+            if (e + kPiece >= end) break;
+          }
         }
+        begin = end;
       }
-      begin = end;
     }
+    if (group.combiner != Combiner::kSum) Divide(shared_group, padded_width, first, last);
+    if (group.reads_nan && (has_invalid || group.bad_offsets)) MarkInvalid(shared_group, padded_width, first, last);
   }
 };
 

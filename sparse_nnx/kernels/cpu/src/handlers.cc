@@ -23,7 +23,7 @@ const char* SparseNnxOpcodes();
 namespace sparse_nnx {
 namespace {
 
-constexpr int kInterface = 5;                // Raise it, here and in library.py, with any change.
+constexpr int kInterface = 6;                // Raise it, here and in library.py, with any change.
 constexpr int64_t kWorkPerThread = 1 << 16;  // Floats moved that make one more thread worthwhile.
 
 int64_t UsefulThreads(int64_t entries, int64_t padded_width) {
@@ -51,19 +51,21 @@ ffi::Error Gather(ffi::ThreadPool pool, ffi::AnyBuffer table, ffi::RemainingArgs
   });
 }
 
-// Result: for each group, how many of its ids are rows, and how many are neither that nor -1.
+// Result: how many of the groups' ids are rows, and how many are neither that nor padding.
 ffi::Error Count(ffi::RemainingArgs args, ffi::RemainingRets results, Ints numbers) {
   return Guarded([&] {
-    int32_t* counts = Data<int32_t>(Result(results, 0), ffi::S32, numbers.size() / 2);
+    int32_t valid = 0, padding = 0, all = 0;
     for (const Group& group : ReadGroups(args, numbers)) {
-      int32_t valid = 0, padding = 0;
-      for (int64_t e = 0; e < group.size; ++e) {
+      const int64_t from = group.StartOf(0), to = group.StartOf(group.count);
+      for (int64_t e = from; e < to; ++e) {
         valid += static_cast<uint32_t>(group.ids[e]) < group.limit;
         padding += group.ids[e] == -1;
       }
-      *counts++ = valid;
-      *counts++ = static_cast<int32_t>(group.size) - valid - padding;
+      all += static_cast<int32_t>(group.bad_offsets ? group.size : to - from);
     }
+    int32_t* counts = Data<int32_t>(Result(results, 0), ffi::S32, 2);
+    counts[0] = valid;
+    counts[1] = all - valid - padding;
   });
 }
 

@@ -2,6 +2,7 @@
 #ifndef SPARSE_NNX_KERNELS_H_
 #define SPARSE_NNX_KERNELS_H_
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
@@ -15,14 +16,41 @@ T* AtLeast(std::vector<T>& memory, size_t size) {
   return memory.data();
 }
 
-// One feature's bags. An id below `limit` is row `first_row + id`, and any other is padding.
+enum class Combiner : int32_t { kSum, kMean, kSqrtn };
+
+// One feature's bags. An id below `limit` is row `first_row + id`, -1 is padding, and any other is
+// invalid.
 struct Group {
   const int32_t* ids;
-  const float* weights;  // Null for ones.
-  const int32_t* bags;   // Each entry's bag, or null if all bags have `length` entries.
-  float* values;         // [count, padded_width]: a gather's result, or the bags' gradients.
+  const float* weights;    // Null for ones.
+  const int32_t* offsets;  // Where each bag starts, or null if all bags have `length` entries.
+  float* values;           // [count, padded_width]: a gather's result, or the bags' gradients.
   int64_t size, count, length;
   uint32_t first_row, limit;
+  Combiner combiner = Combiner::kSum;
+  bool reads_nan = false;    // Whether a bag with an invalid id is NaN. If not, that id is padding.
+  bool bad_offsets = false;  // If so, every bag is empty here, and every id invalid.
+
+  // The position of the first entry of a bag.
+  int64_t StartOf(int64_t bag) const { return offsets != nullptr ? offsets[bag] : bag * length; }
+
+  // What the combiner multiplies the sum of entries [from, to) by.
+  float Scale(int64_t from, int64_t to) const {
+    if (combiner == Combiner::kSum) return 1.0f;
+    double total = 0;
+    if (weights == nullptr) {
+      int32_t valid = 0;
+      for (int64_t e = from; e < to; ++e) valid += static_cast<uint32_t>(ids[e]) < limit;
+      total = valid;
+    } else {
+      for (int64_t e = from; e < to; ++e) {
+        const double weight = static_cast<uint32_t>(ids[e]) < limit ? weights[e] : 0.0f;
+        total += combiner == Combiner::kMean ? weight : weight * weight;
+      }
+    }
+    const float divisor = static_cast<float>(combiner == Combiner::kMean ? total : std::sqrt(total));
+    return divisor == 0 ? 0.0f : 1 / divisor;
+  }
 };
 
 // One term of a row's gradient. Its bag has a number among those of all groups: see `BagNumbers`.

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
 #include <new>
 #include <stdexcept>
 #include <string>
@@ -54,19 +55,26 @@ T* Data(const ffi::AnyBuffer& buffer, ffi::DataType type, int64_t size) {
   return static_cast<T*>(buffer.untyped_data());
 }
 
-// The attribute `groups` has these four numbers for each group. The operands are each group's ids,
-// then its weights if bit 0 of `optionals` is set, and then its bags if bit 1 is.
+// The attribute `groups` has these numbers for each group. The operands are each group's ids, then
+// its weights if bit 0 of `optionals` is set, and then its offsets if bit 1 is.
 struct Description {
-  int32_t optionals, count, first_row;
-  int32_t limit;  // Negative if the ids are rows, which must then be inside the table or -1.
+  int32_t optionals, count, first_row, limit, combiner, reads_nan;
 };
 
+inline bool AreSound(const int32_t* offsets, int64_t count, int64_t size) {
+  int decreases = 0;
+  for (int64_t bag = 0; bag < count; ++bag) decreases |= offsets[bag + 1] < offsets[bag];
+  return !decreases && offsets[0] >= 0 && offsets[count] <= size;
+}
+
 inline std::vector<Group> ReadGroups(ffi::RemainingArgs& args, Ints numbers) {
-  Require(numbers.size() > 0 && numbers.size() % 4 == 0, "there are no ids");
+  constexpr size_t kNumbers = sizeof(Description) / sizeof(int32_t);
+  Require(numbers.size() > 0 && numbers.size() % kNumbers == 0, "there are no ids");
   std::vector<Group> groups;
-  for (size_t i = 0, next = 0; i < numbers.size(); i += 4) {
-    const Description given{numbers[i], numbers[i + 1], numbers[i + 2], numbers[i + 3]};
-    Require(given.count >= 0 && given.first_row >= 0, "a group is malformed");
+  for (size_t i = 0, next = 0; i < numbers.size(); i += kNumbers) {
+    Description given;
+    std::memcpy(&given, &numbers[i], sizeof given);
+    Require(given.count >= 0 && given.first_row >= 0 && given.limit >= 0, "a group is malformed");
     Group& group = groups.emplace_back();
     const ffi::AnyBuffer ids = Argument(args, next++);
     group.count = given.count;
@@ -74,20 +82,14 @@ inline std::vector<Group> ReadGroups(ffi::RemainingArgs& args, Ints numbers) {
     group.ids = Data<int32_t>(ids, ffi::S32, group.size);
     group.first_row = given.first_row;
     group.limit = given.limit;
-    if (given.limit < 0) {
-      int32_t least = -1, most = -1;
-      for (int64_t e = 0; e < group.size; ++e) least = std::min(least, group.ids[e]), most = std::max(most, group.ids[e]);
-      Require(least == -1, "a row is outside the table");
-      group.limit = static_cast<uint32_t>(most) + 1;
-    }
+    group.combiner = Combiner{given.combiner};
+    group.reads_nan = given.reads_nan != 0;
     Require(int64_t{group.first_row} + group.limit <= INT32_MAX, "a row is outside the table");
     if (given.optionals & 1) group.weights = Data<float>(Argument(args, next++), ffi::F32, group.size);
     if (given.optionals & 2) {
-      group.bags = Data<int32_t>(Argument(args, next++), ffi::S32, group.size);
-      int decreases = 0;
-      for (int64_t e = 1; e < group.size; ++e) decreases |= group.bags[e] < group.bags[e - 1];
-      Require(!decreases, "bags must not decrease");
-      Require(group.size == 0 || (*group.bags >= 0 && group.bags[group.size - 1] < group.count), "a bag is out of range");
+      group.offsets = Data<int32_t>(Argument(args, next++), ffi::S32, group.count + 1);
+      group.bad_offsets = !AreSound(group.offsets, group.count, group.size);
+      if (group.bad_offsets) group.offsets = nullptr;
     } else {
       group.length = group.count > 0 ? group.size / group.count : 0;
       Require(group.length * group.count == group.size, "ids and values differ in batch size");

@@ -33,12 +33,6 @@ inline std::vector<Slice> Slices(const std::vector<Group>& groups, int64_t grain
   return slices;
 }
 
-// The position of the first entry of a bag.
-inline int64_t StartOf(const Group& group, int64_t bag) {
-  if (group.bags == nullptr) return bag * group.length;
-  return std::lower_bound(group.bags, group.bags + group.size, bag) - group.bags;
-}
-
 inline int64_t TotalSize(const std::vector<Group>& groups) {
   int64_t size = 0;
   for (const Group& group : groups) size += group.size;
@@ -103,7 +97,7 @@ class Sorter {
     std::vector<size_t> tasks = {0};
     int64_t taken = 0;
     for (size_t i = 0; i < slices.size(); ++i) {
-      taken += StartOf(*slices[i].group, slices[i].last) - StartOf(*slices[i].group, slices[i].first);
+      taken += slices[i].group->StartOf(slices[i].last) - slices[i].group->StartOf(slices[i].first);
       if (2 * taken >= grain || i + 1 == slices.size()) tasks.push_back(i + 1), taken = 0;
     }
     const size_t count = tasks.size() - 1;
@@ -135,7 +129,7 @@ class Sorter {
   void Count(const Slice& slice, uint32_t* count) const {
     const Group group = *slice.group;
     const int shift = shift_;
-    for (int64_t e = StartOf(group, slice.first), end = StartOf(group, slice.last); e < end; ++e) {
+    for (int64_t e = group.StartOf(slice.first), end = group.StartOf(slice.last); e < end; ++e) {
       const uint32_t id = group.ids[e];
       if (id < group.limit) ++count[(group.first_row + id) >> shift];
     }
@@ -178,8 +172,9 @@ class Sorter {
     const uint32_t first_bag = numbers_.firsts[slice.group - groups_.data()];
     const int shift = shift_;
     Entry* const entries = entries_;
-    int64_t bag = slice.first, left = group.length;
-    for (int64_t first = StartOf(group, slice.first), end = StartOf(group, slice.last); first < end; first += kChunk) {
+    int64_t bag = slice.first - 1, end_of_bag = group.StartOf(slice.first);
+    float scale = 1.0f;
+    for (int64_t first = group.StartOf(slice.first), end = group.StartOf(slice.last); first < end; first += kChunk) {
       const int64_t last = std::min(first + kChunk, end);
       uint32_t places[kChunk];
       for (int64_t e = first; e < last; ++e) {
@@ -187,16 +182,15 @@ class Sorter {
         if (id < group.limit) places[e - first] = next[range_of_bin_[(group.first_row + id) >> shift]]++;
       }
       for (int64_t e = first; e < last; ++e) {
-        if (group.bags != nullptr) {
-          bag = group.bags[e];
-        } else if (left-- == 0) {
-          ++bag, left = group.length - 1;
+        while (e == end_of_bag) {
+          end_of_bag = group.StartOf(++bag + 1);
+          if constexpr (kWeighted) scale = group.Scale(e, end_of_bag);
         }
         const uint32_t id = group.ids[e];
         if (id >= group.limit) continue;
         const uint32_t to = places[e - first];
         entries[to] = {group.first_row + id, first_bag + static_cast<uint32_t>(bag)};
-        if constexpr (kWeighted) weights_[to] = group.weights != nullptr ? group.weights[e] : 1.0f;
+        if constexpr (kWeighted) weights_[to] = group.weights != nullptr ? group.weights[e] * scale : scale;
       }
     }
   }

@@ -4,6 +4,7 @@
 // below are those of cuda.h, with its handles as void pointers. They exist since CUDA 12.0.
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstdlib>
 #include <map>
@@ -11,7 +12,7 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
-#include <vector>
+#include <utility>
 
 #include "xla/ffi/api/ffi.h"
 
@@ -29,9 +30,8 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-constexpr int kInterface = 1;  // Raise it, here and in launcher.py, with any change.
-constexpr int64_t kBlock = 128, kMostBlocks = INT32_MAX;
-constexpr size_t kMostParameterBytes = 4096;
+constexpr int kInterface = 2;  // Raise it, here and in launcher.py, with any change.
+constexpr size_t kMostParameterWords = 32768 / 8;
 
 // The tests name a stand-in, which runs the kernels on the host.
 void* OpenDriver() {
@@ -64,17 +64,37 @@ void Call(const char* name, Args... args) {
                    : "."));
 }
 
-// A kernel of a library belongs to no context, so one serves every card. None is ever unloaded.
-void* Kernel(std::string_view key, std::string_view image, std::string_view name) {
+// What launcher.py says about one launch.
+struct Attributes {
+  std::string_view key, name;
+  std::string_view images;          // One for each kind of card, back to back.
+  ffi::Span<const int64_t> sizes;   // Of the images.
+  ffi::Span<const int64_t> words;   // The kernel's one parameter, with zeros for its pointers.
+  ffi::Span<const int64_t> places;  // For each operand and result, the word that points to it, or -1.
+  int64_t blocks, threads;
+};
+
+// The kernel for a card, from the first image that the card can run. None is ever unloaded.
+// The first call for a card needs that card's context to be current.
+void* Kernel(const Attributes& launch, int32_t card) {
   static std::mutex mutex;
-  static auto* kernels = new std::map<std::string, void*, std::less<>>;
+  static auto* kernels = new std::map<int32_t, std::map<std::string, void*, std::less<>>>;
   std::lock_guard<std::mutex> lock(mutex);
-  if (auto found = kernels->find(key); found != kernels->end()) return found->second;
-  void *library = nullptr, *kernel = nullptr, *none = nullptr;
-  // The driver copies the image. A string aligns it, and ends PTX with the zero that it needs.
-  Call("cuLibraryLoadData", &library, std::string(image).c_str(), none, none, 0u, none, none, 0u);
-  Call("cuLibraryGetKernel", &kernel, library, std::string(name).c_str());
-  return (*kernels)[std::string(key)] = kernel;
+  auto& loaded = (*kernels)[card];
+  if (auto found = loaded.find(launch.key); found != loaded.end()) return found->second;
+  for (size_t i = 0, start = 0;; start += launch.sizes[i++]) {
+    try {
+      void *library = nullptr, *kernel = nullptr, *function = nullptr, *none = nullptr;
+      // The driver copies the image. A string aligns it, and ends PTX with the zero that it needs.
+      const std::string image(launch.images.substr(start, launch.sizes[i]));
+      Call("cuLibraryLoadData", &library, image.c_str(), none, none, 0u, none, none, 0u);
+      Call("cuLibraryGetKernel", &kernel, library, std::string(launch.name).c_str());
+      Call("cuKernelGetFunction", &function, kernel);  // Loading is lazy, and this forces it.
+      return loaded[std::string(launch.key)] = kernel;
+    } catch (const std::runtime_error&) {
+      if (i + 1 == launch.sizes.size()) throw;
+    }
+  }
 }
 
 template <typename Body>
@@ -87,15 +107,23 @@ ffi::Error Guarded(Body body) {
   }
 }
 
-// Runs before XLA captures a graph. Loading is lazy, and asking for the function forces it.
-ffi::Error Load(void* stream, ffi::RemainingArgs, ffi::RemainingRets, std::string_view key,
-                std::string_view image, std::string_view name, int64_t, int64_t) {
+Attributes Read(const ffi::Dictionary& given) {
+  using Text = std::string_view;
+  using Numbers = ffi::Span<const int64_t>;
+  return {given.get<Text>("key").value(),       given.get<Text>("name").value(),
+          given.get<Text>("images").value(),    given.get<Numbers>("sizes").value(),
+          given.get<Numbers>("words").value(),  given.get<Numbers>("places").value(),
+          given.get<int64_t>("blocks").value(), given.get<int64_t>("threads").value()};
+}
+
+// Runs before XLA captures a graph, during which nothing may be loaded.
+ffi::Error Load(void* stream, int32_t card, ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary given) {
   return Guarded([&] {
-    void *context = nullptr, *function = nullptr;
+    void* context = nullptr;
     Call("cuStreamGetCtx", stream, &context);
     Call("cuCtxPushCurrent_v2", context);
     try {
-      Call("cuKernelGetFunction", &function, Kernel(key, image, name));
+      Kernel(Read(given), card);
     } catch (...) {
       Call("cuCtxPopCurrent_v2", &context);
       throw;
@@ -104,43 +132,39 @@ ffi::Error Load(void* stream, ffi::RemainingArgs, ffi::RemainingRets, std::strin
   });
 }
 
-// A kernel's one parameter is `Launch` in rows.cuh. The driver takes the context from the stream.
-ffi::Error Launch(void* stream, ffi::RemainingArgs args, ffi::RemainingRets results,
-                  std::string_view key, std::string_view image, std::string_view name,
-                  int64_t teams, int64_t lanes) {
+// The driver takes the context from the stream.
+ffi::Error Launch(void* stream, int32_t card, ffi::RemainingArgs args, ffi::RemainingRets results,
+                  ffi::Dictionary given) {
   return Guarded([&] {
-    std::vector<int64_t> words = {teams};
-    auto add = [&](const ffi::AnyBuffer& x) { words.push_back(reinterpret_cast<int64_t>(x.untyped_data())); };
-    for (size_t i = 0; i < args.size(); ++i) add(args.get<ffi::AnyBuffer>(i).value());
-    for (size_t i = 0; i < results.size(); ++i) add(*results.get<ffi::AnyBuffer>(i).value());
-    const int64_t blocks = (teams * lanes + kBlock - 1) / kBlock;
-    if (blocks > kMostBlocks || words.size() * sizeof(int64_t) > kMostParameterBytes) {
-      throw std::runtime_error("too many ids or slots for one kernel. Pass backend='xla'.");
+    const Attributes launch = Read(given);
+    if (launch.words.size() > kMostParameterWords || launch.places.size() != args.size() + results.size()) {
+      throw std::runtime_error("a launch is malformed. Pass backend='xla', and report this.");
     }
-    if (blocks == 0) return;
-    void *parameters[] = {words.data()}, **extra = nullptr;
-    Call("cuLaunchKernel", Kernel(key, image, name), static_cast<unsigned>(blocks), 1u, 1u,
-         static_cast<unsigned>(kBlock), 1u, 1u, 0u, stream, &parameters[0], extra);
+    // The driver copies the whole struct, also the features that it has room for and does not use.
+    static thread_local int64_t words[kMostParameterWords];
+    std::copy(launch.words.begin(), launch.words.end(), words);
+    for (size_t i = 0; i < launch.places.size(); ++i) {
+      if (launch.places[i] < 0) continue;
+      const ffi::AnyBuffer buffer =
+          i < args.size() ? args.get<ffi::AnyBuffer>(i).value() : *results.get<ffi::AnyBuffer>(i - args.size()).value();
+      words[launch.places[i]] = reinterpret_cast<int64_t>(buffer.untyped_data());
+    }
+    if (launch.blocks == 0) return;
+    void *parameters[] = {words}, **extra = nullptr;
+    Call("cuLaunchKernel", Kernel(launch, card), static_cast<unsigned>(launch.blocks), 1u, 1u,
+         static_cast<unsigned>(launch.threads), 1u, 1u, 0u, stream, &parameters[0], extra);
   });
 }
 
 // Both stages, for the stand-in driver. XLA's CPU runtime has no stream.
-ffi::Error LaunchOnHost(ffi::RemainingArgs args, ffi::RemainingRets results, std::string_view key,
-                        std::string_view image, std::string_view name, int64_t teams, int64_t lanes) {
-  const ffi::Error error = Load(nullptr, args, results, key, image, name, teams, lanes);
-  return error.failure() ? error : Launch(nullptr, args, results, key, image, name, teams, lanes);
+ffi::Error LaunchOnHost(ffi::RemainingArgs args, ffi::RemainingRets results, ffi::Dictionary given) {
+  const ffi::Error error = Load(nullptr, 0, args, results, given);
+  return error.failure() ? error : Launch(nullptr, 0, args, results, given);
 }
 
 template <typename Binding>
 auto WithOperands(Binding binding) {
-  return std::move(binding)
-      .RemainingArgs()
-      .RemainingRets()
-      .template Attr<std::string_view>("key")
-      .template Attr<std::string_view>("image")
-      .template Attr<std::string_view>("name")
-      .template Attr<int64_t>("teams")
-      .template Attr<int64_t>("lanes");
+  return std::move(binding).RemainingArgs().RemainingRets().Attrs();
 }
 
 }  // namespace
@@ -151,10 +175,10 @@ using sparse_nnx::WithOperands;
 using Stream = ffi::PlatformStream<void*>;
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(SparseNnxLoad, sparse_nnx::Load,
-                              WithOperands(ffi::Ffi::BindInitialize().Ctx<Stream>()),
+                              WithOperands(ffi::Ffi::BindInitialize().Ctx<Stream>().Ctx<ffi::DeviceOrdinal>()),
                               {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(SparseNnxLaunch, sparse_nnx::Launch,
-                              WithOperands(ffi::Ffi::Bind().Ctx<Stream>()),
+                              WithOperands(ffi::Ffi::Bind().Ctx<Stream>().Ctx<ffi::DeviceOrdinal>()),
                               {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(SparseNnxLaunchOnHost, sparse_nnx::LaunchOnHost,
                               WithOperands(ffi::Ffi::Bind()));

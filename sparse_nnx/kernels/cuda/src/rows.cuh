@@ -1,33 +1,21 @@
-// How a team of lanes holds, loads and sums rows. No header is needed.
+// How a team of lanes holds, loads and sums rows.
 //
 // The generated text before this defines:
 //   kWidth    the columns that hold values
 //   kPadded   the columns that are moved: a power of two up to 16, or a multiple of 16
 //   kStride   the elements from one row of the table to the next
 //   kTeam     the lanes that share a row, a power of two up to 32
-//   kBuffers  the operands and results, which `Launch::at` lists in that order
+//   kBlock    the threads of a block
+//   kInFlight the rows that a team loads at once
 
-using Index = long long;
-constexpr int kBlock = 128;                        // Threads. It equals the one in launcher.cc.
 constexpr int kPack = kPadded < 4 ? kPadded : 4;   // The columns of one load.
 constexpr int kPacks = kPadded / kPack;            // In a row.
 constexpr int kLoads = (kPacks + kTeam - 1) / kTeam, kOwn = kLoads * kPack;  // For each lane.
-constexpr int kInFlight = kLoads == 1 ? 8 : kLoads == 2 ? 4 : kLoads <= 4 ? 2 : 1;  // Rows.
 
-#define INLINE __device__ __forceinline__
-#define UNROLLED _Pragma("unroll")
 #define FOR_EACH_COLUMN(i) UNROLLED for (int i = 0; i < kOwn; ++i)
-// Without the 1, ptxas saves registers by keeping fewer loads in flight.
-#define KERNEL extern "C" __global__ __launch_bounds__(kBlock, 1) void
-
-struct Launch {
-  Index teams;
-  void* at[kBuffers];
-};
 
 INLINE int Lane() { return threadIdx.x % kTeam; }
-INLINE Index Team() { return (static_cast<Index>(blockIdx.x) * kBlock + threadIdx.x) / kTeam; }
-INLINE unsigned TeamMask() { return (0xffffffffu >> (32 - kTeam)) << (threadIdx.x % 32 - Lane()); }
+INLINE unsigned TeamMask() { return (kWholeWarp >> (32 - kTeam)) << (threadIdx.x % 32 - Lane()); }
 
 // A lane's share of a row. Neighbouring lanes hold neighbouring packs, so their loads coalesce.
 template <typename T>
@@ -114,7 +102,35 @@ struct Codes {
   }
 };
 
-using Dense = Float32<kPadded>;  // Results, gradients and partial sums.
+using Partial = Float32<kPadded>;  // Partial sums.
+
+// A row of a feature's own array, which has exactly `width` columns: its output, or that's gradient.
+INLINE Row LoadExact(const float* array, Index row, int width) {
+  Row values = {};
+  UNROLLED for (int i = 0; i < kOwn; i += kPack) {
+    const float* const at = array + row * width + Column(i);
+    if (width % kPack != 0) {
+      UNROLLED for (int j = 0; j < kPack; ++j) values[i + j] = Column(i + j) < width ? at[j] : 0.0f;
+    } else if (Column(i) < width) {
+      const Pack<float> pack = *reinterpret_cast<const Pack<float>*>(at);
+      UNROLLED for (int j = 0; j < kPack; ++j) values[i + j] = pack.values[j];
+    }
+  }
+  return values;
+}
+
+INLINE void StoreExact(float* array, Index row, int width, const Row& values) {
+  UNROLLED for (int i = 0; i < kOwn; i += kPack) {
+    float* const at = array + row * width + Column(i);
+    if (width % kPack != 0) {
+      UNROLLED for (int j = 0; j < kPack; ++j) if (Column(i + j) < width) at[j] = values[i + j];
+    } else if (Column(i) < width) {
+      Pack<float> pack;
+      UNROLLED for (int j = 0; j < kPack; ++j) pack.values[j] = values[i + j];
+      *reinterpret_cast<Pack<float>*>(at) = pack;
+    }
+  }
+}
 
 // Folds a row's values with `combine`. Every lane of the team must call it, and gets the result.
 template <typename Combine>
