@@ -53,7 +53,16 @@ def loss_of(out, grads):
     return sum(jnp.sum(out[name] * grads[name]) for name in out)
 
 
-class JaxContestant:
+class OnJax:
+    wait = staticmethod(jax.block_until_ready)
+
+    def card_milliseconds(self, call, count):
+        from sparse_nnx.check import timing  # An older checkout has none, and runs no card.
+
+        return timing.card_milliseconds(call, count)
+
+
+class JaxContestant(OnJax):
     def prepare(self, lookups, grads):
         def form(x):
             if x.ids.ndim == 1:
@@ -97,12 +106,11 @@ class Ours(JaxContestant):
         return SPECS[optimizer]
 
     def step(self, ids, grads):
-        self.tables, self.state, _ = jax.block_until_ready(
-            self._step(self.tables, self.state, ids, grads)
-        )
+        self.tables, self.state, out = self._step(self.tables, self.state, ids, grads)
+        return self.tables, out
 
     def lookup(self, ids):
-        return jax.block_until_ready(self._lookup(self.tables, ids))
+        return self._lookup(self.tables, ids)
 
 
 class OursOnXla(Ours):
@@ -123,7 +131,7 @@ class OursReleased(Ours):
         super().__init__(workload, optimizer, platform)
 
 
-class Copy:
+class Copy(OnJax):
     """A plain copy that moves as many bytes as the rows of the lookup, or those of the step."""
 
     def __init__(self, workload, optimizer, platform):
@@ -142,10 +150,10 @@ class Copy:
         return [jnp.zeros(size // 8, jnp.float32) for size in moved]  # Read once, and written once.
 
     def step(self, _, array):
-        self.lookup(array)
+        return self.lookup(array)
 
     def lookup(self, array):
-        self._copy(array).block_until_ready()
+        return self._copy(array)
 
     def rows(self, output):
         return None
@@ -174,10 +182,10 @@ class InNnx(JaxContestant):
         self._lookup = jax.jit(lambda m, ids: m(ids))
 
     def step(self, ids, grads):
-        jax.block_until_ready(self._step(self.model, self.optimizer, ids, grads))
+        return self._step(self.model, self.optimizer, ids, grads)
 
     def lookup(self, ids):
-        return jax.block_until_ready(self._lookup(self.model, ids))
+        return self._lookup(self.model, ids)
 
 
 class OursInNnx(InNnx):
@@ -202,11 +210,11 @@ class OursInNnx(InNnx):
         *values, loss = self._pure(*(x.get_value() for x in variables), ids, grads)
         for variable, value in zip(variables, values, strict=True):
             variable.set_value(value)
-        jax.block_until_ready(loss)
+        return loss
 
     def step_under_jax_jit(self, ids, grads):
         self.model, self.optimizer, loss = self._returning(self.model, self.optimizer, ids, grads)
-        jax.block_until_ready(loss)
+        return loss
 
 
 class DenseTables(nnx.Module):

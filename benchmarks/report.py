@@ -3,6 +3,7 @@
 import numpy as np
 
 BOUNDS = ("floor", "copy")
+TABLES = ("step", "lookup", "step by the host's clock", "lookup by the host's clock")
 
 
 def markdown(header, rows):
@@ -63,8 +64,11 @@ def text(results):
     parts = [
         results["machine"],
         "In brackets: the peer's time over ours; for the floor and the copy, ours over that.",
-        table(results["cells"], "step"),
-        table(results["cells"], "lookup"),
+        *(
+            table(results["cells"], what)
+            for what in TABLES
+            if any(what in x for x in results["cells"])
+        ),
     ]
     if results["properties"]:
         rows = [

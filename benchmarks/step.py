@@ -15,7 +15,7 @@ import sys
 import numpy as np
 from absl import app, flags, logging
 
-from benchmarks import properties, report
+from benchmarks import properties, report, tuning
 from benchmarks.worker import Worker, alternate, rival
 from benchmarks.workloads import LARGE, OPTIMIZERS, QUICK, WIDER, WORKLOADS
 
@@ -32,6 +32,7 @@ flags.DEFINE_bool("properties", True, "Also measure scaling, memory and overhead
 flags.DEFINE_integer("rounds", 3, "How many turns each side takes.")
 flags.DEFINE_float("seconds", 0.3, "The length of a turn.")
 flags.DEFINE_string("output", "benchmark-results", "The directory for step.json and step.png.")
+flags.DEFINE_bool("tune", False, "On a card, time the cuda backend's tunings instead of the peers.")
 FLAGS = flags.FLAGS
 
 
@@ -69,6 +70,13 @@ def cells_to_run(platform):
             yield from ((name, x, ["step", "lookup"] if x == rules[0] else ["step"]) for x in rules)
 
 
+def clocks(what, platform):
+    """The clock for each table of results. A wait would hide a card's short step."""
+    if platform == "gpu":
+        return {what: "card", f"{what} by the host's clock": "host"}
+    return {what: "each" if platform == "cpu" else "host"}
+
+
 def measure_cell(ours, workers, workload, optimizer, kinds, platform):
     problem = (dataclasses.asdict(EVERY[workload]), optimizer, platform)
     expected = np.array(ours.set_up("ours", *problem)["sample"])
@@ -90,15 +98,18 @@ def measure_cell(ours, workers, workload, optimizer, kinds, platform):
         peers[peer] = answer
         for what in kinds[:1] if peer == "floor" else kinds:
             with neighbour(EVERY[workload].busy):
-                times = alternate([ours, workers[peer]], what, FLAGS.rounds, FLAGS.seconds)
-            peers[peer][what] = dict(zip(["ours_ms", "peer_ms"], times, strict=True))
+                for key, clock in clocks(what, platform).items():
+                    turns = [ours, workers[peer]], what, FLAGS.rounds, FLAGS.seconds, clock
+                    peers[peer][key] = dict(
+                        zip(["ours_ms", "peer_ms"], alternate(*turns), strict=True)
+                    )
         workers[peer].tear_down()
     cell = {"workload": workload, "optimizer": optimizer, "peers": peers}
     for what in kinds:
-        beside = [times[what]["ours_ms"] for times in peers.values() if what in times]
-        cell[what] = float(
-            np.median(beside or alternate([ours], what, FLAGS.rounds, FLAGS.seconds))
-        )
+        for key, clock in clocks(what, platform).items():
+            beside = [times[key]["ours_ms"] for times in peers.values() if key in times]
+            beside = beside or alternate([ours], what, FLAGS.rounds, FLAGS.seconds, clock)
+            cell[key] = float(np.median(beside))
     logging.info("%s, %s: %.3g ms", workload, optimizer, cell[kinds[0]])
     return cell
 
@@ -108,6 +119,9 @@ def main(_):
     with Worker() as probe:
         facts = probe.describe()
     platform = facts["platform"]
+    if FLAGS.tune:
+        names = FLAGS.workloads or ["64x4096x20-zipf", "dlrm-26-tables", *LARGE]
+        return tuning.search({x: EVERY[x] for x in names}, platform, FLAGS.rounds, describe(facts))
     with (
         Worker() as ours,
         rival(ours, platform) as other,

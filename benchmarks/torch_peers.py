@@ -32,15 +32,22 @@ class TorchContestant:
             arrays.append(np.concatenate([x.weights.ravel() for x in lookups]))
         return [self.tensor(x) for x in arrays]
 
-    def wait(self):
+    def wait(self, _=None):
         if self.device.type == "cuda":
             torch.cuda.synchronize()
 
     def lookup(self, ids):
         with torch.no_grad():
-            output = self.forward(ids)
-        self.wait()
-        return output
+            return self.forward(ids)
+
+    def card_milliseconds(self, call, count):
+        self.wait(call())
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            for _ in range(count):
+                call()
+            self.wait()
+        kernels = [x for x in profile.events() if x.device_type == torch.autograd.DeviceType.CUDA]
+        return sum(x.time_range.elapsed_us() for x in kernels) / 1e3 / count
 
 
 class Fbgemm(TorchContestant):
@@ -76,7 +83,6 @@ class Fbgemm(TorchContestant):
 
     def step(self, ids, grads):
         self.forward(ids).backward(grads)
-        self.wait()
 
     def rows(self, output):
         return output.cpu().numpy()
@@ -154,7 +160,6 @@ class EmbeddingBag(TorchContestant):
         self.optimizer.zero_grad()
         torch.autograd.backward(self.forward(ids), grads)
         self.optimizer.step()
-        self.wait()
 
     def rows(self, output):
         return torch.cat(output, 1).cpu().numpy()

@@ -1,7 +1,8 @@
 """One contestant in a process of its own, which answers JSON requests on standard input.
 
-A contestant has `step(ids, grads)` and `lookup(ids)`, which return once their work is done,
-`prepare(ids, grads)`, which converts a batch beforehand, and `rows(output)`, which converts back.
+A contestant has `step(ids, grads)` and `lookup(ids)`, which start work, `prepare(ids, grads)`,
+which converts a batch beforehand, and `rows(output)`, which converts back. One whose work goes on
+after a call has `wait(result)`, and one that can use a GPU has `card_milliseconds(call, count)`.
 """
 
 import collections
@@ -19,6 +20,7 @@ import numpy as np
 
 from benchmarks.workloads import Workload
 
+CALLS_IN_A_ROW = 50
 CONTESTANTS = {
     "ours": ("jax_peers", "Ours"),
     "xla": ("jax_peers", "OursOnXla"),
@@ -56,14 +58,30 @@ class Server:
         facts = getattr(self.contestant, "facts", {})
         return facts | {"sample": None if rows is None else rows[:: len(rows) // 16].tolist()}
 
-    def time(self, what, seconds):
-        """Milliseconds for each call in about `seconds`, after one to warm up."""
+    def _wait(self, result):
+        getattr(self.contestant, "wait", lambda _: None)(result)
+
+    def time(self, what, seconds, clock="each"):
+        """Milliseconds for calls in about `seconds`, after one to warm up.
+
+        Args:
+          clock: "each" waits after every call. "host" waits after 50, as a training loop would.
+            "card" adds up the kernels of those 50, from a profile.
+        """
+
+        def call():
+            return getattr(self.contestant, what)(*next(self.batches)[: 2 if what == "step" else 1])
+
+        if clock == "card":
+            return [self.contestant.card_milliseconds(call, CALLS_IN_A_ROW)]
+        count = 1 if clock == "each" else CALLS_IN_A_ROW
         times, end = [], time.perf_counter() + seconds
         while len(times) < 2 or time.perf_counter() < end:
-            batch = next(self.batches)[: 2 if what == "step" else 1]
             start = time.perf_counter()
-            getattr(self.contestant, what)(*batch)
-            times.append(1e3 * (time.perf_counter() - start))
+            for _ in range(count - 1):
+                call()
+            self._wait(call())
+            times.append(1e3 * (time.perf_counter() - start) / count)
         return times[1:]
 
     def excess(self, first, second, seconds):
@@ -73,10 +91,17 @@ class Server:
             times = []
             for what in (first, second):
                 batch, start = next(self.batches), time.perf_counter()
-                getattr(self.contestant, what)(*batch)
+                self._wait(getattr(self.contestant, what)(*batch))
                 times.append(time.perf_counter() - start)
             differences.append(1e3 * (times[1] - times[0]))
         return float(np.median(differences))
+
+    def set_variable(self, name, value):
+        """Sets an environment variable, and forgets the programs that were compiled without it."""
+        import jax
+
+        os.environ[name] = value
+        jax.clear_caches()
 
     def peak_bytes(self):
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
@@ -104,7 +129,7 @@ class Worker:
     With `checkout`, it imports the package from there.
     """
 
-    def __init__(self, python=sys.executable, beside=None, checkout=""):
+    def __init__(self, python=sys.executable, beside=None, checkout="", environment=()):
         self._owns_process = beside is None
         self._process = (
             beside._process
@@ -112,7 +137,7 @@ class Worker:
             else subprocess.Popen(
                 [python, "-m", "benchmarks.worker", checkout],
                 cwd=os.path.dirname(os.path.dirname(os.path.abspath(__file__))),
-                env=os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
+                env=os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | dict(environment),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,
@@ -142,13 +167,13 @@ def rival(worker, platform):
     return Worker(beside=worker if platform == "tpu" else None)
 
 
-def alternate(workers, what, rounds, seconds):
+def alternate(workers, what, rounds, seconds, clock="each"):
     """Each worker's median milliseconds, from taking turns."""
     times = [[] for _ in workers]
     for _, (worker, own) in itertools.product(
         range(rounds), list(zip(workers, times, strict=True))
     ):
-        own += worker.time(what, seconds)
+        own += worker.time(what, seconds, clock)
         time.sleep(0.05)  # Lets OpenMP's threads stop spinning.
     return [float(np.median(own)) for own in times]
 

@@ -1,8 +1,7 @@
 """Checks and times one backend on the attached device, and says how it went."""
 
 import functools
-import statistics
-import time
+import itertools
 from collections.abc import Callable
 
 import jax
@@ -10,7 +9,7 @@ import numpy as np
 
 import sparse_nnx as snx
 from sparse_nnx._types import BackendName, PyTree
-from sparse_nnx.check import cases
+from sparse_nnx.check import cases, timing
 from sparse_nnx.kernels.backend import Backend
 from sparse_nnx.kernels.registry import check_backend, get_backend, is_float32_only, platform_of
 
@@ -21,6 +20,9 @@ CASES: dict[str, Callable[[Backend], None]] = {
     "gather, mostly padding": _case(cases.check_sparse_bags, width=32, real=0.1),
     "scatter-add, width 200": _case(cases.check_scatter_add, width=200, bags=100),
     "a NaN stays in its row": cases.check_nan_stays_in_its_row,
+    "combiners, offsets and invalid ids": _case(cases.check_features, width=20, bags=300),
+    "a sort of 100,000 keys": _case(cases.check_sort_pairs, bits=20, count=100_000),
+    "a vocabulary's buckets": cases.check_probe,
     "long sums": _case(cases.check_long_sums, ragged=True),
     **{
         f"{rule}, width {width}": _case(
@@ -29,16 +31,19 @@ CASES: dict[str, Callable[[Backend], None]] = {
         for rule, width in [("adagrad", 128), ("rowwise", 48), ("dormancy", 16), ("ftrl", 32)]
     },
 }
+CARD_CASES: dict[str, Callable[[Backend], None]] = {
+    "500 features": _case(cases.check_features, width=4, features=500, bags=5),
+}
 NARROW_CASES: dict[str, Callable[[Backend], None]] = {
     "int8 gather": _case(cases.check_narrow_gather, width=64, kind="int8", tight=False),
     "bfloat16 gather": _case(cases.check_narrow_gather, width=32, kind="bfloat16", tight=False),
     "bfloat16 update": _case(cases.check_bfloat16_update, width=128, tight=False),
 }
-STEP = "Adagrad on 10^6 x 64, with 4096 x 20 uniform ids"
+STEP = "Adagrad on 10^6 x 64, with {bags:,} x 20 uniform ids"
 
 
-def _milliseconds_a_step(backends: list[BackendName]) -> list[float]:
-    """The median time of each backend, from taking turns."""
+def _stepper(backend: BackendName, bags: int) -> Callable[[], PyTree]:
+    """A function that starts one more training step."""
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(tables: snx.EmbeddingTables, state: snx.OptimizerState, ids: PyTree) -> PyTree:
@@ -46,23 +51,35 @@ def _milliseconds_a_step(backends: list[BackendName]) -> list[float]:
         return state.update(tables, pullback(out))
 
     table = snx.TableSpec(
-        name="t",
-        vocabulary_size=10**6,
-        embedding_dim=64,
-        optimizer=snx.AdagradOptimizerSpec(),
-        initializer=snx.RowIdInitializer(),
+        name="t", vocabulary_size=10**6, embedding_dim=64, optimizer=snx.AdagradOptimizerSpec()
     )
-    features, key = [snx.FeatureSpec(name="f", table_spec=table)], jax.random.key(0)
-    tables = [snx.EmbeddingTables.init(key, features, backend=name) for name in backends]
-    models = [(x, snx.OptimizerState.init(x)) for x in tables]
-    times: list[list[float]] = [[] for _ in backends]
-    for seed in range(20):
-        ids = jax.device_put({"f": np.random.default_rng(seed).integers(0, 10**6, (4096, 20))})
-        for i, model in enumerate(models):
-            start = time.perf_counter()
-            models[i] = jax.block_until_ready(step(*model, ids))
-            times[i].append(1e3 * (time.perf_counter() - start))
-    return [statistics.median(own) for own in times]
+    features = [snx.FeatureSpec(name="f", table_spec=table)]
+    tables = snx.EmbeddingTables.init(jax.random.key(0), features, backend=backend)
+    model = [tables, snx.OptimizerState.init(tables)]
+    ids = np.random.default_rng(0).integers(0, 10**6, (4, bags, 20), np.int32)
+    batches = itertools.cycle([{"f": jax.device_put(x)} for x in ids])
+
+    def once() -> PyTree:
+        model[:] = step(*model, next(batches))
+        return model
+
+    return once
+
+
+def _compared_with_xla(backend: BackendName, bags: int) -> str:
+    """The median time of a step on both backends, from taking turns."""
+    steppers, found = [_stepper(name, bags) for name in (backend, "xla")], []
+    clocks: dict[str, Callable[..., PyTree]] = {"host": timing.host_milliseconds}
+    if jax.default_backend() == "gpu":
+        clocks["card"] = timing.card_milliseconds
+    for name, clock in clocks.items():
+        turns = [[clock(step, 8) for step in steppers] for _ in range(3)]
+        if not all(map(all, turns)):
+            found.append(f"the {name}'s clock could not be read")
+            continue
+        own, plain = np.median(turns, axis=0)
+        found.append(f"{own:.3g} ms by the {name}'s clock, and xla {plain / own:.2f} times that")
+    return ": " + "; ".join(found)
 
 
 def _passes(what: str, run: Callable[[], str | None]) -> bool:
@@ -83,13 +100,12 @@ def check(name: BackendName, timed: bool) -> bool:
         with jax.default_matmul_precision("highest"):
             case(get_backend(name, platform_of(jax.devices()[0])))
 
-    def timing() -> str:
-        own, plain = _milliseconds_a_step([name, "xla"])
-        return f": {own:.3g} ms, and xla {plain:.3g} ms ({plain / own:.2f} times as long)"
-
     print(f"backend={name!r}", flush=True)
     chosen = CASES if is_float32_only(name) else CASES | NARROW_CASES
+    chosen = chosen | CARD_CASES if name == "cuda" else chosen
     results = [_passes(what, functools.partial(run, case)) for what, case in chosen.items()]
     if timed and all(results) and name not in ("xla", "interpret"):
-        results.append(_passes(STEP, timing))
+        for bags in (4096, 65536)[: 1 if jax.default_backend() == "cpu" else 2]:
+            compare = functools.partial(_compared_with_xla, name, bags)
+            results.append(_passes(STEP.format(bags=bags), compare))
     return all(results)

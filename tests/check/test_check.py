@@ -4,9 +4,10 @@ import os
 import subprocess
 import sys
 
+import jax.numpy as jnp
 import pytest
 
-from sparse_nnx.check import report
+from sparse_nnx.check import report, timing
 from sparse_nnx.kernels.xla import XlaBackend
 from tests.helpers import ROOT
 
@@ -29,3 +30,11 @@ def test_a_broken_kernel_is_caught(monkeypatch, capsys):
     monkeypatch.setattr(XlaBackend, "take", lambda *args: take(*args).at[7].multiply(1.001))
     assert not report.check("xla", timed=False)
     assert f"FAILED  {name}: AssertionError" in capsys.readouterr().out
+
+
+def test_overlapping_kernels_count_once():
+    assert timing.busy_time([(5, 10), (0, 2), (6, 1), (12, 5)]) == 14
+
+
+def test_a_profile_without_a_card_gives_no_time_for_one():
+    assert timing.card_milliseconds(lambda: jnp.ones(4) + 1, 2) is None
