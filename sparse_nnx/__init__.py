@@ -9,6 +9,7 @@ from sparse_nnx.autodiff.in_place import assert_in_place
 from sparse_nnx.checkpoint import restore, save
 from sparse_nnx.inputs.bags import Bags, RaggedBags
 from sparse_nnx.inputs.hashing import hash_ids
+from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.nn.embed import Embed, EmbedCollection
 from sparse_nnx.nn.keyed import KeyedEmbed
 from sparse_nnx.nn.optimizer import Optimizer
@@ -72,6 +73,7 @@ __all__ = [
     "GradientClipConfig",
     "GradientProcessor",
     "KeyedEmbed",
+    "Keys",
     "LaPropOptimizerSpec",
     "LazyAdamMode",
     "Optimizer",

@@ -26,7 +26,7 @@ LAYERS = """
 PUBLIC = """
     AdagradMomentumOptimizerSpec AdagradOptimizerSpec AdamOptimizerSpec AdamWOptimizerSpec Bags
     CustomOptimizerSpec Embed EmbedCollection EmbeddingTables F2AOptimizerSpec FTRLOptimizerSpec
-    FeatureIdTransformation FeatureSpec GradientClipConfig GradientProcessor KeyedEmbed
+    FeatureIdTransformation FeatureSpec GradientClipConfig GradientProcessor KeyedEmbed Keys
     LaPropOptimizerSpec LazyAdamMode Optimizer OptimizerSpec OptimizerState QuantizationConfig
     RaggedBags RestoreArgs RowIdInitializer RowwiseAdagradOptimizerSpec SGDOptimizerSpec SaveArgs
     SlotSpec SparseAdamConfig SparseGrad StackedTableSpec TableSettingInStack TableSpec Vocabulary

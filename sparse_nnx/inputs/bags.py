@@ -8,8 +8,10 @@ import jax
 import numpy as np
 
 from sparse_nnx import _checks
-from sparse_nnx._types import INVALID, PADDING, ArrayInput
-from sparse_nnx.inputs.keys import Keys, to_keys
+from sparse_nnx._types import PADDING, ArrayInput
+from sparse_nnx.inputs import columns
+from sparse_nnx.inputs.batch import check_count
+from sparse_nnx.inputs.keys import Keys, WideIds, to_keys
 
 MISSING_IDS = (
     "Write -1 for a missing id, as in column.fillna(-1).astype('int64'): a bare cast can turn NaN "
@@ -17,37 +19,47 @@ MISSING_IDS = (
 )
 
 
-def unmasked(x: ArrayInput, fill: int) -> ArrayInput:
-    """A masked array with `fill` for what is missing, and anything else as it is."""
-    if not isinstance(x, np.ma.MaskedArray):
-        return x
-    if x.dtype.kind == "u":  # It can't hold -1. Beyond int64, any id is as invalid as another.
-        x = np.ma.minimum(x.astype(np.uint64), np.uint64(2**63 - 1)).astype(np.int64)
-    return x.filled(fill)
+def _as_leaves(x: ArrayInput, fill: int) -> ArrayInput:
+    """A field of some bags, in a form from which `jit` takes nothing that matters.
+
+    `jit` refuses masks. It also cuts 64-bit integers to 32 bits without a word, which would give
+    the id 2^32 + 3 row 3, so their high halves travel beside them.
+    """
+    if isinstance(x, list | tuple):
+        return type(x)(_as_leaves(item, fill) for item in x)
+    if isinstance(x, np.ma.MaskedArray) and x.dtype.kind in "iuf":
+        is_unsigned = x.dtype.kind == "u" and np.ma.is_masked(x)  # It can't hold -1.
+        x = (x.astype(np.int64) if is_unsigned else x).filled(fill if np.ma.is_masked(x) else 0)
+    return WideIds.around(x)
 
 
-def _for_jit(ids: ArrayInput) -> ArrayInput:
-    """`jit` cuts 64-bit integers to 32 bits without a word, which would give 2^32 + 3 row 3."""
-    ids = unmasked(ids, PADDING)
-    if isinstance(ids, np.ndarray) and ids.dtype.kind in "iu" and ids.itemsize == 8 and ids.size:
-        limits = np.iinfo(np.int32)
-        if ids.min() < limits.min or ids.max() > limits.max:
-            return np.where((ids < limits.min) | (ids > limits.max), INVALID, ids.astype(np.int64))
-    return ids
+def _from_leaves(x: ArrayInput) -> ArrayInput:
+    if type(x) in (list, tuple):
+        return type(x)(map(_from_leaves, x))
+    return x.unless_whole() if isinstance(x, WideIds) else x
 
 
 Form = TypeVar("Form")
 
 
 def _register(form: type[Form]) -> type[Form]:
-    """Makes a dataclass of ids, offsets and then weights a pytree, whose leaves survive `jit`."""
-    *integers, _ = names = [field.name for field in dataclasses.fields(cast(Any, form))]
+    """Makes a dataclass of ids, offsets and weights a pytree, whose values survive `jit`."""
+    names = [field.name for field in dataclasses.fields(cast(Any, form))]
+    same_fields = form.__eq__
 
     def flatten(x: Any) -> tuple[list[tuple[object, ArrayInput]], None]:
-        leaves = [*(_for_jit(getattr(x, name)) for name in integers), unmasked(x.weights, 0)]
+        leaves = [_as_leaves(getattr(x, name), PADDING * (name != "weights")) for name in names]
         return [*zip(map(jax.tree_util.GetAttrKey, names), leaves, strict=True)], None
 
-    jax.tree_util.register_pytree_with_keys(form, flatten, lambda _, leaves: form(*leaves))
+    def equals(x: Any, other: object) -> bool:
+        if isinstance(other, int | np.integer | np.ndarray | jax.Array):
+            raise TypeError(f"Compare the ids inside, as in bags.{names[0]} != -1.")
+        return same_fields(x, other)  # type: ignore[call-arg]
+
+    form.__eq__ = equals  # type: ignore[method-assign, assignment]
+    jax.tree_util.register_pytree_with_keys(
+        form, flatten, lambda _, xs: form(*map(_from_leaves, xs))
+    )
     return form
 
 
@@ -92,10 +104,14 @@ class Bags:
         >>> snx.Bags.from_lists([[4, 2], None, [7]]).ids.tolist()
         [[4, 2], [-1, -1], [7, -1]]
         """
+        lists, weights = (x.to_pylist() if hasattr(x, "to_pylist") else x for x in (lists, weights))  # type: ignore[assignment, union-attr]
         bags = [_items(bag) for bag in lists]
         lengths = np.array([len(bag) for bag in bags], int)
         longest = int(lengths.max(initial=0))
         width = max(longest, 1) if width is None else width
+        check_count(
+            "from_lists", len(bags) * _checks.integer("from_lists", "width", width, at_least=0)
+        )
         if longest > width and not truncate:
             raise ValueError(
                 f"Bag {lengths.argmax()} has {longest} ids, more than width={width}. Raise the "
@@ -107,7 +123,7 @@ class Bags:
         if has_keys:
             ids[filled] = np.concatenate([np.asarray(to_keys(bag[:width])) for bag in bags])
         else:
-            ids[filled] = _as_int32([PADDING if i is None else i for x in bags for i in x[:width]])
+            ids[filled] = _as_int32([i for bag in bags for i in bag[:width]])
         if weights is None:
             return cls(to_keys(ids) if has_keys else ids)
         factors = [_items(bag) for bag in weights]
@@ -116,12 +132,12 @@ class Bags:
                 "weights must hold one number for each id, in lists as long as theirs."
             )
         padded = np.zeros(filled.shape, np.float32)
-        padded[filled] = [0 if x is None else x for bag in factors for x in bag[:width]]
+        padded[filled] = columns.numbers([x for bag in factors for x in bag[:width]], 0)
         return cls(to_keys(ids) if has_keys else ids, padded)
 
 
 def _as_int32(ids: Sequence[object]) -> np.ndarray:
-    flat = np.array(ids)
+    flat = columns.numbers(ids, PADDING)
     if flat.size and flat.dtype.kind not in "iu":
         raise TypeError(f"Ids must be integers, got {flat.dtype}. {MISSING_IDS}")
     if flat.size and (wide := flat[flat != flat.astype(np.int32)]).size:
@@ -133,10 +149,12 @@ def _as_int32(ids: Sequence[object]) -> np.ndarray:
 
 
 def _items(bag: ArrayInput) -> Sequence[Any]:
-    """A bag's items, with `None` for missing ones. pandas gives a missing bag as NaN."""
-    if bag is None or (isinstance(bag, float) and np.isnan(bag)):
+    """A bag's items, with `None` for missing ones. A missing bag has none."""
+    if isinstance(bag, Keys | np.ndarray) and not bag.shape and np.asarray(bag) == PADDING:
+        return cast(Sequence[Any], bag.reshape(1)[:0])  # What `as_keys` or `hash_ids` made of None.
+    if columns.is_null(bag):
         return ()
-    if not isinstance(bag, Sized):
+    if not isinstance(bag, Sized) or getattr(bag, "shape", None) == ():
         raise TypeError(f"Each bag must be a list, or None if it is missing; got {bag!r}.")
     if isinstance(bag, np.ma.MaskedArray):
         return bag.tolist()
@@ -166,7 +184,7 @@ class RaggedBags:
 
     @classmethod
     def from_arrow(cls, column: Any, size: int) -> "RaggedBags":
-        """The bags of a PyArrow list column, which may be sliced or chunked.
+        """The bags of an Arrow, Polars or pandas list column, which may be sliced or chunked.
 
         Args:
           column: a null list is an empty bag, and a null in a list is padding. Integers stay whole,
@@ -182,24 +200,23 @@ class RaggedBags:
         >>> bags.values.tolist(), bags.offsets.tolist()
         ([4, -1, 7, -1], [0, 2, 2, 3])
         """
-        if not hasattr(getattr(column, "type", None), "value_field"):
+        if not columns.is_arrow_lists(column := columns.to_arrow(column)):
             raise TypeError(
                 "from_arrow takes a PyArrow column of lists, as pyarrow.array(lists) gives; got "
                 f"{getattr(column, 'type', type(column).__name__)}."
             )
-        from pyarrow import compute, types
-
-        flat, lengths = compute.list_flatten(column), compute.list_value_length(column).fill_null(0)
-        if len(flat) > _checks.integer("from_arrow", "size", size):
+        items, lengths = columns.arrow_lists(column)
+        check_count("from_arrow", _checks.integer("from_arrow", "size", size))
+        if len(items) > size:
             raise ValueError(
-                f"The column has {len(flat):,} ids, more than size={size}. Raise the size, or take "
-                "fewer rows."
+                f"The column has {len(items):,} ids, more than size={size}. Raise the size, or "
+                "take fewer rows."
             )
-        values = np.pad(np.asarray(to_keys(flat)), (0, size - len(flat)), constant_values=PADDING)
-        offsets = np.cumsum(np.pad(np.asarray(lengths), (1, 0)), dtype=np.int32)
-        kind = getattr(flat.type, "value_type", flat.type)  # That of a dictionary's values.
-        is_text = not (types.is_integer(kind) or types.is_null(kind))
-        return cls(to_keys(values) if is_text else values, offsets)
+        if (keys := np.asarray(to_keys(items))).ndim > 1:
+            raise TypeError(f"from_arrow takes lists of ids, and not {column.type}.")
+        values = np.pad(keys, (0, size - len(items)), constant_values=PADDING)
+        offsets = np.cumsum(np.pad(lengths, (1, 0)), dtype=np.int32)
+        return cls(to_keys(values) if columns.holds_text(items.type) else values, offsets)
 
 
 Ids: TypeAlias = Bags | RaggedBags | ArrayInput

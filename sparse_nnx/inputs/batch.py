@@ -17,6 +17,9 @@ from sparse_nnx._arrays import align, sum_segments
 from sparse_nnx._types import COMPUTE_DTYPE, INVALID, PADDING, AxisSpec, Combiner, Count
 from sparse_nnx.storage.stack import MAX_ROWS, Table
 
+MAX_IDS = 2**30
+"""The most ids that one feature may have in one call."""
+
 
 def check_size(*sizes: int) -> None:
     """Raises unless int32 can number that many ids or bags."""
@@ -24,6 +27,14 @@ def check_size(*sizes: int) -> None:
     if (most := max((n for n in sizes if isinstance(n, int)), default=0)) >= MAX_ROWS:
         raise ValueError(
             f"A step has {most:,} ids or bags, more than int32 can count. Split the batch."
+        )
+
+
+def check_count(owner: str, count: int) -> None:
+    """Raises if a user's call has more ids than the limit, before anything is done with them."""
+    if isinstance(count, int) and count > MAX_IDS:
+        raise ValueError(
+            f"{owner}: {count:,} ids are over the limit of {MAX_IDS:,}. Split the batch."
         )
 
 

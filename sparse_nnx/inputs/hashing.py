@@ -2,10 +2,11 @@
 
 import jax
 import numpy as np
-import xxhash
 
 from sparse_nnx import _checks
 from sparse_nnx._types import PADDING, ArrayInput
+from sparse_nnx.inputs import columns
+from sparse_nnx.inputs.keys import WideIds, bits_of_all, to_keys
 from sparse_nnx.storage.stack import MAX_ROWS
 
 _PRIMES = np.array(
@@ -34,24 +35,6 @@ def _hash_words(words: np.ndarray) -> np.ndarray:
     return h ^ (h >> np.uint64(32))
 
 
-def _hash_object(value: object) -> int:
-    if isinstance(value, str | bytes):
-        return xxhash.xxh64_intdigest(value.encode() if isinstance(value, str) else value)
-    if isinstance(value, int | np.integer) and not isinstance(value, bool):
-        if -(2**63) <= int(value) < 2**64:
-            return xxhash.xxh64_intdigest((int(value) % 2**64).to_bytes(8, "little"))
-        raise ValueError(f"hash_ids: {value} needs more than 64 bits. Pass it as a string.")
-    if isinstance(value, list | tuple | np.ndarray):
-        raise ValueError(
-            "hash_ids: the lists differ in length. Hash each by itself, as in "
-            "snx.Bags.from_lists([snx.hash_ids(bag, buckets) for bag in bags])."
-        )
-    raise TypeError(
-        f"hash_ids takes strings, bytes or integers, got {value!r}. Replace a missing value "
-        "with -1, which stays padding."
-    )
-
-
 def hash_ids(raw: ArrayInput, buckets: int) -> np.ndarray:
     """Maps strings, bytes or 64-bit integers to int32 ids in `[0, buckets)`, on the host.
 
@@ -59,14 +42,14 @@ def hash_ids(raw: ArrayInput, buckets: int) -> np.ndarray:
     modulo `buckets`; this will not change. The integer -1 stays -1, so padded bags stay padded.
 
     Args:
-      raw: an array or nested lists, of any shape. What a masked array masks becomes -1.
+      raw: an array, nested lists, or a pandas, Polars or Arrow column. Nulls become -1.
       buckets: the number of rows of the table.
 
     Returns:
       A NumPy array of the same shape.
 
     Raises:
-      TypeError: for floats or `None`, and under `jit`.
+      TypeError: for floats, and under `jit`.
 
     >>> snx.hash_ids([["tea", "coffee"], ["tea", -1]], 1000).tolist()
     [[641, 588], [641, -1]]
@@ -75,18 +58,19 @@ def hash_ids(raw: ArrayInput, buckets: int) -> np.ndarray:
         raise ValueError(f"hash_ids: buckets must be at most {MAX_ROWS}, got {buckets}.")
     if isinstance(raw, jax.core.Tracer):
         raise TypeError("hash_ids runs on the host: call it before jit, which cuts ids to 32 bits.")
-    if isinstance(raw, np.ma.MaskedArray):
-        ids = np.full(raw.shape, PADDING, np.int32)
-        ids[~np.ma.getmaskarray(raw)] = hash_ids(raw.compressed(), buckets)
-        return ids
-    # NumPy would turn a list that mixes types, or very wide integers, into strings or floats.
-    array = np.asarray(raw) if hasattr(raw, "__array__") else np.array(raw, object)
-    flat = array.ravel()
-    if flat.dtype.kind in "iu":
-        hashes = _hash_words(flat.astype(np.uint64))
-    else:
-        hashes = np.fromiter(map(_hash_object, flat.tolist()), np.uint64, flat.size)
-    ids = (hashes % np.uint64(buckets)).astype(np.int32)
-    if flat.dtype.kind in "iO":
-        ids[flat == PADDING] = PADDING
-    return ids.reshape(array.shape)
+    try:
+        column = columns.read(np.asarray(to_keys(raw)) if isinstance(raw, WideIds) else raw)
+    except columns.UnevenListsError:
+        raise ValueError(
+            "hash_ids: the lists differ in length. Hash each by itself, as in "
+            "snx.Bags.from_lists([snx.hash_ids(bag, buckets) for bag in bags])."
+        ) from None
+    values, bits = column.present, bits_of_all(column.present).view(np.uint64)
+    # A text's key is its hash already.
+    is_text: ArrayInput = values.dtype.kind in "SU"
+    if values.dtype == object:
+        is_text = np.fromiter((isinstance(x, str | bytes) for x in values), bool, len(values))
+    ids = (np.where(is_text, bits, _hash_words(bits)) % np.uint64(buckets)).astype(np.int32)
+    if values.dtype.kind in "iO":
+        ids[values == PADDING] = PADDING
+    return column.filled(ids, PADDING)

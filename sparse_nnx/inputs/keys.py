@@ -1,29 +1,72 @@
 """Raw ids as 64-bit keys, in a form that survives `jit` without x64."""
 
 import dataclasses
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import xxhash
 from jax import Array
 from jaxtyping import Bool, Int32
 
-from sparse_nnx._types import PADDING, ArrayInput
+from sparse_nnx._types import INVALID, PADDING, ArrayInput
+from sparse_nnx.inputs import columns
 
 _FLOATS = (
-    "Keys are strings, bytes or integers, and floats may already have lost digits. Read the column "
-    "as pandas' nullable 'Int64' or, if its values are small, use .fillna(-1).astype('int64')."
+    "Raw ids are strings, bytes or integers: floats may have lost digits. Read the column as "
+    "pandas' nullable 'Int64' or, if its values are small, use .fillna(-1).astype('int64')."
 )
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Keys:
-    """An array of keys, as the two halves of each. `np.asarray` gives them as int64."""
+    """An array of 64-bit keys, as `as_keys` gives. It passes through `jit` with all its bits.
+
+    It can be indexed and reshaped, and `np.asarray` gives it as int64. `==` and `!=` compare it
+    element by element with keys, integers or text, so `keys != -1` is the mask of what is not
+    padding.
+
+    Attributes:
+      low: the low 32 bits of each key.
+      high: the high 32 bits.
+
+    >>> (snx.as_keys([2**40, None]) != -1).tolist()
+    [True, False]
+    """
 
     low: Int32[Array, "*n"]
     high: Int32[Array, "*n"]
+
+    __array_priority__ = 1000  # So that NumPy leaves `array == keys` to this class.
+    __hash__ = None  # type: ignore[assignment]
+
+    @staticmethod
+    def concatenate(parts: Sequence["Keys"], axis: int = 0) -> "Keys":
+        """Joins arrays of keys along an axis, on the host or under `jit`."""
+        on_host = all(isinstance(x, np.ndarray) for x in jax.tree.leaves(parts))
+        join = np.concatenate if on_host else jnp.concatenate
+        return jax.tree.map(lambda *halves: join(halves, axis), *parts)
+
+    def __eq__(self, other: ArrayInput) -> Bool[Array, "*n"]:  # type: ignore[override]
+        if isinstance(other, jax.core.Tracer) and jnp.issubdtype(other.dtype, jnp.integer):
+            wide = jnp.asarray(other)
+            other = Keys(wide.astype(jnp.int32), (wide >> 31 >> 1).astype(jnp.int32))
+        other = to_keys(other)
+        xp: Any = (
+            np
+            if all(isinstance(x, np.ndarray | np.generic) for x in (self.low, other.low))
+            else jnp
+        )
+        low, high, other_low, other_high = xp.broadcast_arrays(
+            self.low, self.high, other.low, other.high
+        )
+        return (low == other_low) & (high == other_high)
+
+    def __ne__(self, other: ArrayInput) -> Bool[Array, "*n"]:  # type: ignore[override]
+        return ~(self == other)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -39,6 +82,9 @@ class Keys:
     def __getitem__(self, index: Any) -> "Keys":
         return Keys(self.low[index], self.high[index])
 
+    def __iter__(self) -> Iterator["Keys"]:
+        return map(self.__getitem__, range(len(self)))  # JAX's arrays take any index.
+
     def __len__(self) -> int:
         return len(self.low)
 
@@ -47,7 +93,44 @@ class Keys:
         return np.asarray(high << 32 | low, dtype)
 
 
-def _of_object(value: object) -> int:
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class WideIds:
+    """Integers that need more than 32 bits, inside `Bags` that JAX has cut to 32.
+
+    Attributes:
+      cut: the integers, or what JAX has left of them.
+      high: the high 32 bits of each.
+    """
+
+    cut: ArrayInput
+    high: ArrayInput
+
+    @classmethod
+    def around(cls, x: ArrayInput) -> ArrayInput:
+        """A 64-bit array with its high halves beside it, if it needs them. Otherwise `x`."""
+        if not (_is_64_bit(x) and isinstance(x, np.ndarray | np.generic) and x.size):
+            return x
+        fits = x.min() >= -(2**31) and x.max() < 2**31  # type: ignore[union-attr]
+        return x if fits else cls(x, (x.astype(np.int64) >> 32).astype(np.int32))
+
+    def unless_whole(self) -> ArrayInput:
+        """The integers themselves, if they still have all their bits."""
+        return self.cut if _is_64_bit(self.cut) else self
+
+    def as_ids(self) -> Int32[Array, "*n"]:
+        """Those that fit int32, and an invalid id for the others."""
+        low, is_signed = self.cut.astype(jnp.int32), self.cut.dtype.kind == "i"
+        return jnp.where((self.high == low >> 31) & (is_signed | (low >= 0)), low, INVALID)
+
+
+def _is_64_bit(x: object) -> bool:
+    is_array = isinstance(x, np.ndarray | np.generic | Array)
+    return is_array and x.dtype in (np.int64, np.uint64)  # type: ignore[attr-defined]
+
+
+def bits_of(value: object) -> int:
+    """The key of one text or integer, from 0 to 2^64 - 1."""
     if isinstance(value, str | bytes):
         return xxhash.xxh64_intdigest(value.encode() if isinstance(value, str) else value)
     if isinstance(value, int | np.integer) and not isinstance(value, bool):
@@ -55,57 +138,43 @@ def _of_object(value: object) -> int:
             raise ValueError(f"The id {value} needs more than 64 bits. Pass it as a string.")
         return int(value) % 2**64
     if isinstance(value, float | np.floating):
-        if not np.isnan(value):
-            raise TypeError(f"Got the float {value}. {_FLOATS}")
-    elif isinstance(value, list | tuple | np.ndarray):
-        raise ValueError(
-            "These lists of ids differ in length. Use snx.RaggedBags.from_arrow, or "
-            "snx.Bags.from_lists([snx.as_keys(bag) for bag in bags])."
-        )
-    elif value is not None and type(value).__name__ != "NAType":  # That is pandas' null.
-        raise TypeError(f"Keys are strings, bytes or integers, got {value!r}. Convert it with str.")
-    return 2**64 - 1
+        raise TypeError(f"Got the float {value}. {_FLOATS}")
+    raise TypeError(f"Raw ids are strings, bytes or integers, got {value!r}. Convert it with str.")
 
 
-def _of_array(array: np.ndarray) -> np.ndarray:
-    if array.dtype.kind in "iu" or not array.size:
-        return array.astype(np.int64)
-    if array.dtype.kind == "f":
-        raise TypeError(f"Got ids of type {array.dtype}. {_FLOATS}")
-    values = array.ravel().tolist()
-    if array.dtype == object and set(map(type, values)) <= {int, type(None)}:
-        numbers = np.where(np.equal(array, np.array(None)), PADDING, array)  # In NumPy's loops.
-        if numbers.min() >= -(2**63) and numbers.max() < 2**64:
-            return np.asarray(numbers % 2**64, object).astype(np.uint64).view(np.int64)
-    return np.fromiter(map(_of_object, values), np.uint64).view(np.int64).reshape(array.shape)
-
-
-def _bits(raw: ArrayInput) -> np.ndarray:
-    """The keys as int64. NumPy would make floats of integers with nulls, so those are set aside."""
-    if isinstance(raw, np.ma.MaskedArray):
-        missing, present = np.ma.getmaskarray(raw), raw.compressed()
-    elif hasattr(raw, "drop_null"):  # Arrow.
-        missing, present = np.asarray(raw.is_null()), raw.drop_null()
-    elif hasattr(raw, "columns") and hasattr(raw, "iloc"):  # A pandas DataFrame.
-        return np.stack([_bits(column) for _, column in raw.items()], axis=1)
-    elif hasattr(raw, "dropna"):  # Any other of pandas' containers.
-        missing, present = np.asarray(raw.isna()), raw.dropna()
-    else:
-        return _of_array(np.asarray(raw) if hasattr(raw, "__array__") else np.array(raw, object))
-    bits = np.full(missing.shape, PADDING, np.int64)
-    bits[~missing] = _of_array(np.asarray(present))
-    return bits
+def bits_of_all(values: np.ndarray) -> np.ndarray:
+    """The keys of a vector without nulls, as int64."""
+    if values.dtype.kind in "iu" or not values.size:
+        return values.astype(np.int64)
+    if values.dtype.kind == "f":
+        raise TypeError(f"Got ids of type {values.dtype}. {_FLOATS}")
+    if values.dtype.kind in "mM":  # As Python's values, some of these would be integers.
+        raise TypeError(f"Got ids of type {values.dtype}. Convert them to integers or strings.")
+    is_integer = values.dtype == object and set(map(type, values)) == {int}
+    if is_integer and values.min() >= -(2**63) and values.max() < 2**64:
+        return (values % 2**64).astype(np.uint64).view(np.int64)  # In NumPy's loops.
+    return np.fromiter(map(bits_of, values.tolist()), np.uint64).view(np.int64)
 
 
 def to_keys(raw: ArrayInput) -> Keys:
     """See `as_keys`."""
     if isinstance(raw, Keys):
         return raw
+    if isinstance(raw, WideIds):
+        return Keys(raw.cut.astype(np.int32), raw.high)
     if isinstance(raw, jax.core.Tracer):
         raise TypeError(
             "Under jit, ids have already been cut to 32 bits. Call snx.as_keys on the host, and "
-            "pass its result in."
+            "pass its result in. For lists, that is snx.as_keys(snx.Bags.from_lists(...)), which "
+            "gives keys even if every bag is None."
         )
-    bits = _bits(raw)
+    try:
+        column = columns.read(raw)
+    except columns.UnevenListsError:
+        raise ValueError(
+            "These lists of ids differ in length. Use snx.RaggedBags.from_arrow, or "
+            "snx.Bags.from_lists([snx.as_keys(bag) for bag in bags])."
+        ) from None
+    bits = column.filled(bits_of_all(column.present), PADDING)
     halves: list[ArrayInput] = [np.asarray(x).astype(np.int32) for x in (bits, bits >> 32)]
     return Keys(*halves)

@@ -1,5 +1,6 @@
 """Checks a feature's ids and turns them into a `Batch`."""
 
+import math
 from collections.abc import Iterable
 
 import jax
@@ -8,38 +9,41 @@ import numpy as np
 
 from sparse_nnx import _meshes
 from sparse_nnx._types import COMPUTE_DTYPE, INVALID, PADDING, ArrayInput, Combiner, Count
-from sparse_nnx.inputs.bags import MISSING_IDS, Bags, Ids, RaggedBags, unmasked
-from sparse_nnx.inputs.batch import Batch, check_size
+from sparse_nnx.inputs import columns
+from sparse_nnx.inputs.bags import MISSING_IDS, Bags, Ids, RaggedBags
+from sparse_nnx.inputs.batch import Batch, check_count, check_size
 from sparse_nnx.inputs.counting import saturating_sum
-from sparse_nnx.inputs.keys import Keys
+from sparse_nnx.inputs.keys import Keys, WideIds
 from sparse_nnx.inputs.terms import SparseTerm
 from sparse_nnx.storage.stack import Table
 
 _AnyArray = jax.Array | np.ndarray
 
 
-def _holds_masks(x: ArrayInput) -> bool:
-    return isinstance(x, list | tuple) and any(isinstance(y, np.ma.MaskedArray) for y in x)
-
-
 def _array(owner: str, what: str, x: ArrayInput) -> _AnyArray:
+    """Ids, offsets or weights in any container. Missing ids are padding, and missing weights 0."""
+    if isinstance(x, WideIds):
+        return x.as_ids()
+    if isinstance(x, list | tuple):
+        leaves = jax.tree.leaves(x, is_leaf=lambda item: isinstance(item, WideIds))
+        if any(isinstance(leaf, jax.core.Tracer | WideIds) for leaf in leaves):
+            fill = 0 if what == "weights" else PADDING
+            return jnp.stack(
+                [jnp.asarray(fill if y is None else _array(owner, what, y)) for y in x]
+            )
+    check_count(owner, math.prod(getattr(x, "shape", ())))
     if isinstance(x, jax.Array):
         return x
     try:
-        # A list of masked arrays keeps its masks only through `np.ma`.
-        masked = np.ma.asarray(x) if _holds_masks(x) else x
-        array = np.asarray(unmasked(masked, 0 if what == "weights" else PADDING))
-    except jax.errors.TracerArrayConversionError:  # A list that holds traced values.
-        return jnp.asarray(x)
-    except ValueError as error:
+        return columns.numbers(x, 0 if what == "weights" else PADDING)
+    except columns.UnevenListsError:
         raise ValueError(
             f"{owner}: the lists of {what} differ in length, or one is None. Pad them with -1, or "
             "with snx.Bags.from_lists."
-        ) from error
-    return array.astype(np.int32) if array.size == 0 and not hasattr(x, "dtype") else array
+        ) from None
 
 
-def _integers(owner: str, what: str, x: ArrayInput) -> _AnyArray:
+def integers(owner: str, what: str, x: ArrayInput) -> _AnyArray:
     if isinstance(x, Keys):
         raise TypeError(
             f"{owner}: these are keys, not rows. Look them up in a snx.KeyedEmbed, or pass "
@@ -88,11 +92,13 @@ def _weights(owner: str, weights: ArrayInput, ids: _AnyArray) -> jax.Array | Non
             f"{owner}: weights have shape {weights.shape} and ids {ids.shape}. Give one weight "
             "for each id."
         )
+    if weights.dtype.kind in "OSUcmM":
+        raise TypeError(f"{owner}: weights must be real numbers, got {weights.dtype}. Cast them.")
     return jnp.asarray(weights, COMPUTE_DTYPE)
 
 
 def _ragged(owner: str, table: Table, bags: RaggedBags, strict: bool) -> Batch:
-    ids, offsets = _integers(owner, "ids", bags.values), _integers(owner, "offsets", bags.offsets)
+    ids, offsets = integers(owner, "ids", bags.values), integers(owner, "offsets", bags.offsets)
     if ids.ndim != 1 or offsets.ndim != 1 or not offsets.size:
         raise ValueError(
             f"{owner}: RaggedBags takes values [n] and offsets [bags + 1], got {ids.shape} and "
@@ -129,7 +135,7 @@ def make_batch(
         batch = _ragged(owner, table, given, strict)
     else:
         bags = given if isinstance(given, Bags) else Bags(given)
-        ids = _integers(owner, "ids", bags.ids)
+        ids = integers(owner, "ids", bags.ids)
         batch = Batch(
             _narrow(owner, table, ids, strict), _weights(owner, bags.weights, ids), None, table
         )

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from sparse_nnx._types import PADDING, ArrayInput
 from sparse_nnx.inputs.bags import Bags, Ids, RaggedBags
 from sparse_nnx.inputs.keys import Keys, to_keys
+from sparse_nnx.inputs.prepare import integers
 
 
 def inside(given: Ids) -> ArrayInput:
@@ -29,7 +30,10 @@ def keys_in_use(given: Ids) -> Keys:
     low, high = jnp.asarray(keys.low), jnp.asarray(keys.high)
     if not isinstance(given, RaggedBags):
         return Keys(low, high)
-    offsets, position = jnp.asarray(given.offsets), jnp.arange(len(low))
+    offsets, position = (
+        jnp.asarray(integers("RaggedBags", "offsets", given.offsets)),
+        jnp.arange(len(low)),
+    )
     is_used = (position >= offsets.min()) & (position < offsets.max())
     return Keys(jnp.where(is_used, low, PADDING), jnp.where(is_used, high, PADDING))
 
@@ -42,11 +46,11 @@ def as_keys(raw: Ids) -> Ids:
     key is 1 in 3,700. Nulls are padding, and so is -1, which has the bits of 2^64 - 1.
 
     Args:
-      raw: a NumPy array, nested lists, a pandas or Arrow column, or `Bags` or `RaggedBags` of one.
+      raw: an array, nested lists, a pandas, Polars or Arrow column, or `Bags` or `RaggedBags` of
+        one.
 
     Returns:
-      A pytree of the same shape, which can be indexed and reshaped, or bags of one. `np.asarray`
-      gives the keys as int64.
+      `Keys` of the same shape, or bags of them.
 
     Raises:
       TypeError: for floats, and under `jit`.

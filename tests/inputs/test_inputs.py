@@ -149,7 +149,6 @@ def test_bad_ids_name_the_feature(tables, ids, message):
         (lambda t: snx.Bags.from_lists([[1.5]]), "integers"),
         (lambda t: snx.Bags.from_lists([[1], [2, 3]], [[1, 1], [1]]), "one number for each id"),
         (lambda t: snx.hash_ids([1.5], 10), "strings, bytes or integers"),
-        (lambda t: snx.hash_ids(["a", None], 10), "missing value"),
         (lambda t: jax.jit(lambda x: snx.hash_ids(x, 10))(1), "on the host"),
     ],
 )
@@ -266,7 +265,7 @@ def test_missing_bags_are_empty_and_masks_survive_hashing():
 
 @pytest.mark.parametrize(
     "ids, error",
-    [(np.array([1, np.nan]), TypeError), ([1, None], TypeError), ([[1], None], ValueError)],
+    [(np.array([1, np.nan]), TypeError), ([[1], None], ValueError)],
 )
 def test_the_advice_for_missing_ids_is_to_write_minus_one(tables, ids, error):
     with pytest.raises(error, match="-1"):

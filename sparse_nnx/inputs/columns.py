@@ -1,0 +1,197 @@
+"""The one reader of users' arrays, nested lists and data frame columns, on the host.
+
+NumPy alone would turn integers with nulls into floats, and a null in an Arrow dictionary into some
+other value. So what is missing is set aside first, and only the rest is converted.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sparse_nnx._types import ArrayInput
+
+_FRAME_LIBRARIES = ("pyarrow", "polars", "pandas")
+
+
+class Column(NamedTuple):
+    """An array of any shape, of which some elements may be missing.
+
+    Attributes:
+      present: the elements that are not missing, flattened. Python's values stay objects.
+      missing: whether each element is.
+    """
+
+    present: np.ndarray
+    missing: np.ndarray
+
+    @classmethod
+    def whole(cls, array: np.ndarray) -> "Column":
+        return cls(array.reshape(-1), np.broadcast_to(False, array.shape))
+
+    def filled(self, present: np.ndarray, fill: int) -> np.ndarray:
+        """An array of the column's shape, with those values for the elements that are present."""
+        if present.size == self.missing.size:
+            return present.reshape(self.missing.shape)
+        result = np.full(self.missing.shape, fill, present.dtype)
+        result[~self.missing] = present
+        return result
+
+
+class UnevenListsError(ValueError):
+    """Lists of different lengths were given for an array."""
+
+
+def _library(x: object) -> str:
+    return type(x).__module__.partition(".")[0]
+
+
+def is_null(value: object) -> bool:
+    """Whether a single value stands for a missing one. pandas writes that as NaN, too."""
+    if isinstance(value, float | np.floating):
+        return bool(np.isnan(value))
+    return value is None or value is np.ma.masked or type(value).__name__ in ("NAType", "NaTType")
+
+
+def _of_objects(array: np.ndarray) -> Column:
+    values = array.reshape(-1)
+    kinds = set(map(type, values))
+    if kinds <= {int, str, bytes}:
+        return Column.whole(array)
+    if any(hasattr(kind, "as_py") for kind in kinds):  # Arrow's scalars.
+        values = np.frompyfunc(lambda x: x.as_py() if hasattr(x, "as_py") else x, 1, 1)(values)
+    if any(isinstance(x, list | tuple | np.ndarray) and getattr(x, "ndim", 1) for x in values):
+        raise UnevenListsError
+    missing = np.fromiter(map(is_null, values), bool, len(values))
+    return Column(values[~missing], missing.reshape(array.shape))
+
+
+def _plain_arrow(array: Any) -> Any:
+    """One Arrow array, without the encodings that hide its nulls or that lack compute kernels."""
+    import pyarrow
+    from pyarrow import compute, types
+
+    if isinstance(array, pyarrow.ExtensionArray):
+        return _plain_arrow(array.storage)
+    if types.is_dictionary(array.type):
+        return _plain_arrow(array.dictionary).take(array.indices)
+    if types.is_run_end_encoded(array.type):
+        return _plain_arrow(compute.run_end_decode(array))
+    if types.is_string_view(array.type) or types.is_binary_view(array.type):
+        return array.cast(pyarrow.large_binary())  # A text and its UTF-8 have the same hash.
+    return array
+
+
+def is_arrow_lists(column: Any) -> bool:
+    return hasattr(getattr(column, "type", None), "value_field")
+
+
+def holds_text(kind: Any) -> bool:
+    """Whether an Arrow type, under any encoding, is one of strings or bytes."""
+    inner = getattr(kind, "storage_type", None) or getattr(kind, "value_type", None)
+    return holds_text(inner) if inner else "string" in str(kind) or "binary" in str(kind)
+
+
+def to_arrow(column: Any) -> Any:
+    """A Polars or pandas series as an Arrow column, and anything else as it is."""
+    if _library(column) == "polars":
+        return column.to_arrow()
+    if _library(column) == "pandas":
+        import pyarrow
+
+        return pyarrow.array(column)
+    return column
+
+
+def arrow_lists(column: Any) -> tuple[Any, np.ndarray]:
+    """The items of an Arrow column of lists, and each list's length. A null list has none."""
+    from pyarrow import compute
+
+    return compute.list_flatten(column), np.asarray(compute.list_value_length(column).fill_null(0))
+
+
+def _of_arrow(column: Any) -> Column:
+    import pyarrow
+
+    if isinstance(column, pyarrow.Scalar):
+        return read(column.as_py())
+    if is_arrow_lists(column):
+        items, lengths = arrow_lists(column)
+        if (lengths != lengths.max(initial=0)).any():
+            raise UnevenListsError
+        present, missing = _of_arrow(items)
+        return Column(
+            present, missing.reshape(len(lengths), lengths.max(initial=0), *missing.shape[1:])
+        )
+    chunks = getattr(column, "chunks", [column]) or [column.combine_chunks()]
+    plain = pyarrow.chunked_array([*map(_plain_arrow, chunks)])
+    missing = plain.is_null().to_numpy()
+    return Column(plain.drop_null().to_numpy() if not missing.all() else np.zeros(0, int), missing)
+
+
+def _stacked(columns: list[Column], axis: int) -> Column:
+    """Columns of one shape along a new axis. Those of different types become objects."""
+    if len({x.missing.shape for x in columns}) > 1:
+        raise UnevenListsError
+    kinds = {x.present.dtype for x in columns if x.present.size}
+    kind = kinds.pop() if len(kinds) == 1 else np.dtype(object)
+    values = np.stack([x.filled(x.present.astype(kind), 0) for x in columns], axis)
+    missing = np.stack([x.missing for x in columns], axis)
+    return Column(values[~missing], missing)
+
+
+def _holds_columns(raw: object) -> bool:
+    """Whether nested lists have anything in them that NumPy would strip of its nulls."""
+    if not isinstance(raw, list | tuple):
+        is_column = isinstance(raw, np.ma.MaskedArray) or _library(raw) in _FRAME_LIBRARIES
+        return is_column and hasattr(raw, "__len__") and raw is not np.ma.masked
+    return not set(map(type, raw)) <= {int, float, str, bytes} and any(map(_holds_columns, raw))
+
+
+def read(raw: ArrayInput) -> Column:
+    """Reads an array, nested lists, or a column or table of pandas, Polars or Arrow.
+
+    What is null or masked is missing, and so is `None` or NaN among Python's values.
+
+    Raises:
+      UnevenListsError: if it holds lists of different lengths.
+    """
+    library = _library(raw)
+    if library in _FRAME_LIBRARIES and hasattr(raw, "columns"):
+        columns = [x for _, x in raw.items()] if library == "pandas" else to_arrow(raw).columns
+        return _stacked([*map(read, columns)], axis=1)
+    if library in ("pyarrow", "polars") or hasattr(getattr(raw, "dtype", None), "pyarrow_dtype"):
+        return _of_arrow(to_arrow(raw))
+    if library == "pandas" and hasattr(raw, "dropna") and raw.dtype != object:
+        return Column(np.asarray(raw.dropna()), np.asarray(raw.isna()))
+    if isinstance(raw, np.ma.MaskedArray):
+        missing, (present, also_missing) = np.ma.getmaskarray(raw).copy(), read(raw.compressed())
+        missing[~missing] = also_missing
+        return Column(present, missing)
+    if isinstance(raw, list | tuple) and _holds_columns(raw):
+        return _stacked([*map(read, raw)], axis=0)
+    try:  # NumPy would turn a list that mixes types, or very wide integers, into text or floats.
+        array = np.asarray(raw) if hasattr(raw, "__array__") else np.array(raw, object)
+    except ValueError as error:
+        raise UnevenListsError from error
+    if array.dtype.kind == "T":  # NumPy's strings of any length, which may have nulls.
+        array = array.astype(object)
+    return _of_objects(array) if array.dtype == object else Column.whole(array)
+
+
+def numbers(raw: ArrayInput, fill: int) -> np.ndarray:
+    """`read`, for ids or weights: an array with `fill` for what is missing.
+
+    Values that are no numbers keep a type that shows it.
+    """
+    if type(raw) is np.ndarray and raw.dtype != object:
+        return raw
+    column = read(raw)
+    present = (
+        np.array(column.present.tolist()) if column.present.dtype == object else column.present
+    )
+    if not present.size:
+        present = present.astype(np.int32)
+    elif present.dtype.kind == "u" and present.size < column.missing.size:
+        # It can't hold -1. Beyond int64, any id is as invalid as another.
+        present = np.minimum(present.astype(np.uint64), 2**63 - 1).astype(np.int64)
+    return column.filled(present, fill)
