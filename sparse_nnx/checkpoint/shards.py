@@ -11,13 +11,14 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from sparse_nnx._types import Count, Stored
+from sparse_nnx._types import Bounds, Count, Stored
 from sparse_nnx.inputs.batch import check_size
 from sparse_nnx.kernels import cpu
 from sparse_nnx.kernels.member import MemberBackend
 from sparse_nnx.kernels.slices import take_lines
 from sparse_nnx.kernels.xla import XlaBackend
 from sparse_nnx.storage.array import Storage
+from sparse_nnx.storage.rounding import keep_in_bounds
 from sparse_nnx.storage.stack import Stack, Table
 
 
@@ -65,16 +66,24 @@ def read(storage: Storage, shard: Stored, member: int, rows: range, width: int) 
     return storage.compact(packed[rows.start - first * per_line :][: len(rows)], width)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=3)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), donate_argnums=4)
 def _put(
-    platform: str, source: Storage, target: Storage, shard: Stored, rows: Array, place: Array
+    platform: str,
+    source: Storage,
+    target: Storage,
+    bounds: Bounds | None,
+    shard: Stored,
+    rows: Array,
+    place: Array,
 ) -> Stored:
     """Writes compacted rows, converting them if their type is another."""
     first_of_member, first, step, count = place
     if source.kind == target.kind:
         packed = target.expand(rows)
     else:
-        packed = target.pack(source.unpack(source.expand(rows)))
+        packed = target.pack(
+            keep_in_bounds(source.unpack(source.expand(rows)), bounds, target.dtype)
+        )
     index = jnp.arange(len(rows), dtype=jnp.int32)
     where = jnp.where(index < count, first + step * index, -1)
     in_cpp = platform == "cpu" and not cpu.problem()
@@ -145,7 +154,9 @@ class Builder:
         )
         (device,) = self._shards[i].devices()
         shard = self._shards[i].block_until_ready()  # Or parts would pile up in the device's queue.
-        self._shards[i] = _put(device.platform, source, self._storage, shard, rows, place)
+        self._shards[i] = _put(
+            device.platform, source, self._storage, table.bounds, shard, rows, place
+        )
 
     def finish(self) -> Stored:
         if self._sharding is None:

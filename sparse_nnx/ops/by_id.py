@@ -16,6 +16,7 @@ from sparse_nnx.ops import checks
 from sparse_nnx.ops.lookup import lookup
 from sparse_nnx.ops.operation import Operation, Tangent, array_type
 from sparse_nnx.storage.array import Storage
+from sparse_nnx.storage.rounding import keep_in_bounds
 from sparse_nnx.storage.stack import Stack
 
 
@@ -44,6 +45,7 @@ def _lower_set(
     context: Context, stored: Stored, batch: Batch, rows: Array, storage: Storage
 ) -> Stored:
     def on_device(stored: Stored, ids: Array, rows: Array) -> Stored:
+        rows = keep_in_bounds(rows, batch.table.bounds, storage.dtype)
         ids, packed = direct.from_everyone(context, (ids, storage.pack(rows)))
         return direct.write(context, batch.table, storage, stored, ids, packed)
 

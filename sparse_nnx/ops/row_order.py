@@ -22,7 +22,8 @@ from sparse_nnx._arrays import pad_to, round_up
 from sparse_nnx._types import ArrayInput, Count, PyTree, Stored
 from sparse_nnx.ops import checks
 from sparse_nnx.ops.rows import read_rows, write_rows
-from sparse_nnx.storage.array import Storage
+from sparse_nnx.storage.array import BFLOAT16, Storage
+from sparse_nnx.storage.rounding import keep_in_bounds
 from sparse_nnx.storage.stack import Stack, Table
 
 _CHUNK_BYTES = 16 * 2**20
@@ -176,5 +177,9 @@ def write_logical(
 ) -> Stored:
     """The array with all of a table's rows replaced by a user's."""
     checks.check_stored(stack, storage, stored)
-    rows = rows_from_array(stack, table, storage, values)
+    may_leave_bounds = table.bounds is not None and storage.dtype == BFLOAT16
+    rows = rows_from_array(
+        stack, table, stack.in_float32.storage if may_leave_bounds else storage, values
+    )
+    rows = keep_in_bounds(rows, table.bounds, storage.dtype)
     return write_rows(stack, stored, rows, table=table, storage=storage, add=False)[0]

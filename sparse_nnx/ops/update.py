@@ -17,6 +17,8 @@ from sparse_nnx.kernels.update import Update
 from sparse_nnx.ops import checks, norms, ordering, processor
 from sparse_nnx.ops.operation import Operation
 from sparse_nnx.ops.processor import GradientClipConfig
+from sparse_nnx.storage.array import BFLOAT16
+from sparse_nnx.storage.rounding import bfloat16_bounds
 from sparse_nnx.storage.stack import Stack, Table
 
 
@@ -40,7 +42,10 @@ def _rules(stack: Stack, hyperparameters: Hyperparameters) -> list[tuple[Rule, l
     assert stack.rule is not None
     shared: dict[Hashable, tuple[Rule, list[Table]]] = {}
     for table in sorted(stack.tables, key=lambda table: -table.width):
-        rule = Rule(stack.rule, table.width, table.bounds)
+        bounds = table.bounds
+        if bounds is not None and stack.dtype == BFLOAT16:
+            bounds = bfloat16_bounds(bounds)
+        rule = Rule(stack.rule, table.width, bounds)
         program = compile_rule(rule, hyperparameters)
         key = rule if program is None or program.reduces else program
         shared.setdefault(key, (rule, []))[1].append(table)

@@ -14,6 +14,7 @@ from sparse_nnx.kernels.slices import put_lines, take_lines
 from sparse_nnx.ops import checks, row_order
 from sparse_nnx.ops.norms import table_of_row
 from sparse_nnx.storage.array import LANES
+from sparse_nnx.storage.rounding import keep_in_bounds
 from sparse_nnx.storage.stack import Stack
 
 _CHUNK_VALUES = 2**20
@@ -35,6 +36,9 @@ def _convert(old: Stack, new: Stack, stored: Stored) -> _State:
             widths = jnp.array([table.width for table in tables])[owner]
             own = np.arange(source.width)[None] < widths[:, None]
             is_bad = (own & ~jnp.isfinite(values)).any(axis=1)
+            for bounds in {table.bounds for table in tables if table.bounds}:
+                has_them = jnp.array([table.bounds == bounds for table in tables])[owner, None]
+                values = jnp.where(has_them, keep_in_bounds(values, bounds, target.dtype), values)
             lines = target.in_lines(target.pack(jnp.where(own, values, 0), widths))
             bad = state[1].at[owner].max(is_bad, indices_are_sorted=True)
             return put_lines(state[0], first // target.rows_per_line, lines), bad

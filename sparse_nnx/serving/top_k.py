@@ -27,6 +27,7 @@ Best: TypeAlias = tuple[Float32[Array, "*queries k"], Int32[Array, "*queries k"]
 """Scores and ids, best first."""
 
 _BLOCK_VALUES = 2**22  # Of a block's scores, and of its rows.
+_MOST_PADDED_K = 2**20  # The limit on k, for a table that has fewer rows.
 _LOWEST = float(np.finfo(np.float32).min)
 
 
@@ -57,8 +58,8 @@ def _scan(
             ids = jnp.where(allowed[ids], ids, -1)
         rows = storage.decode(take_lines(stored, start, step), table.width).astype(COMPUTE_DTYPE)
         scores = jnp.einsum("qd,rd->qr", query, rows, precision="highest")
-        # A row must beat padding even if it scores minus infinity.
-        scores = jnp.maximum(scores, _LOWEST)
+        # A row must beat padding even if it scores minus infinity. A NaN score never wins.
+        scores = jnp.where(scores == scores, jnp.maximum(scores, _LOWEST), -jnp.inf)
         # Those that can't win any more are dropped too, which makes the search below faster.
         scores = jnp.where((ids[None] < 0) | (scores <= best[0][:, -1:]), -jnp.inf, scores)
         if exclude.size:
@@ -141,6 +142,8 @@ def top_k(
 ) -> Best:
     """See `EmbeddingTables.top_k`. `allowed` tells of each row whether it may win."""
     k, query = _checks.integer("top_k", "k", k), jnp.asarray(query, COMPUTE_DTYPE)
+    if k > (most := max(table.rows, _MOST_PADDED_K)):
+        raise ValueError(f"top_k: k must be at most {most:,} for this table, got {k:,}.")
     checks.check_stored(stack, stack.storage, stored)
     if query.shape[-1:] != (table.width,):
         raise ValueError(f"top_k needs queries of width {table.width}, got shape {query.shape}.")

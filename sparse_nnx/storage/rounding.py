@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float32, Int32
 
-from sparse_nnx._types import Count
+from sparse_nnx._types import Bounds, Count
 
 _FACTORS = np.array([0x85EBCA6B, 0xC2B2AE35], np.uint32).view(np.int32).tolist()
 _HIGH_HALF, _NAN = -(1 << 16), 0x7FC00000
@@ -25,6 +25,30 @@ def _high(x: Array) -> Array:
 def _mix(x: Array) -> Array:
     x *= _FACTORS[0]
     return (x ^ _high(x)) * _FACTORS[1]
+
+
+def _bfloat16_at_least(x: float) -> float:
+    nearest = np.array(x).astype(jnp.bfloat16)
+    return float(
+        nearest if float(nearest) >= x else np.nextafter(nearest, np.array(np.inf, nearest.dtype))
+    )
+
+
+def bfloat16_bounds(bounds: Bounds) -> Bounds:
+    """The widest bounds inside those that bfloat16 holds exactly. No rounding leaves them."""
+    low, high = bounds
+    return (
+        None if low is None else _bfloat16_at_least(low),
+        None if high is None else -_bfloat16_at_least(-high),
+    )
+
+
+def keep_in_bounds(x: Array, bounds: Bounds | None, dtype: np.dtype) -> Array:
+    """Moves values that are inside the bounds, so that they still are once cast to `dtype`."""
+    if bounds is None or dtype != jnp.bfloat16:
+        return x
+    x = x.astype(jnp.float32)
+    return jnp.where(x == jnp.clip(x, *bounds), jnp.clip(x, *bfloat16_bounds(bounds)), x)
 
 
 def seed_of(step: Count) -> Count:

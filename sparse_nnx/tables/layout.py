@@ -14,7 +14,8 @@ from sparse_nnx.specs.feature import FeatureSpec, list_features, list_tables
 from sparse_nnx.specs.initializers import Pretrained, RowInitializer
 from sparse_nnx.specs.stacking import stack_for_mesh, with_fields
 from sparse_nnx.specs.table import CAPACITIES, TableSpec
-from sparse_nnx.storage.array import INTEGER_BITS
+from sparse_nnx.storage.array import BFLOAT16, INTEGER_BITS
+from sparse_nnx.storage.rounding import bfloat16_bounds
 from sparse_nnx.storage.stack import MAX_ROWS, Stack, Table, count_shards
 
 
@@ -72,6 +73,13 @@ def _stack(
         tracks_changes=bool(tables[0].track_changes),
     )
     check_storage(backend, stack.storage)
+    for table in placed:
+        low, high = bfloat16_bounds(table.bounds or (None, None))
+        if stack.dtype == BFLOAT16 and low is not None and high is not None and low > high:
+            raise ValueError(
+                f"Table {table.name!r}: no bfloat16 number lies within its weight_bounds, "
+                f"{table.bounds}. Widen them, or store the table in float32."
+            )
     if stack.shard_rows > MAX_ROWS:
         raise ValueError(
             f"Stack {stack.name!r} would put {stack.shard_rows:,} rows on one device, more than "

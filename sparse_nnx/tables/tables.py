@@ -231,7 +231,8 @@ class EmbeddingTables(HasLayout):
           exclude: ids to leave out, padded with -1: `[..., E]`, or `[E]` for all queries.
 
         Returns:
-          Scores and ids `[..., k]`, best first. If too few rows remain, -inf and -1 follow.
+          Scores and ids `[..., k]`, best first. A NaN score never wins. If too few rows remain,
+          -inf and -1 follow.
 
         Raises:
           ValueError: for an unknown table, or shapes that don't fit.

@@ -184,3 +184,24 @@ def test_max_pooling(ragged, shards):
         assert_close(grad.to_dense("t"), [[1, 0], [5, 2], [0, 6], [0, 0]])
     with pytest.raises(ValueError, match="'max' takes no weights"):
         tables({"t": snx.Bags([[0]], [[1.0]])})
+
+
+@every_backend
+def test_rounding_never_leaves_the_weight_bounds(backend, tmp_path):
+    bounds, edge = (0.001, 0.999), np.tile([[0.001, 0.999]], (2, 32))
+    exact = init(holding(edge, weight_bounds=bounds), backend=backend)[0]
+    tables, state = init(
+        holding(0 * edge + 0.5, dtype=jnp.bfloat16, weight_bounds=bounds), backend=backend
+    )
+    snx.save(tmp_path, exact)
+    for found in (
+        train(tables, state, {"t": np.arange(2)}, {"t": 99 * (0.5 - edge)})[0],
+        tables.set_table("t", edge),
+        tables.set_rows("t", [0, 1], edge),
+        exact.astype(jnp.bfloat16),
+        snx.restore(tmp_path, tables, strict=False),
+    ):
+        # These are the bfloat16 numbers next to the bounds.
+        assert set(np.asarray(found.get_table("t"), float).flat) == {132 / 2**17, 255 / 256}
+    with pytest.raises(ValueError, match="no bfloat16 number lies within"):
+        init(feature(dtype=jnp.bfloat16, weight_bounds=(0.998, 0.999)))

@@ -58,3 +58,16 @@ def test_scores_have_a_sparse_gradient():
     )
     assert "dense" not in repr(grads[0])
     assert_close((grads[0].to_dense("t"), grads[1]), ([[0], [4], [4]], [5]))
+
+
+@pytest.mark.parametrize("shards", [None, 2])
+def test_a_nan_score_never_wins(shards):
+    table = np.array([[np.nan], [1.0], [np.inf], [-np.inf], [np.nan], [2.0]])
+    embed = snx.Embed.from_weights(table, optimizer=None, mesh=shards and mesh_of(shards))
+    ids = embed.top_k(np.array([[1.0], [0.0], [np.nan]]), 5)[1]
+    assert ids.tolist() == [[2, 5, 1, 3, -1], [1, 5, -1, -1, -1], [-1] * 5]
+
+
+def test_k_has_a_limit():
+    with pytest.raises(ValueError, match="k must be at most 1,048,576"):
+        snx.Embed.from_weights(np.ones((2, 1)), optimizer=None).top_k(np.ones(1), 2**63)
