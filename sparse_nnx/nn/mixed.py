@@ -12,7 +12,7 @@ import optax
 from sparse_nnx._types import ArrayInput, Flag, PyTree
 from sparse_nnx.tables.grad import SparseGrad
 from sparse_nnx.tables.layout import batch_shape_of, layout_of
-from sparse_nnx.tables.state import OptimizerState
+from sparse_nnx.tables.state import OptimizerState, check_changes_are_readable
 from sparse_nnx.tables.stepping import RateScale, Where, as_flag
 from sparse_nnx.tables.tables import EmbeddingTables
 from sparse_nnx.tables.trees import is_tables
@@ -62,6 +62,7 @@ def changed_rows(
     state: OptimizerState, name: str, step: jax.Array, since: ArrayInput
 ) -> np.ndarray:
     """`state.changed_rows`, where `since` counts steps of an optimizer that is at `step`."""
+    check_changes_are_readable(state, name)
     # After a warm start, tables with a new rule count their steps from 0 again.
     since, ahead = operator.index(since), max(0, int(step) - int(state.step))
     changed = state.changed_rows(name, 0 if 0 <= since < ahead else since - ahead)

@@ -257,11 +257,7 @@ class OptimizerState(HasLayout):
         """
         index, table = self._layout.locate(name)
         stack = self._layout.stacks[index]
-        if not stack.tracks_changes:
-            raise ValueError(f"Table {name!r} keeps no record. Make it with track_changes=True.")
-        if isinstance(last_changes := self._slots[index][LAST_CHANGE], jax.core.Tracer):
-            raise TypeError("changed_rows runs on the host: call it outside jit.")
-        checks.check_stored(stack, stack.slot_storages[LAST_CHANGE], last_changes)
+        last_changes = check_changes_are_readable(self, name)
         if not 0 <= (since := operator.index(since)) <= int(self.step):
             raise ValueError(f"since={since} is no step of this state, which is at {self.step}.")
         return slots_by_id.changed_ids(stack, table, last_changes, since)
@@ -325,3 +321,19 @@ class OptimizerState(HasLayout):
     def tree_unflatten(cls, static: _Static, children: tuple) -> "OptimizerState":
         *slots, step, invalid_ids = children
         return cls(static[0], static[1], slots, step, invalid_ids)
+
+
+def check_changes_are_readable(state: OptimizerState, name: str) -> Stored:
+    """The slot in which a table records its changes, if the host can read it."""
+    stack = state._layout.stacks[index := state._layout.locate(name)[0]]
+    if not stack.tracks_changes:
+        raise ValueError(f"Table {name!r} keeps no record. Make it with track_changes=True.")
+    if isinstance(last_changes := state._slots[index][LAST_CHANGE], jax.core.Tracer):
+        raise TypeError("changed_rows runs on the host: call it outside jit.")
+    if state._batch_shape:
+        raise ValueError(
+            f"Table {name!r} has the batch axes {state._batch_shape}, and changed_rows reads one "
+            "member. Take that first, as in jax.tree.map(lambda x: x[0], optimizer)."
+        )
+    checks.check_stored(stack, stack.slot_storages[LAST_CHANGE], last_changes)
+    return last_changes

@@ -380,3 +380,14 @@ def test_an_ensemble_trains_in_place(backend, shards):
         )
     with pytest.raises(ValueError, match="batch axes"):
         model.set_table(table[0])
+
+
+def test_changed_rows_of_an_ensemble_names_the_fix():
+    def make(key):
+        embed = snx.Embed(4, 2, optimizer=SGD, track_changes=True, rngs=nnx.Rngs(key))
+        return snx.Optimizer(embed, optax.sgd(0.1))
+
+    optimizer = nnx.vmap(make)(jax.random.split(jax.random.key(0), 2))
+    with pytest.raises(ValueError, match=r"batch axes \(2,\).*x\[0\]"):
+        optimizer.changed_rows("embedding", 0)
+    assert jax.tree.map(lambda x: x[0], optimizer).changed_rows("embedding", 0).tolist() == []
