@@ -7,6 +7,7 @@ import itertools
 import math
 import pathlib
 import re
+import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,6 +26,10 @@ _NAMES = {
 }
 _NUMBER = r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?"
 _MISSING = ("", "NA", "N/A", "#N/A", "NaN", "nan", "null", "NULL")
+_DATE_TITLE = (
+    r"(?i).*\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.? \d\d?,(19|20)\d\d"
+)
+_MOST_FIELDS = 4096  # In a line.
 _SAMPLE = 200  # The lines that decide the delimiter, and among which a header is looked for.
 
 
@@ -46,6 +51,11 @@ def _rows(lines: list[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
     read = functools.partial(csv.reader, delimiter=single, skipinitialspace=True)
     lines = [line.replace(delimiter, single) for line in lines]
     for fields in (reader := read(lines)):
+        if len(fields) > _MOST_FIELDS:
+            raise _Problem(
+                f"line {start + 1} has {len(fields):,} fields, over the limit of {_MOST_FIELDS:,}. "
+                "Give one rating a line."
+            )
         if "\n" in "".join(fields):  # A line break in quotes, unless a stray quote took the line.
             try:
                 next(read(lines[start : reader.line_num], strict=True))
@@ -62,7 +72,7 @@ def _delimiter(lines: list[str]) -> str:
     def fits(delimiter: str) -> tuple[int, ...]:
         single = _DELIMITERS[delimiter]
         rows = csv.reader([x.replace(delimiter, single) for x in sample], delimiter=single)
-        marks = [[bool(re.fullmatch(_NUMBER, x.strip(' "'))) for x in row] for row in rows]
+        marks = [[not math.isnan(_number(x.strip(' "'))) for x in row] for row in rows]
         return tuple(sum(any(row[i:]) for row in marks if len(row) > 2) for i in (0, 2))
 
     if not (sample := [line for line in lines[: 10 * _SAMPLE] if line.strip()][:_SAMPLE]):
@@ -83,13 +93,21 @@ def _cells(text: str) -> pd.DataFrame:
     """The non-empty rows and columns as stripped strings, indexed by line number."""
     lines = io.StringIO(text + "\n", newline=None).readlines()
     rows = dict(_rows(lines, _delimiter(lines)))
+    # Every row is padded to the widest. So the end of an unusually wide one becomes one cell.
+    most = 8 + 2 * sum(map(len, rows.values())) // max(1, len(rows))
+    rows = {n: x if len(x) <= most else [*x[:most], "".join(x[most:])] for n, x in rows.items()}
     cells = pd.DataFrame(dict(enumerate(itertools.zip_longest(*rows.values(), fillvalue=""))), rows)
     return cells.loc[:, (cells != "").any(axis=0)]
 
 
+def _number(text: str) -> float:
+    """A cell's value in the digits of any script, or NaN."""
+    text = "".join(x if x.isdigit() else unicodedata.normalize("NFKC", x) for x in text)
+    return float(text.replace(",", ".")) if re.fullmatch(_NUMBER, text) else math.nan
+
+
 def _numbers(column: pd.Series) -> pd.Series:
-    numeric = column.where(column.str.fullmatch(_NUMBER)).str.replace(",", ".")
-    return pd.to_numeric(numeric).astype(float)
+    return column.map({text: _number(text) for text in column.unique()}).astype(float)
 
 
 def _ids(column: pd.Series) -> pd.Series:
@@ -128,13 +146,27 @@ def _preamble(cells: pd.DataFrame, columns: list[Any]) -> int:
             x.iloc[row] and (x.iloc[row].isdigit() or (x.iloc[row + 1 :] == x.iloc[row]).any())
             for x in (user, item)
         )
-        # A title such as "Ratings, May 1, 2020" ends in a number too, but not in a likely one.
-        if familiar or (
-            np.isfinite(values.iloc[row])
-            and not abs(values.iloc[row]) > 10 * values.iloc[row + 1 :].abs().max()
-        ):
+        is_unrated = rating.iloc[row] in _MISSING[1:]
+        # A title such as "Ratings, May 1, 2020" ends in a number too.
+        is_dated = re.fullmatch(_DATE_TITLE, f"{item.iloc[row]},{rating.iloc[row]}")
+        if familiar or is_unrated or (np.isfinite(values.iloc[row]) and not is_dated):
             return row
     return len(cells)
+
+
+def _check_unnamed_columns(titles: pd.DataFrame, cells: pd.DataFrame, used: list[Any]) -> None:
+    """Raises unless four columns that no header names read as user, item, rating and time."""
+    first, last = _numbers(cells[used[0]]), cells[used[3]]
+    has_times = (_numbers(last) >= 1e8) | last.str.contains(r"\d[-/:]\d") | (last == "")
+    header = titles[titles[used[3]] != ""].tail(1)
+    if has_times.all() or any(re.search(_TIME, x) for x in header[used[3]]):
+        return
+    counts_rows = len(cells) > 2 and first.iloc[0] in (0, 1) and (first.diff()[1:] == 1).all()
+    if counts_rows or len(header):
+        raise _Problem(
+            f"line {[*header.index, *cells.index][0]} starts four columns, of which any three "
+            "could be the user, the item and the rating. Head those 'user', 'item' and 'rating'."
+        )
 
 
 def _fail_at(bad: pd.Series, cells: pd.DataFrame, cause: str) -> None:
@@ -154,6 +186,12 @@ def _parse(text: str) -> pd.DataFrame:
     times = [column for column in used if line and re.search(_TIME, before.loc[line, column])]
     others = iter([column for column in used if column not in (*named.values(), *times)])
     columns = [named[role] if role in named else next(others, None) for role in _NAMES]
+    if line and len(named) < 3 and (spare := next(others, None)) is not None:
+        role, column = next(x for x in zip(_NAMES, columns, strict=True) if x[0] not in named)
+        raise _Problem(
+            f"line {line} has two columns that could be the {role}: "
+            f"{[*before.loc[line, [column, spare]]]}. Head the right one {role!r}."
+        )
     if times and None in columns:
         role = list(_NAMES)[columns.index(None)]
         raise _Problem(f"line {line} names a time, but no {role}. Add a column headed {role!r}.")
@@ -168,6 +206,8 @@ def _parse(text: str) -> pd.DataFrame:
     else:
         skipped = _preamble(cells, columns)
         before, cells = cells.iloc[:skipped], cells.iloc[skipped:]
+        if len(used) == 4 and len(cells):
+            _check_unnamed_columns(before, cells, used)
     for number, row in before.iterrows():
         if number != line:
             logging.warning("Skipping line %d as a title: %s", number, [x for x in row if x])

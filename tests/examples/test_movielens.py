@@ -68,6 +68,15 @@ def test_encodings(tmp_path, encoding):
     assert read(tmp_path, "Zoë,Amélie,4\n".encode(encoding)) == [["Zoë", "Amélie", 4]]
 
 
+def test_digits_of_other_scripts(tmp_path):
+    content = "a\tx\t\uff13\uff0e\uff15\nb\ty\t\u0664\n".encode()
+    assert read(tmp_path, content) == [["a", "x", 3.5], ["b", "y", 4]]
+
+
+def test_an_unusual_first_rating_is_no_title(tmp_path):
+    assert read(tmp_path, "zed,anthem,120\n1,31,2\n") == [["zed", "anthem", 120], ["1", "31", 2]]
+
+
 def test_string_ids(tmp_path):
     content = 'Zoë,"Good, Bad",4\nbob,2001: A Space Odyssey,5\n'.encode("latin-1")
     assert read(tmp_path, content) == [["Zoë", "Good, Bad", 4], ["bob", "2001: A Space Odyssey", 5]]
@@ -81,6 +90,14 @@ def test_string_ids(tmp_path):
         ("1 2\n3 4\n", "line 2"),
         (text(header=("user", "item", "timestamp")), "line 1 names a time, but no rating"),
         (text(header=("user", "timestamp", "rating")), "line 1 names a time, but no item"),
+        ("id,user_id,game_id,rating\n1,7,31,2.5\n", "line 1.*could be the item: .'id', 'game_id'"),
+        ("user,item,year,grade\n1,31,1999,2.5\n", "line 1 has two columns that could be the rat"),
+        (",uid,sku,value\n0,7,31,2.5\n1,7,32,3\n", "line 1 starts four columns"),
+        ("0,7,31,2.5\n1,7,32,3\n2,8,31,4\n", "line 1 starts four columns"),
+        ("zed,anthem,N/A\n" + text(), "line 1.*not a number"),
+        (text() + "4,5,2\u00b2\n", "line 5.*not a number"),
+        (text() + "," * 5000 + "x\n", "line 5 has 5,001 fields, over the limit"),
+        (text() + "4,5,3" + "," * 900 + "x\n", "line 5.*more fields"),
         (text() + '4,"5,3\n6,"7,4\n', "line 5 opens a quote"),
         ("1,5,1700000035\n2,5,1700000036\n", "line 1.*seems to hold times"),
         (text() + "\n4,5,good\n", "line 6.*not a number"),
