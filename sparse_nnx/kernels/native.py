@@ -4,7 +4,10 @@ import ctypes
 import functools
 import os
 import pathlib
+import re
 import sys
+
+import jax
 
 COMBINERS = ("sum", "mean", "sqrtn")
 """In the order of the enum `Combiner` in the C++ and CUDA sources."""
@@ -21,6 +24,13 @@ def _find(backend: str) -> pathlib.Path | None:
     return next((file for file in files if file.is_file()), None)
 
 
+def _ffi_version() -> int:
+    """That of the running jaxlib, as `SparseNnxFfiVersion` counts. XLA aborts on a newer one."""
+    header = pathlib.Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
+    major, minor = re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)
+    return 1000 * int(major) + int(minor)
+
+
 @functools.cache
 def load(backend: str, interface: int) -> ctypes.CDLL | str:
     """The library in a backend's folder, or why there is none with that interface number."""
@@ -32,4 +42,9 @@ def load(backend: str, interface: int) -> ctypes.CDLL | str:
         return f"sparse_nnx can't load its C++ kernels: {error}. {_FIX}"
     if library.SparseNnxInterface() != interface:
         return f"{path} was built for another version of sparse_nnx. {_FIX}"
+    if library.SparseNnxFfiVersion() > _ffi_version():
+        return (
+            f"{path} was built under a newer jaxlib than this one. Upgrade JAX, or reinstall "
+            "sparse-nnx with pip's --no-cache-dir, and without --no-build-isolation."
+        )
     return library

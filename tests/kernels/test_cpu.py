@@ -11,7 +11,7 @@ import pytest
 
 import sparse_nnx as snx
 from sparse_nnx.check import cases, reference
-from sparse_nnx.kernels import cpu
+from sparse_nnx.kernels import cpu, native
 from sparse_nnx.storage.array import Storage
 from tests.helpers import OPTIMIZERS, ROOT, assert_close, holding, init, normal, train
 
@@ -123,3 +123,8 @@ with pytest.raises(RuntimeError, match="C.. kernels"):
     init(feature(), backend="cpu")
 """
     assert python(code, SPARSE_NNX_CPU_LIBRARY="absent.so").stderr.count("slower 'xla'") == 1
+
+
+def test_a_library_from_a_newer_jaxlib_is_not_loaded(monkeypatch):
+    monkeypatch.setattr(native, "_ffi_version", lambda: 0)
+    assert "built under a newer jaxlib" in native.load.__wrapped__("cpu", cpu.library._INTERFACE)

@@ -16,6 +16,7 @@ extern "C" {
 XLA_FFI_Handler SparseNnxGather, SparseNnxCount, SparseNnxSort, SparseNnxUpdate, SparseNnxMerge, SparseNnxNorms,
     SparseNnxCopy, SparseNnxProbe;
 int SparseNnxInterface();
+int SparseNnxFfiVersion();
 const char* SparseNnxOpcodes();
 }
 #pragma GCC visibility pop
@@ -282,6 +283,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(SparseNnxProbe, sparse_nnx::Find,
                                   .Arg<ffi::AnyBuffer>()
                                   .RemainingArgs()
                                   .RemainingRets());
+
+int SparseNnxFfiVersion() { return 1000 * XLA_FFI_API_MAJOR + XLA_FFI_API_MINOR; }
 
 int SparseNnxInterface() { return sparse_nnx::kInterface; }
 

@@ -22,6 +22,7 @@ XLA_FFI_Error* SparseNnxLoad(XLA_FFI_CallFrame*);
 XLA_FFI_Error* SparseNnxLaunch(XLA_FFI_CallFrame*);
 XLA_FFI_Error* SparseNnxLaunchOnHost(XLA_FFI_CallFrame*);
 int SparseNnxInterface();
+int SparseNnxFfiVersion();
 }
 #pragma GCC visibility pop
 
@@ -182,5 +183,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(SparseNnxLaunch, sparse_nnx::Launch,
                               {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(SparseNnxLaunchOnHost, sparse_nnx::LaunchOnHost,
                               WithOperands(ffi::Ffi::Bind()));
+
+int SparseNnxFfiVersion() { return 1000 * XLA_FFI_API_MAJOR + XLA_FFI_API_MINOR; }
 
 int SparseNnxInterface() { return sparse_nnx::kInterface; }
