@@ -14,6 +14,7 @@ from sparse_nnx.nn.embed import Embed, EmbedCollection
 from sparse_nnx.nn.keyed import KeyedEmbed
 from sparse_nnx.nn.optimizer import Optimizer
 from sparse_nnx.nn.stats import stats
+from sparse_nnx.nn.tx_checks import dense_only
 from sparse_nnx.ops.processor import GradientClipConfig, GradientProcessor
 from sparse_nnx.optim.adagrad import (
     AdagradMomentumOptimizerSpec,
@@ -97,6 +98,7 @@ __all__ = [
     "assert_in_place",
     "auto_stack_tables",
     "clip_by_global_norm",
+    "dense_only",
     "global_norm",
     "grad",
     "hash_ids",

@@ -1,6 +1,6 @@
 """Small operations on sizes and arrays that every layer uses."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import jax
@@ -41,6 +41,13 @@ def without_derivative(tree: PyTree, error: Exception) -> PyTree:
     same = jax.custom_jvp(lambda tree: tree)
     same.defjvp(refuse)
     return same(tree)
+
+
+def once_if(flag: Array, change: Callable[[PyTree], PyTree], arrays: PyTree) -> PyTree:
+    """`change(arrays)` if the flag is true. A loop works in place, where a `cond` may copy."""
+    return jax.lax.while_loop(
+        lambda state: state[0], lambda state: (state[0] & False, change(state[1])), (flag, arrays)
+    )[1]
 
 
 def sum_segments(

@@ -68,6 +68,10 @@ def contents(tables, state):
     return jax.device_get((values, state.step, state.invalid_ids))
 
 
+def count_stacks(tables):
+    return tables.summary().count("\n  stack ")
+
+
 def mesh_of(*shape, explicit=False):
     """A mesh with axis "x", or with axes "data" and "x"."""
     kind = jax.sharding.AxisType.Explicit if explicit else jax.sharding.AxisType.Auto

@@ -20,8 +20,8 @@ from tests.helpers import ROOT
 PACKAGE = ROOT / "sparse_nnx"
 SOURCES = sorted(PACKAGE.rglob("*.py"))
 LAYERS = """
-    _types _checks _compat _arrays _meshes storage inputs kernels exchange ops serving optim specs
-    tables vocabulary autodiff nn linen checkpoint __init__ check examples
+    _types _checks _functions _compat _arrays _meshes storage inputs kernels exchange ops serving
+    optim specs tables vocabulary autodiff nn linen checkpoint __init__ check examples
 """.split()
 PUBLIC = """
     AdagradMomentumOptimizerSpec AdagradOptimizerSpec AdamOptimizerSpec AdamWOptimizerSpec Bags
@@ -30,7 +30,8 @@ PUBLIC = """
     LaPropOptimizerSpec LazyAdamMode Optimizer OptimizerSpec OptimizerState QuantizationConfig
     RaggedBags RestoreArgs RowIdInitializer RowwiseAdagradOptimizerSpec SGDOptimizerSpec SaveArgs
     SlotSpec SparseAdamConfig SparseGrad StackedTableSpec TableSettingInStack TableSpec Vocabulary
-    as_keys assert_in_place auto_stack_tables clip_by_global_norm global_norm grad hash_ids linen
+    as_keys assert_in_place auto_stack_tables clip_by_global_norm dense_only global_norm grad
+    hash_ids linen
     prepare_feature_specs_for_training restore save stack_tables stats sum_grads value_and_grad
 """.split()
 
@@ -77,7 +78,7 @@ def test_no_package_reads_the_private_attributes_of_another():
     def on_self(node):
         return getattr(node.value, "id", None) == "self"
 
-    own = collections.defaultdict(lambda: {"_replace", "_asdict", "_make", "_fields"})
+    own = collections.defaultdict(lambda: {"_replace", "_asdict", "_make", "_fields", "_getframe"})
     for file in SOURCES:
         own[package(file)] |= private(file, on_self) | set(
             re.findall(r"def (_\w+)", file.read_text())

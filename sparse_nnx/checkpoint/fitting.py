@@ -16,7 +16,7 @@ from sparse_nnx.checkpoint.files import Record
 from sparse_nnx.checkpoint.inventory import Item, Path, is_key
 from sparse_nnx.checkpoint.matching import WARM_START, describe, show
 from sparse_nnx.inputs.counting import MOST
-from sparse_nnx.storage.slots import LAST_CHANGE, slots_of
+from sparse_nnx.storage.slots import LAST_CHANGE, OWN_STEP, slots_of
 from sparse_nnx.storage.stack import Stack, Table
 from sparse_nnx.tables.access import WEIGHTS
 
@@ -84,12 +84,12 @@ class Judge:
             if saved["shape"][1] != table.width:
                 raise ValueError(f"{problem}. Keep the width, or give the new table another name.")
             self.misfit(problem, f"took the first {min(saved['shape'][0], table.rows):,} rows")
-        return Fit({WEIGHTS: saved}, min(saved["shape"][0], table.rows))
+        return Fit(dict(record["arrays"]), min(saved["shape"][0], table.rows))
 
     def _state(self, name: str, stack: Stack, table: Table, record: Record) -> Fit:
         saved, slots = dict(record["arrays"]), slots_of(stack.optimizer)
         rows = record.get("rows", next((x["shape"][0] for x in saved.values()), table.rows))
-        changes = saved.pop(LAST_CHANGE, None)
+        changes, own_steps = saved.pop(LAST_CHANGE, None), saved.pop(OWN_STEP, None)
         optimizer = stack.optimizer.short_name() if stack.optimizer else None
         kinds = {
             slot: (stack.slot_storages[slot].rank, stack.slot_storages[slot].kind) for slot in slots
@@ -119,6 +119,7 @@ class Judge:
         if stack.tracks_changes and changes is None:
             problem = f"Table {name!r} was saved without track_changes"
             self.misfit(problem, "every row counts as changed in the last step")
+        saved |= {OWN_STEP: own_steps} if own_steps else {}
         tracked = {LAST_CHANGE: changes} if stack.tracks_changes and changes else {}
         return Fit((saved if has_rule else {}) | tracked, min(rows, table.rows), has_rule)
 

@@ -11,7 +11,7 @@ from flax import nnx
 from sparse_nnx._types import AnyMesh, PyTree
 from sparse_nnx.nn.variables import UNNAMED_TABLES, UnnamedTableState, VocabularyState
 from sparse_nnx.storage.stack import Stack, Table
-from sparse_nnx.tables.access import Holder, StoredArray, arrays_of_stack
+from sparse_nnx.tables.access import Holder, StoredArray, arrays_of_stack, clocks_of, written_rows
 from sparse_nnx.tables.grad import SparseGrad
 from sparse_nnx.tables.layout import batch_shape_of, layout_of
 from sparse_nnx.tables.state import OptimizerState
@@ -86,14 +86,33 @@ class Item:
         """What it stores for a stack: the weights, the slots, or the buckets."""
         if isinstance(self.value, Vocabulary):
             return [stored_buckets(self.value)]
-        return arrays_of_stack(self.value, index)
+        written = written_rows(self.value, index) if self.kind == "table" else []
+        return [*arrays_of_stack(self.value, index), *written]
 
     def facts(self) -> dict[str, object]:
         """What the manifest holds of it besides arrays."""
         if isinstance(self.value, Vocabulary):
             return {"capacity": self.value.capacity, "counters": counters_of(self.value).tolist()}
-        counters = ("step", "invalid_ids") if self.kind == "state" else ()
+        counters = (
+            ("step", "invalid_ids")
+            if self.kind == "state"
+            else ("invalid_writes",) * (self.kind == "table")
+        )
         return {name: np.asarray(getattr(self.value, name)).tolist() for name in counters}
+
+    def clocks(self, index: int, table: Table) -> dict[str, object]:
+        """For a state, what the manifest holds of its `Clocks` for one table of a stack."""
+        paused, has_new_rows = (
+            clocks_of(self.value)[index] if self.kind == "state" else (None, None)
+        )
+        found: dict[str, object] = {}
+        if paused is not None:
+            found["paused"] = np.asarray(paused)[
+                ..., self.stacks[index].tables.index(table)
+            ].tolist()
+        if has_new_rows is not None:
+            found["has_new_rows"] = bool(np.any(np.asarray(has_new_rows)))
+        return found
 
     def dense_leaves(self) -> list[tuple[Path, Any]]:
         """Itself, if it is a dense leaf. Functions are not data."""

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from etils import epath
 
-from sparse_nnx._types import AnyMesh, PyTree, Stored
+from sparse_nnx._types import AnyMesh, ArrayInput, PyTree, Stored
 from sparse_nnx.checkpoint import dense, files, fitting, locks, matching, version_1, version_2
 from sparse_nnx.checkpoint.files import Record
 from sparse_nnx.checkpoint.fitting import Fit, Judge
@@ -18,9 +18,10 @@ from sparse_nnx.checkpoint.hosts import Hosts
 from sparse_nnx.checkpoint.inventory import Inventory, Item
 from sparse_nnx.checkpoint.shards import Builder, Part
 from sparse_nnx.ops.checks import refuse_not_finite
-from sparse_nnx.storage.slots import LAST_CHANGE, StepSlot, slots_of
-from sparse_nnx.storage.stack import Table
-from sparse_nnx.tables.access import Holder, StoredArray, with_arrays
+from sparse_nnx.storage.slots import LAST_CHANGE, OWN_STEP, StepSlot, slots_of
+from sparse_nnx.storage.stack import Stack, Table
+from sparse_nnx.tables.access import WRITTEN, Holder, StoredArray, state_with, tables_with
+from sparse_nnx.tables.clocks import Clocks
 from sparse_nnx.tables.slots_by_id import step_of_new_rows
 from sparse_nnx.vocabulary.vocabulary import BUCKETS, Vocabulary, reopened, settings_of
 
@@ -63,8 +64,12 @@ def _restore_array(
     """A stack's weights, or a slot. `fits` has each table's name in the checkpoint, and its fit."""
     stack, slot, storage, like = array
     counts_steps = item.kind == "state" and isinstance(slots_of(stack.rule)[slot], StepSlot)
-    is_whole = counts_steps or all(
-        slot in fits[t.name][1].arrays and fits[t.name][1].rows == t.rows for t in stack.tables
+    is_whole = (
+        counts_steps
+        or slot in (OWN_STEP, WRITTEN)
+        or all(
+            slot in fits[t.name][1].arrays and fits[t.name][1].rows == t.rows for t in stack.tables
+        )
     )
     if not is_whole:
         fitting.check_concrete(item.path, like)
@@ -82,6 +87,11 @@ def _restore_array(
             builder.write(table, storage, _steps(range(0 if saved else fit.rows), step))
             new = step + np.int32(step_of_new_rows(slot, 0))
             builder.write(table, storage, _steps(range(fit.rows, table.rows), new))
+        if (
+            slot == OWN_STEP
+        ):  # Rows whose moments start anew, later than step 0, count for themselves.
+            first_new = fit.rows if fit.has_rule else 0
+            builder.write(table, storage, _steps(range(first_new, table.rows), np.minimum(step, 1)))
     return builder.finish()
 
 
@@ -103,13 +113,40 @@ def _plan_holder(
         table.name: (name, fit) for (name, _, _, table), fit in zip(tables, fits, strict=True)
     }
 
+    def filled(value: ArrayInput, dtype: type) -> jax.Array:
+        return _everywhere(item.mesh, np.full(item.batch_shape, value, dtype))
+
+    def clocks_for(index: int, stack: Stack) -> Clocks:
+        own = [
+            (t, fit, x or {})
+            for (_, i, _, t), fit, x in zip(tables, fits, records, strict=True)
+            if i == index
+        ]
+        paused = [
+            np.full(item.batch_shape, x.get("paused", 0) if fit.has_rule else 0, np.int32)
+            for _, fit, x in own
+        ]
+        has_new_rows = any(
+            x.get("has_new_rows", False) or not fit.has_rule or fit.rows < table.rows
+            for table, fit, x in own
+        )
+        return Clocks(
+            _everywhere(item.mesh, np.stack(paused, axis=-1)) if stack.catches_up else None,
+            filled(has_new_rows, np.int32) if stack.counts_own_steps else None,
+        )
+
     def read() -> Holder:
         step = counters[0] if counters else np.zeros(())
         arrays = [
             {x.name: _restore_array(reader, item, x, by_table, step) for x in item.arrays(index)}
             for index in range(len(item.stacks))
         ]
-        return with_arrays(item.value, arrays, [_everywhere(item.mesh, x) for x in counters])
+        if not counters:
+            invalid = max(np.max((x or {}).get("invalid_writes", 0)) for x in records)
+            return tables_with(item.value, arrays, lambda x: filled(x, np.float32), invalid)
+        clocks = [clocks_for(index, stack) for index, stack in enumerate(item.stacks)]
+        step, invalid = (_everywhere(item.mesh, x) for x in counters)
+        return state_with(item.value, arrays, step=step, invalid_ids=invalid, clocks=clocks)
 
     return read
 

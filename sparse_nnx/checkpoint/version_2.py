@@ -76,7 +76,7 @@ class Contents:
             record["arrays"] = {x.name: self._rows(x, table) for x in item.arrays(index)}
             if item.kind == "state":
                 record["optimizer"] = stack.optimizer.short_name() if stack.optimizer else None
-            yield record | facts
+            yield record | facts | item.clocks(index, table)
 
     def _rows(self, array: StoredArray, table: Table) -> Record:
         stack, _, storage, value = array

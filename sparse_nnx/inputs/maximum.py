@@ -30,4 +30,5 @@ def pool_maxima(batch: Batch, rows: Float32[Array, "*leading n d"]) -> Float32[A
     is_best = valid & (ranks == greatest(ranks))
     positions = jax.lax.broadcasted_iota(jnp.int32, rows.shape, rows.ndim - 2)
     earliness = jnp.where(is_best, rows.shape[-2] - positions, 0)
-    return batch.sum_bags(jnp.where(is_best & (earliness == greatest(earliness)), rows, 0.0))
+    is_first = is_best & (earliness == greatest(earliness))
+    return batch.mark_invalid(batch.sum_bags(jnp.where(is_first, rows, 0.0)))

@@ -14,13 +14,14 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Int32
 
-from sparse_nnx._arrays import pad_to, round_up, sum_segments
+from sparse_nnx._arrays import once_if, pad_to, round_up, sum_segments
 from sparse_nnx._types import Arrays, Rows, Stored
 from sparse_nnx.kernels.adapter import TpuSuitedBackend
 from sparse_nnx.kernels.entries import Entries, distinct_rows, join, only_if, sort_by_row, split
 from sparse_nnx.kernels.program import Program
 from sparse_nnx.kernels.rule import Rule
 from sparse_nnx.kernels.update import Update
+from sparse_nnx.kernels.xla import XlaOnTpuBackend
 from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.quantization import QuantizationConfig
 
@@ -118,6 +119,14 @@ class SequentialBackend(TpuSuitedBackend):
         return split(
             self.pool(stored, storage, short, quantization)[: entries.count] + long, groups
         )
+
+    def update(self, arrays: Sequence[Stored], update: Update) -> Arrays:
+        """The kernels are pinned, so XLA takes over once some rows count their own steps."""
+        if (usual := update.without_own_steps()) is None:
+            return super().update(arrays, update)
+        arrays = (*super().update(arrays[:-1], usual), arrays[-1])
+        is_due = jnp.logical_and(update.enabled, update.has_new_rows)
+        return once_if(is_due, lambda arrays: XlaOnTpuBackend().update(arrays, update), arrays)
 
     def run(self, arrays: Sequence[Stored], update: Update, program: Program) -> Arrays:
         storage, rule, words = update.storage, update.rule, update.scalar_words(program)

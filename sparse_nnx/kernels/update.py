@@ -13,6 +13,7 @@ from sparse_nnx._types import Count, Flag, Hyperparameters, Rows
 from sparse_nnx.kernels.program import Program
 from sparse_nnx.kernels.rule import Rule
 from sparse_nnx.storage.array import BFLOAT16, Storage
+from sparse_nnx.storage.slots import Bookkeeping
 
 
 class Sorted(Protocol):
@@ -52,6 +53,7 @@ class Update:
       storage: how the weights are stored.
       enabled: a boolean scalar. If it is false, nothing changes.
       seed: for stochastic rounding.
+      has_new_rows: if false, the slot `OWN_STEP` is 0 in every row, so a backend may leave it out.
     """
 
     storage: Storage
@@ -60,11 +62,29 @@ class Update:
     hyperparameters: Hyperparameters = ()
     enabled: Flag = True
     seed: Count | int = 0
+    has_new_rows: Flag = True
 
     @property
     def storages(self) -> list[Storage]:
         """How each updated array is stored: the weights, and then the slots."""
         return [self.storage, *map(self.storage.for_slot, self.rule.array_specs[1:])]
+
+    def without_own_steps(self) -> "Update | None":
+        """The cheaper update that is the same until a row is reset, or `None` if this is it.
+
+        It does not take the last array, and does nothing if the stack `has_new_rows`.
+        """
+        both = self.rule.optimizer
+        if not (isinstance(both, Bookkeeping) and both.counts_own_steps):
+            return None
+        return dataclasses.replace(
+            self,
+            rule=dataclasses.replace(
+                self.rule, optimizer=Bookkeeping.around(both.rule, both.tracks_changes, False)
+            ),  # type: ignore[arg-type]
+            hyperparameters=self.hyperparameters[: None if both.tracks_changes else -1],
+            enabled=jnp.logical_and(self.enabled, jnp.logical_not(self.has_new_rows)),
+        )
 
     def scalar_words(self, program: Program) -> Int32[Array, " words"]:
         """The bits of the program's scalar operands and then, for a bfloat16 table, the seed."""

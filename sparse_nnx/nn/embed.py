@@ -18,6 +18,7 @@ from sparse_nnx._types import (
     AxisNames,
     BackendName,
     Combiner,
+    InvalidIds,
     OutSharding,
     PyTree,
 )
@@ -44,7 +45,7 @@ class Embed(TablesModule):
       combiner: `"sum"`, `"mean"`, `"sqrtn"` or `"max"` pools the last axis of the ids.
       name: names the table in messages and checkpoints. Without one, checkpoints use its path.
       mesh, axis_name, backend: as for `EmbeddingTables.init`.
-      track_changes: as for `TableSpec`.
+      track_changes, invalid_ids: as for `TableSpec`.
       dtype: the type of the output. Only the looked-up rows are cast.
       param_dtype: the type that is stored, as `TableSpec`'s `dtype`.
       embedding_init: a JAX initializer; by default, normal with variance `1 / features`.
@@ -63,6 +64,7 @@ class Embed(TablesModule):
         axis_name: AxisNames = None,
         backend: BackendName = "auto",
         track_changes: bool = False,
+        invalid_ids: InvalidIds = "nan",
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         embedding_init: Initializer | ArrayInput = None,
@@ -84,6 +86,7 @@ class Embed(TablesModule):
             optimizer=optimizer,
             combiner=combiner,
             track_changes=track_changes,
+            invalid_ids=invalid_ids,
         )
         self.embedding = variable_for(tables, name is not None, **metadata)
         self.num_embeddings = num_embeddings
@@ -129,7 +132,7 @@ class Embed(TablesModule):
           `[*ids.shape, D]` or, with a combiner, the same without the last axis of the ids.
 
         Raises:
-          ValueError: for an id outside the table. Under `jit` it is padding, and is counted.
+          ValueError: for an id outside the table. Under `jit` it reads as NaN instead.
           TypeError: if the ids are not integers.
         """
         with jax.named_scope("snx.Embed"):

@@ -68,8 +68,6 @@ class KeyedEmbed(Embed):
         self.vocabulary = VocabularyState(vocabularies.empty(settings), table=options.get("name"))
         self.seed = nnx.Variable(jax.random.bits(rngs.params(), dtype=jnp.uint32))
         self.capacity, self.min_count = capacity, settings.min_count
-        initializer = options.get("embedding_init")
-        self.embedding_init = initializer if callable(initializer) else None
         self._places: frozenset[tuple[tuple[str, ...], str]] = frozenset()
 
     def __call__(
@@ -125,7 +123,7 @@ def admit(embed: KeyedEmbed, state: OptimizerState, keys: Ids) -> OptimizerState
     ) -> tuple[EmbeddingTables, OptimizerState]:
         ids = fresh.at[first_true(totals, i * size, size)].get(mode="fill", fill_value=PADDING)
         name, own_key = single.table_name(tables), jax.random.fold_in(key, i)
-        return both[1].reset_rows(both[0], name, ids, own_key, initializer=embed.embedding_init)
+        return both[1].reset_rows(both[0], name, ids, own_key)
 
     if size:  # Few keys are new as a rule, and only their rows are drawn.
         if axes := tuple(sorted(_meshes.varying(fresh))):

@@ -1,6 +1,5 @@
 """The lookup for Flax Linen."""
 
-import enum
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,7 @@ from flax.linen import dtypes
 from jax.typing import DTypeLike
 
 from sparse_nnx._arrays import without_derivative
+from sparse_nnx._functions import fingerprint
 from sparse_nnx._types import (
     COMPUTE_DTYPE,
     AnyMesh,
@@ -18,6 +18,7 @@ from sparse_nnx._types import (
     AxisNames,
     BackendName,
     Combiner,
+    InvalidIds,
 )
 from sparse_nnx.inputs.bags import Ids
 from sparse_nnx.nn import single
@@ -28,12 +29,11 @@ from sparse_nnx.tables.tables import EmbeddingTables
 
 
 def _settings(spec: OptimizerSpec | None) -> object:
-    """A rule, but for its functions: a compact module makes its schedule anew on every call."""
+    """A rule, with its functions' fingerprints: a compact module makes them anew on every call."""
     if spec is None:
         return None
     public = {name: x for name, x in vars(spec).items() if not name.startswith("_")}
-    plain = {k: x for k, x in public.items() if isinstance(x, int | float | str | enum.Enum)}
-    return spec.short_name(), plain
+    return spec.short_name(), fingerprint(public)
 
 
 class Embed(linen.Module):
@@ -58,6 +58,7 @@ class Embed(linen.Module):
     embedding_init: Initializer | ArrayInput = None
     promote_dtype: Callable[..., Any] = dtypes.promote_dtype
     track_changes: bool = False
+    invalid_ids: InvalidIds = "nan"
 
     def setup(self) -> None:
         def make() -> EmbeddingTables:
@@ -74,6 +75,7 @@ class Embed(linen.Module):
                 optimizer=self.optimizer,
                 combiner=self.combiner,
                 track_changes=self.track_changes,
+                invalid_ids=self.invalid_ids,
             )
 
         # Unlike `param`, `variable` does not trace the initializer again on every call.
@@ -95,9 +97,16 @@ class Embed(linen.Module):
         )
         if (spec.vocabulary_size, spec.embedding_dim) != (self.num_embeddings, self.features):
             raise ValueError(problem)
+        if spec.invalid_ids != self.invalid_ids:
+            raise ValueError(
+                f"This Embed has invalid_ids={self.invalid_ids!r}, but its parameter was made with "
+                f"{spec.invalid_ids!r}. Init this model, and load the weights with snx.restore."
+            )
         if self.optimizer is None and spec.optimizer is not None:
             return jax.lax.stop_gradient(tables)
-        if _settings(self.optimizer) != _settings(spec.optimizer):
+        if spec.track_changes != self.track_changes or _settings(self.optimizer) != _settings(
+            spec.optimizer
+        ):
             return without_derivative(tables, ValueError(problem))
         return tables
 

@@ -2,7 +2,8 @@
 
 import functools
 import operator
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,38 +11,110 @@ import numpy as np
 import optax
 
 from sparse_nnx._types import ArrayInput, Flag, PyTree
-from sparse_nnx.tables.grad import SparseGrad
+from sparse_nnx.inputs.counting import saturating_sum
+from sparse_nnx.nn import whole_model
+from sparse_nnx.nn.tx_checks import is_trained
+from sparse_nnx.tables.grad import SparseGrad, check_grad
 from sparse_nnx.tables.layout import batch_shape_of, layout_of
-from sparse_nnx.tables.state import OptimizerState, check_changes_are_readable
+from sparse_nnx.tables.state import (
+    InvalidCounts,
+    OptimizerState,
+    apply_update,
+    as_sparse,
+    check_changes_are_readable,
+)
 from sparse_nnx.tables.stepping import RateScale, Where, as_flag
 from sparse_nnx.tables.tables import EmbeddingTables
 from sparse_nnx.tables.trees import is_tables
 
 
-def update_tables(
-    path: str,
-    state: OptimizerState,
-    tables: EmbeddingTables,
-    grad: SparseGrad | EmbeddingTables | None,
-    where: Where,
-    rate_scale: RateScale,
-) -> tuple[EmbeddingTables, OptimizerState]:
-    """`state.update`, also for tables that `vmap` made, as in a stack of layers."""
-    if batch_shape_of(tables):
-        return jax.vmap(functools.partial(update_tables, path, where=where, rate_scale=rate_scale))(
-            state, tables, grad
-        )
-    if grad is None and not any(stack.optimizer for stack in layout_of(tables).stacks):
-        grad = SparseGrad.from_rows(tables, {})
+class TablesStep(NamedTuple):
+    """The arguments of `OptimizerState.update`, for one set of a model's tables."""
+
+    state: OptimizerState
+    tables: EmbeddingTables
+    grad: SparseGrad
+    where: Where
+    rate_scale: RateScale
+
+
+def checked_grad(path: str, tables: EmbeddingTables, grad: object) -> SparseGrad:
+    """The gradient that a model's gradients hold for some tables. Frozen ones need none."""
+    if grad is None and not is_trained(tables):
+        return _over_members(lambda x: SparseGrad.from_rows(x, {}), tables)(tables)
     if not is_tables(grad):
         raise ValueError(
             f"The gradients hold nothing for the table at {path!r}. Differentiate with respect to "
             "it and pass the result unchanged, or freeze it with optimizer=None."
         )
-    return state.update(tables, grad, where, rate_scale=rate_scale)
+    check_grad(sparse := as_sparse(grad), layout_of(tables), batch_shape_of(tables))
+    return sparse
 
 
-def update_dense(
+def _over_members(
+    function: Callable[..., PyTree], tables: EmbeddingTables
+) -> Callable[..., PyTree]:
+    """Maps a function over the axes that `vmap` gave some tables, as in a stack of layers."""
+    for _ in batch_shape_of(tables):
+        function = jax.vmap(function)
+    return function
+
+
+class Stepped(NamedTuple):
+    """The results of `step`.
+
+    Attributes:
+      tables: the new tables and state of each set, by its path.
+      taken: whether the step counts.
+    """
+
+    tables: dict[str, tuple[EmbeddingTables, OptimizerState]]
+    updates: optax.Updates
+    dense: PyTree
+    opt_state: optax.OptState
+    taken: jax.Array
+
+
+def step(
+    tx: optax.GradientTransformation,
+    steps: Mapping[str, TablesStep],
+    dense: PyTree,
+    dense_grads: PyTree,
+    opt_state: optax.OptState,
+    where: Flag,
+    extra: Mapping[str, Any],
+) -> Stepped:
+    """One step of a whole model. An id that read as NaN, in any table, cancels all of it.
+
+    Args:
+      extra: further keyword arguments of `tx.update`.
+    """
+    invalid = {
+        path: _over_members(functools.partial(InvalidCounts.of, where=x.where), x.tables)(x.grad)
+        for path, x in steps.items()
+    }
+    is_sound = saturating_sum(counts.fatal for counts in invalid.values()) == 0
+    taken = as_flag(where) & is_sound
+    grads = {path: x.grad for path, x in steps.items()}
+    stages = (
+        whole_model.stages_of(tx) if any(is_trained(x.tables) for x in steps.values()) else None
+    )
+    if stages is not None:
+        dense_grads, grads, is_accepted = stages.apply(dense_grads, grads, opt_state)
+        is_sound &= is_accepted
+
+    def update(path: str, own: TablesStep) -> tuple[EmbeddingTables, OptimizerState]:
+        controls = {"is_sound": is_sound, "where": own.where, "rate_scale": own.rate_scale}
+        apply = _over_members(functools.partial(apply_update, **controls), own.tables)  # type: ignore[arg-type]
+        return apply(own.state, own.tables, grads[path], invalid[path])
+
+    updated = {path: update(path, own) for path, own in steps.items()}
+    is_certain = where is True and not steps
+    new = _update_dense(tx, dense, dense_grads, opt_state, True if is_certain else taken, **extra)
+    return Stepped(updated, *new, taken)
+
+
+def _update_dense(
     tx: optax.GradientTransformation,
     params: PyTree,
     grads: PyTree,
@@ -59,12 +132,16 @@ def update_dense(
 
 
 def changed_rows(
-    state: OptimizerState, name: str, step: jax.Array, since: ArrayInput
+    state: OptimizerState,
+    name: str,
+    step: jax.Array,
+    since: ArrayInput,
+    tables: EmbeddingTables | None,
 ) -> np.ndarray:
     """`state.changed_rows`, where `since` counts steps of an optimizer that is at `step`."""
     check_changes_are_readable(state, name)
     # After a warm start, tables with a new rule count their steps from 0 again.
     since, ahead = operator.index(since), max(0, int(step) - int(state.step))
-    changed = state.changed_rows(name, 0 if 0 <= since < ahead else since - ahead)
+    changed = state.changed_rows(name, 0 if 0 <= since < ahead else since - ahead, tables=tables)
     rows = layout_of(state).locate(name)[1].rows
     return np.arange(rows, dtype=np.int32) if since < ahead else changed

@@ -3,7 +3,7 @@
 A table goes by its own name. That of an `Embed` without one goes by the module's path in its model.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias, TypeVar
 
 from sparse_nnx.nn.single import UNNAMED
@@ -12,6 +12,19 @@ from sparse_nnx.tables.layout import Layout
 Control = TypeVar("Control")
 Holders: TypeAlias = Sequence[tuple[str, Layout, bool]]
 """For each set of tables in a model: its path, its layout, and whether it is an unnamed `Embed`."""
+
+
+def by_joined_path(pairs: Iterable[tuple[str, Control]]) -> dict[str, Control]:
+    """A dict of tables by their paths, which are joined with slashes, if no two have the same."""
+    found: dict[str, Control] = {}
+    for path, value in pairs:
+        if path in found:
+            raise ValueError(
+                f"Two tables have the path {path!r}, since a name on the way has a slash in it, or "
+                "reads as a number. Rename one of the modules."
+            )
+        found[path] = value
+    return found
 
 
 def _names(holders: Holders) -> dict[str, list[tuple[str, str]]]:

@@ -14,14 +14,14 @@ from sparse_nnx.inputs.bags import Ids
 from sparse_nnx.inputs.counting import saturating_sum
 from sparse_nnx.nn import keyed, mixed, names
 from sparse_nnx.nn.keyed import KeyedEmbed
-from sparse_nnx.nn.tx_checks import checked_init
+from sparse_nnx.nn.tx_checks import check_extra_arguments, checked_init, is_trained
 from sparse_nnx.nn.variables import TableState, UnnamedTableParam, UnnamedTableState
 from sparse_nnx.ops.processor import GradientProcessor
 from sparse_nnx.storage.slots import Initializer
 from sparse_nnx.tables.layout import layout_of
 from sparse_nnx.tables.loading import adopt_state
 from sparse_nnx.tables.state import OptimizerState
-from sparse_nnx.tables.stepping import RateScale, Where, as_flag, for_all
+from sparse_nnx.tables.stepping import RateScale, Where, for_all
 from sparse_nnx.tables.trees import is_tables
 
 
@@ -38,8 +38,9 @@ def _split(
 ) -> tuple[dict[str, Any], Any]:
     """The variables that hold tables, by path, and the dense ones."""
     tables, dense = nnx.split_state(nnx.state(node, wrt, graph=graph), _holds_tables, ...)
-    by_path = {"/".join(map(str, path)): x for path, x in nnx.to_flat_state(tables)}
-    return by_path, dense
+    return names.by_joined_path(
+        ("/".join(map(str, path)), x) for path, x in nnx.to_flat_state(tables)
+    ), dense
 
 
 def _as_variables(opt_state: optax.OptState, dense: nnx.State) -> optax.OptState:
@@ -62,13 +63,15 @@ class Optimizer(nnx.Pytree):
 
     Args:
       model: the module to train.
-      tx: the optax transform. It sees only the dense weights.
+      tx: the optax transform. It gives the dense weights their rule. If it starts with
+        `clip_by_global_norm` or `apply_if_finite`, those cover the tables too.
       wrt: which variables to train.
       processor: acts on each table's gradient. For dense weights, chain its `as_optax()`.
       graph: as for `nnx.Optimizer`.
 
-    Warns:
-      UserWarning: if `tx` seems to be meant for the tables too, as `optax.MultiSteps` would be.
+    Raises:
+      ValueError: if another part of `tx` is meant for the whole model, as `optax.MultiSteps` is.
+        Wrap it in `snx.dense_only` if it is not.
 
     Attributes:
       step: the number of updates so far.
@@ -96,7 +99,9 @@ class Optimizer(nnx.Pytree):
         self.step = nnx.OptState(jnp.zeros((), jnp.uint32))
         params = nnx.as_pure(nnx.state(model, wrt, graph=graph))
         self.opt_state = nnx.data(
-            _as_variables(checked_init(tx, nnx.as_pure(dense), params), dense)
+            _as_variables(
+                checked_init(tx, nnx.as_pure(dense), params, processor is not None), dense
+            )
         )
         states = {}
         for path, param in tables.items():
@@ -121,7 +126,7 @@ class Optimizer(nnx.Pytree):
 
     @property
     def invalid_ids(self) -> jax.Array:
-        """How many ids so far were outside their table, and so acted as padding."""
+        """How many ids so far were outside their table, in lookups and in writes."""
         return saturating_sum(x.get_value().invalid_ids for x in self.tables.values())
 
     def update(
@@ -130,7 +135,7 @@ class Optimizer(nnx.Pytree):
         grads: PyTree,
         where: Where = True,
         *,
-        rate_scale: RateScale = 1.0,
+        rate_scale: RateScale | None = None,
         **kwargs: Any,
     ) -> optax.Updates:
         """One step, in place.
@@ -153,18 +158,25 @@ class Optimizer(nnx.Pytree):
         table_grads, dense_grads = _split(grads, self.wrt, self.graph)
         wheres, scales = (
             names.by_path(self._holders, where),
-            names.by_path(self._holders, rate_scale),
+            names.by_path(self._holders, 1.0 if rate_scale is None else rate_scale),
         )
-        # Nothing is assigned until everything is computed, so an error leaves all as it was.
-        updated, where = {}, for_all(where)
+        if (
+            kwargs
+            and rate_scale is None
+            and any(is_trained(x.get_value()) for x in tables.values())
+        ):
+            check_extra_arguments(self.tx, kwargs)
+        steps = {}
         for path, param in tables.items():
             grad = table_grads[path].get_value() if path in table_grads else None
-            updated[path] = mixed.update_tables(
-                path, self._state(path), param.get_value(), grad, wheres[path], scales[path]
+            grad = mixed.checked_grad(path, param.get_value(), grad)
+            steps[path] = mixed.TablesStep(
+                self._state(path), param.get_value(), grad, wheres[path], scales[path]
             )
+        # Nothing is assigned until everything is computed, so an error leaves all as it was.
         dense, dense_grads, opt_state = map(nnx.as_pure, (dense, dense_grads, self.opt_state))
-        updates, dense, opt_state = mixed.update_dense(
-            self.tx, dense, dense_grads, opt_state, where, **nnx.as_pure(kwargs)
+        updated, updates, dense, opt_state, taken = mixed.step(
+            self.tx, steps, dense, dense_grads, opt_state, for_all(where), nnx.as_pure(kwargs)
         )
         for path, (new_tables, new_state) in updated.items():
             tables[path].set_value(new_tables)
@@ -173,7 +185,7 @@ class Optimizer(nnx.Pytree):
         variables = jax.tree.leaves(self.opt_state, is_leaf=_is_variable)
         for variable, value in zip(variables, jax.tree.leaves(opt_state), strict=True):
             variable.set_value(value)
-        self.step[...] += as_flag(where).astype(jnp.uint32)
+        self.step[...] += taken.astype(jnp.uint32)
         return updates
 
     def get_slots(self, name: str, ids: ArrayInput = None) -> dict[str, jax.Array]:
@@ -186,10 +198,11 @@ class Optimizer(nnx.Pytree):
         path, own = names.locate(self._holders, name)
         self.tables[path].set_value(self._state(path).set_slots(own, slots, ids))
 
-    def changed_rows(self, name: str, since: ArrayInput = 0) -> np.ndarray:
+    def changed_rows(self, name: str, since: ArrayInput = 0, *, model: PyTree = None) -> np.ndarray:
         """As `OptimizerState.changed_rows`. `since` is an earlier value of `self.step`."""
         path, own = names.locate(self._holders, name)
-        return mixed.changed_rows(self._state(path), own, self.step[...], since)
+        tables = None if model is None else self._split_model(model)[0][path].get_value()
+        return mixed.changed_rows(self._state(path), own, self.step[...], since, tables)
 
     def reset_rows(
         self,

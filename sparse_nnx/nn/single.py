@@ -1,11 +1,12 @@
 """One table behind `nnx.Embed`'s interface: what the NNX and the Linen module share."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from flax import nnx
 from jax.typing import DTypeLike
 
 from sparse_nnx import _meshes
@@ -18,6 +19,7 @@ from sparse_nnx.tables.tables import EmbeddingTables, find_table
 
 UNNAMED = "embedding"
 _SHARDING_KEYS = ("out_sharding", "sharding_names", "sharding")
+_MESH_KEYS = ("mesh", "sharding_rules")
 
 
 def make_table(
@@ -36,32 +38,31 @@ def make_table(
 def take_sharding(
     mesh: AnyMesh | None, axis_name: AxisNames, metadata: Mapping[str, Any]
 ) -> tuple[AnyMesh | None, AxisNames, Mapping[str, Any]]:
-    """Turns Flax's metadata for splitting rows into a mesh and its axes, and returns the rest.
+    """Turns Flax's sharding metadata into a mesh and its axes, and returns the other metadata.
 
-    Left to Flax, it would split the stored array, which every step would then gather whole.
+    Rows are split over every mesh axis that the metadata names, also for the columns: each device
+    then holds as much of the table as was asked for. Left to Flax, the stored array would be split,
+    and every step would gather it whole.
     """
     given = next((metadata[key] for key in _SHARDING_KEYS if key in metadata), None)
+    rest = {key: x for key, x in metadata.items() if key not in (*_SHARDING_KEYS, *_MESH_KEYS)}
+    if given is None or mesh is not None:
+        return mesh, axis_name, rest
+    spec = jax.P(*getattr(given, "spec", given))
+    rules = {key: metadata[key] for key in ("sharding_rules",) if key in metadata}
+    carrier = nnx.Param(np.zeros((1, 1)), out_sharding=tuple(spec), eager_sharding=False, **rules)
+    axes = tuple(jax.tree.leaves(tuple(nnx.get_partition_spec(carrier).get_value())))
+    if not axes:
+        return None, axis_name, rest
     current = getattr(given, "mesh", metadata.get("mesh", jax.sharding.get_abstract_mesh()))
-    spec = tuple(getattr(given, "spec", given) or ())
-    if not any(spec):
-        return mesh, axis_name, metadata
-    rows = {spec[0]} if isinstance(spec[0], str) else set(spec[0] or ())
-    if mesh is None and (any(spec[1:]) or not rows <= set(current.axis_names)):
-        warnings.warn(
-            f"embedding_metadata splits the table as {spec}, so every step will gather it whole. "
-            "Shard its rows with mesh= and axis_name= instead.",
-            stacklevel=4,
+    if current.empty:
+        raise ValueError(
+            f"embedding_metadata splits the table as {spec}, but no mesh is set. Make the module "
+            "under jax.set_mesh(mesh), or pass mesh= and axis_name=."
         )
-        return mesh, axis_name, metadata
-    if mesh is None:
-        traced = isinstance(jnp.zeros(()) + 0, jax.core.Tracer)
-        has_devices = isinstance(current, jax.sharding.Mesh)
-        mesh, axis_name = current if has_devices or traced else jax.sharding.get_mesh(), spec[0]
-    return (
-        mesh,
-        axis_name,
-        {k: x for k, x in metadata.items() if k not in (*_SHARDING_KEYS, "mesh")},
-    )
+    is_traced = isinstance(jnp.zeros(()) + 0, jax.core.Tracer)
+    has_devices = isinstance(current, jax.sharding.Mesh)
+    return current if has_devices or is_traced else jax.sharding.get_mesh(), axes, rest
 
 
 def table_name(tables: EmbeddingTables) -> str:

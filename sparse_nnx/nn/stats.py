@@ -57,11 +57,12 @@ def stats(grads: PyTree) -> dict[str, dict[str, Array]]:
     >>> {name: x.item() for name, x in snx.stats(grads)["item"].items()}
     {'ids': 7, 'rows': 2, 'invalid_ids': 0, 'norm': 5.0}
     """
-    holders, by_path = [], {}
+    holders, found = [], []
     nodes = jax.tree.leaves_with_path(grads, lambda x: is_tables(x) or isinstance(x, nnx.Variable))
     for keys, node in nodes:
         if is_tables(grad := node.get_value() if isinstance(node, nnx.Variable) else node):
             path = jax.tree_util.keystr(keys, simple=True, separator="/")
             holders.append((path, layout_of(grad), isinstance(node, UNNAMED_TABLES)))
-            by_path[path] = _of_tables(as_sparse(grad))
+            found.append((path, _of_tables(as_sparse(grad))))
+    by_path = names.by_joined_path(found)
     return {name: by_path[path][own] for name, (path, own) in names.all_names(holders).items()}

@@ -17,27 +17,28 @@ from sparse_nnx.ops.processor import GradientProcessor
 from sparse_nnx.storage.slots import Initializer
 from sparse_nnx.tables.layout import layout_of
 from sparse_nnx.tables.state import OptimizerState, next_step
-from sparse_nnx.tables.stepping import RateScale, Where, as_flag, for_all
+from sparse_nnx.tables.stepping import RateScale, Where, for_all
 from sparse_nnx.tables.tables import EmbeddingTables
 from sparse_nnx.tables.trees import is_tables
 
 
 def _split(tree: PyTree, like: PyTree) -> tuple[dict[str, Any], PyTree]:
     """A tree's tables by path, and the tree with `None` for all but the dense weights of `like`."""
-    tables, is_trained = {}, iter(trainable(like, EmbeddingTables))
+    tables, is_trained = [], iter(trainable(like, EmbeddingTables))
 
     def take(path: jax.tree_util.KeyPath, original: object, x: PyTree) -> PyTree:
         if is_tables(original):
-            tables[jax.tree_util.keystr(path, simple=True, separator="/")] = x
+            tables.append((jax.tree_util.keystr(path, simple=True, separator="/"), x))
         return x if next(is_trained) and not is_tables(original) else None
 
-    return tables, jax.tree.map_with_path(take, like, tree, is_leaf=is_tables)
+    dense = jax.tree.map_with_path(take, like, tree, is_leaf=is_tables)
+    return names.by_joined_path(tables), dense
 
 
 class TrainState(struct.PyTreeNode):
     """As Flax's `TrainState`, for any tree of parameters that holds `EmbeddingTables`.
 
-    `tx` sees only the dense parameters. `table_states` has an `OptimizerState` for each set of
+    `tx` is as for `snx.Optimizer`. `table_states` has an `OptimizerState` for each set of
     tables, by its path.
 
     >>> params = {"bias": jnp.zeros(())}
@@ -66,7 +67,7 @@ class TrainState(struct.PyTreeNode):
         """The state before the first step. `kwargs` fill the fields that a subclass adds."""
         tables, dense = _split(params, params)
         states = {path: OptimizerState.init(x, processor) for path, x in tables.items()}
-        opt_state = checked_init(tx, dense, params)
+        opt_state = checked_init(tx, dense, params, processor is not None)
         return cls(jnp.zeros((), jnp.int32), apply_fn, params, tx, opt_state, states, **kwargs)
 
     def apply_gradients(
@@ -80,16 +81,17 @@ class TrainState(struct.PyTreeNode):
             names.by_path(self._holders, where),
             names.by_path(self._holders, rate_scale),
         )
-        where = for_all(where)
         tables, dense = _split(self.params, self.params)
         table_grads, dense_grads = _split(grads, self.params)
-        updated = {
-            path: mixed.update_tables(
-                path, self.table_states[path], x, table_grads.get(path), wheres[path], scales[path]
+        steps = {}
+        for path, own in tables.items():
+            grad = mixed.checked_grad(path, own, table_grads.get(path))
+            steps[path] = mixed.TablesStep(
+                self.table_states[path], own, grad, wheres[path], scales[path]
             )
-            for path, x in tables.items()
-        }
-        _, dense, opt_state = mixed.update_dense(self.tx, dense, dense_grads, self.opt_state, where)
+        updated, _, dense, opt_state, taken = mixed.step(
+            self.tx, steps, dense, dense_grads, self.opt_state, for_all(where), {}
+        )
         new_tables = (x for x, _ in updated.values())
 
         def latest(old: PyTree, new: PyTree) -> PyTree:
@@ -97,7 +99,7 @@ class TrainState(struct.PyTreeNode):
 
         params = jax.tree.map(latest, self.params, dense, is_leaf=is_tables)
         return self.replace(
-            step=next_step(self.step, as_flag(where)),
+            step=next_step(self.step, taken),
             params=params,
             opt_state=opt_state,
             table_states={path: state for path, (_, state) in updated.items()},
@@ -117,7 +119,8 @@ class TrainState(struct.PyTreeNode):
 
     def changed_rows(self, name: str, since: ArrayInput = 0) -> np.ndarray:
         """As `OptimizerState.changed_rows`. `since` is an earlier value of `self.step`."""
-        return mixed.changed_rows(self.table_states[self._path(name)], name, self.step, since)
+        tables = _split(self.params, self.params)[0][path := self._path(name)]
+        return mixed.changed_rows(self.table_states[path], name, self.step, since, tables)
 
     def reset_rows(
         self, name: str, ids: ArrayInput, key: Key, *, initializer: Initializer | None = None

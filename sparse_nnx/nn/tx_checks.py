@@ -1,7 +1,11 @@
-"""Warns about optax transforms that seem to control the tables, which they never see."""
+"""Refuses optax transforms that are meant for a whole model, but would skip its tables."""
 
-import warnings
+import contextlib
+import contextvars
+import dataclasses
+import functools
 from collections.abc import Iterator
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -9,77 +13,197 @@ import numpy as np
 import optax
 
 from sparse_nnx._types import PyTree
+from sparse_nnx.nn import whole_model
+from sparse_nnx.tables.layout import layout_of
 from sparse_nnx.tables.trees import is_tables
 
-_RATE = "Pass the same factor to the tables as `update(..., rate_scale=)`"
-_WRAPPERS = {
-    optax.MultiStepsState: ("MultiSteps", "Accumulate with `+` or snx.sum_grads instead"),
-    optax.ApplyIfFiniteState: ("apply_if_finite", "Skip a step with `where=` instead"),
-    optax.contrib.ReduceLROnPlateauState: ("contrib.reduce_on_plateau", _RATE),
-    optax.InjectHyperparamsState: ("inject_hyperparams", _RATE),
-    optax.InjectStatefulHyperparamsState: ("inject_hyperparams", _RATE),
-}
-_MASK_FIX = (
-    "Leave the tables out of the mask or the labels. Freeze one with optimizer=None or "
-    "`where={name: False}`, and set its rate in its optimizer spec or by `rate_scale={name: x}`."
+_RATE = "Keep it outside tx, and pass its factor as update(..., rate_scale=)"
+_ACCUMULATE = "Add gradients up with `+` or snx.sum_grads, and update once"
+_GUARD = (
+    "Make optax.apply_if_finite the outermost transform, or skip a step with "
+    "update(..., where=jnp.isfinite(snx.global_norm(grads)))"
 )
+_CLIP = (
+    "Put optax.clip_by_global_norm first in the chain, or clip with "
+    "snx.clip_by_global_norm(grads, max_norm) before the update"
+)
+_NOISE = "Add noise to the looked-up rows' gradient in the model"
+_MASK = (
+    "Leave the tables out of the mask or the labels. Freeze one with optimizer=None or "
+    "update(..., where={name: False}), and set its rate in its optimizer spec"
+)
+_BY_STATE = {
+    "MultiStepsState": ("optax.MultiSteps", _ACCUMULATE),
+    "ApplyEvery": ("optax.apply_every", _ACCUMULATE),
+    "ApplyIfFiniteState": ("optax.apply_if_finite, where it stands,", _GUARD),
+    "ZeroNansState": ("optax.zero_nans", _GUARD),
+    "ConditionallyMaskState": ("optax.conditionally_mask", _GUARD),
+    "ConditionallyTransformState": ("optax.conditionally_transform", _GUARD),
+    "ReduceLROnPlateauState": ("optax.contrib.reduce_on_plateau", _RATE),
+    "InjectHyperparamsState": ("optax.inject_hyperparams", _RATE),
+    "InjectStatefulHyperparamsState": ("optax.inject_hyperparams", _RATE),
+    "AddNoiseState": ("optax.add_noise", _NOISE),
+    "DifferentiallyPrivateAggregateState": ("Private aggregation", _NOISE),
+}
+_is_probing = contextvars.ContextVar("sparse_nnx_probing", default=False)
 
 
-def _node_types(state: object) -> Iterator[type]:
-    """The type of every node of an optax state, those inside wrappers included."""
-    yield type(state)
-    children = jax.tree.leaves(state, is_leaf=lambda x: x is not state)
-    for child in children:
-        if child is not state:
-            yield from _node_types(child)
+def dense_only(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """Says that a transform is meant for the dense weights alone.
 
+    `Optimizer` and `linen.TrainState` otherwise apply a leading `optax.clip_by_global_norm` or
+    `optax.apply_if_finite` to the tables too, and refuse other transforms of a whole model.
 
-def _singled_out(tx: optax.GradientTransformation, params: PyTree) -> list[str]:
-    """The tables that `tx`, were they dense weights, would treat unlike any dense weight.
+    Args:
+      tx: a whole transform, or one stage of a chain.
 
-    It is tried for a few steps, since a schedule may start at zero, on weights of one element.
+    Returns:
+      A transform that does the same, with the same state.
+
+    >>> embed = snx.Embed(9, 2, optimizer=snx.SGDOptimizerSpec(), rngs=nnx.Rngs(0))
+    >>> optimizer = snx.Optimizer(embed, snx.dense_only(optax.MultiSteps(optax.adam(0.1), 4)))
     """
 
-    def tiny(x: object) -> jax.Array:
-        return jnp.ones((1,) * (2 if is_tables(x) else getattr(x, "ndim", 0)))
+    def init(params: optax.Params) -> optax.OptState:
+        return optax.EmptyState() if _is_probing.get() else tx.init(params)
 
-    with jax.ensure_compile_time_eval():
-        ones = jax.tree.map(tiny, params, is_leaf=is_tables)
-        try:
-            state = tx.init(ones)
-            for _ in range(2):
-                updates, state = tx.update(ones, state, ones)
-        except (TypeError, ValueError):  # It needs more arguments, or has no place for a table.
-            return []
+    def update(updates: optax.Updates, state: PyTree, params: PyTree = None, **extra: Any) -> Any:
+        if _is_probing.get():
+            return updates, state
+        return optax.with_extra_args_support(tx).update(updates, state, params, **extra)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _refuse(what: str, fix: str) -> NoReturn:
+    raise ValueError(
+        f"{what} would act on the dense weights only, and skip the embedding tables. {fix}. If it "
+        "is meant for the dense weights alone, wrap it in snx.dense_only(...)."
+    )
+
+
+def _node_names(state: object) -> Iterator[str]:
+    """The type of every node of an optax state, those inside wrappers included."""
+    yield type(state).__name__
+    for child in jax.tree.leaves(state, is_leaf=lambda x: x is not state):
+        if child is not state:
+            yield from _node_names(child)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Probe:
+    """Runs a transform for a few steps on tiny weights, which are zero so that no decay shows."""
+
+    tx: optax.GradientTransformation
+    zeros: PyTree
+
+    def updates(self, *gradients: float) -> list[np.ndarray]:
+        """The second step's, since a schedule may start at zero. The last gradient is repeated."""
+        leaves, structure = jax.tree.flatten(self.zeros)
+        grads = [x + gradients[min(i, len(gradients) - 1)] for i, x in enumerate(leaves)]
+        state = self.tx.init(self.zeros)
+        for _ in range(2):
+            updates, state = self.tx.update(jax.tree.unflatten(structure, grads), state, self.zeros)
+        return [np.asarray(x) for x in jax.tree.leaves(updates)]
+
+    def check_leaves_are_independent(self) -> None:
+        """Raises if one leaf's gradient changes another's update, or if no gradient does."""
+        usual = self.updates(1.0)[1:]
+        for other in (self.updates(1e9, 1.0)[1:], self.updates(np.nan, 1.0)[1:]):
+            if not all(map(functools.partial(np.array_equal, equal_nan=True), usual, other)):
+                _refuse("A transform that couples the weights, as global clipping does,", _CLIP)
+        if any(np.nan_to_num(x).any() for x in self.updates(0.0)):
+            _refuse("A transform that adds noise", _NOISE)
+
+
+def _tiny(x: object) -> jax.Array:
+    return jnp.zeros((1,) * (2 if is_tables(x) else getattr(x, "ndim", 0)), jnp.float32)
+
+
+def _check_labels(tx: optax.GradientTransformation, params: PyTree) -> None:
+    """Raises if a mask or a label would freeze a table, or give it a rule of its own."""
     leaves = jax.tree.leaves_with_path(params, is_leaf=is_tables)
-    steps = [np.asarray(x).item() for x in jax.tree.leaves(updates)]
-    dense = {step for (_, x), step in zip(leaves, steps, strict=True) if not is_tables(x)}
-    return [
-        jax.tree_util.keystr(path, simple=True, separator="/")
-        for (path, x), step in zip(leaves, steps, strict=True)
-        if is_tables(x) and step not in dense
+    steps = [
+        x.item() for x in _Probe(tx, jax.tree.map(_tiny, params, is_leaf=is_tables)).updates(1.0)
     ]
+    dense = {step for (_, x), step in zip(leaves, steps, strict=True) if not is_tables(x)}
+    for (path, x), step in zip(leaves, steps, strict=True):
+        is_frozen = step == 0 and (any(steps) or not dense)
+        if is_trained(x) and (is_frozen or (dense and step not in dense)):
+            name = jax.tree_util.keystr(path, simple=True, separator="/")
+            _refuse(f"The mask or label that tx gives {name!r}", _MASK)
 
 
-def checked_init(tx: optax.GradientTransformation, dense: PyTree, params: PyTree) -> optax.OptState:
-    """`tx.init(dense)`, where `params` are the dense weights and the tables together."""
+def is_trained(x: object) -> bool:
+    """Whether `x` is a set of tables that are not all frozen."""
+    return is_tables(x) and any(stack.optimizer for stack in layout_of(x).stacks)
+
+
+def _check_rest(tx: optax.GradientTransformation, dense: PyTree, params: PyTree) -> None:
+    names = set(_node_names(jax.eval_shape(tx.init, dense)))
+    for name in sorted(names & set(_BY_STATE)):
+        _refuse(*_BY_STATE[name])
+    pair = {"a": jnp.zeros((2, 2), jnp.float32), "b": jnp.zeros((2, 2), jnp.float32)}
+    checks = [_Probe(tx, pair).check_leaves_are_independent]
+    if "MaskedState" in names:  # Masks may fit only the model's own structure.
+        own = [_Probe(tx, jax.tree.map(_tiny, x, is_leaf=is_tables)) for x in (params, dense)]
+        checks += [
+            lambda: _check_labels(tx, params),
+            *(x.check_leaves_are_independent for x in own),
+        ]
+    for check in checks:
+        try:
+            check()
+        except Exception as error:  # It needs more arguments, or weights of another structure.
+            if "snx.dense_only" in str(error):
+                raise
+
+
+def checked_init(
+    tx: optax.GradientTransformation, dense: PyTree, params: PyTree, has_processor: bool
+) -> optax.OptState:
+    """`tx.init(dense)`, unless `tx` would skip tables that it is meant for.
+
+    Args:
+      params: the dense weights and the tables together.
+      has_processor: whether the tables have a `GradientProcessor`.
+    """
     if not hasattr(tx, "init"):
         raise TypeError(
             f"tx must be an optax transform for the dense weights, got a {type(tx).__name__}. A "
             "table gets its rule when it is made, as in snx.Embed(..., optimizer=...)."
         )
-    if not any(map(is_tables, jax.tree.leaves(params, is_leaf=is_tables))):
+    if not any(map(is_trained, jax.tree.leaves(params, is_leaf=is_tables))):
         return tx.init(dense)
     try:
         state = tx.init(dense)
     except ValueError as error:
-        error.add_note(f"tx sees only the dense weights. {_MASK_FIX}")
+        error.add_note(f"tx sees only the dense weights. {_MASK}.")
         raise
-    kinds = set(_node_types(state))
-    for name, fix in (_WRAPPERS[kind] for kind in _WRAPPERS if kind in kinds):
-        message = f"optax.{name} acts on the dense weights only, and not on tables. {fix}."
-        warnings.warn(message, stacklevel=3)
-    if optax.MaskedState in kinds and (names := _singled_out(tx, params)):
-        message = f"A mask or label in tx names the tables at {names}, but tx never sees them."
-        warnings.warn(f"{message} {_MASK_FIX}", stacklevel=3)
+    rest = whole_model.stages_of(tx).rest
+    if rest and whole_model.maker_of(rest[0]) == "clip" and not has_processor:
+        _refuse("optax.clip", "Pass processor=snx.GradientProcessor().set_value_clip(-x, x) too")
+    with _probing():
+        _check_rest(optax.chain(*rest, optax.identity()), dense, params)
     return state
+
+
+def check_extra_arguments(tx: optax.GradientTransformation, extra: dict[str, Any]) -> None:
+    """Raises if `tx` needs arguments at run time. The caller has given the tables no rate."""
+    zeros = {"a": jax.ShapeDtypeStruct((2, 2), jnp.float32)}
+    with _probing():
+        try:
+            jax.eval_shape(lambda x: tx.update(x, tx.init(x), x), zeros)
+        except Exception as error:  # It may also need weights of another structure.
+            if isinstance(error, TypeError) and any(repr(name) in str(error) for name in extra):
+                _refuse(f"A transform that is steered by {list(extra)}", "Pass rate_scale= too")
+
+
+@contextlib.contextmanager
+def _probing() -> Iterator[None]:
+    token = _is_probing.set(True)
+    try:
+        with jax.ensure_compile_time_eval(), jax.debug_nans(False), jax.debug_infs(False):
+            yield
+    finally:
+        _is_probing.reset(token)

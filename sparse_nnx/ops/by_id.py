@@ -83,9 +83,14 @@ set_by_id.define_jvp(_refuse_derivative)
 
 
 def get_rows(stack: Stack, storage: Storage, stored: Stored, batch: Batch) -> Array:
-    """The rows of a batch that has a bag for each id. Padding gives zeros."""
+    """The rows of a batch that has a bag for each id. Padding is zeros, and an invalid id NaN."""
     checks.check_stored(stack, storage, stored)
-    return _get(stack, stored, batch, storage=storage)[0]
+    (rows,) = _get(stack, stored, batch, storage=storage)
+    if not jnp.issubdtype(rows.dtype, jnp.floating):
+        return rows
+    return (
+        batch.mark_invalid(rows[..., None])[..., 0] if storage.per_row else batch.mark_invalid(rows)
+    )
 
 
 def set_rows(

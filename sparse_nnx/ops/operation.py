@@ -182,7 +182,13 @@ class Operation:
         results = self.primitive.bind(*to_front(flat, dims), **params)
         return results, [0] * len(results)
 
-    def _run(self, *flat: Array, **params: Hashable) -> list[Array]:
+    def _run(self, *flat: Array, **params: Any) -> list[Array]:
+        stack = params["stack"]
+        spans_devices = (len(x.devices()) > 1 for x in flat if isinstance(x, Array))
+        if isinstance(stack.mesh, Mesh) and not any(spans_devices):  # As with a cotangent's zeros.
+            batch = params.get("storage", stack.storage).batch_shape(flat[0])
+            sharding = NamedSharding(stack.mesh, stack.batched_spec(len(batch)))
+            flat = jax.device_put(flat[0], sharding), *flat[1:]
         with jax.disable_jit(False):
             return self._jitted(flat, tuple(params.items()))
 

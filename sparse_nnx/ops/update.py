@@ -29,12 +29,14 @@ class Controls(NamedTuple):
       where: if false, nothing changes.
       token: orders the update after the lookups that the gradient came from.
       seed: for stochastic rounding.
+      has_new_rows: as for `Update`.
     """
 
     hyperparameters: Hyperparameters
     where: Flag
     token: Token
     seed: Count
+    has_new_rows: Flag | None = None
 
 
 def _rules(stack: Stack, hyperparameters: Hyperparameters) -> list[tuple[Rule, list[Table]]]:
@@ -96,8 +98,9 @@ def _lower_update(
                 if own[0]:
                     gradient = context.kernels.gradient(*own, rule.width)
                     scalars = controls.hyperparameters, enabled, controls.seed
+                    is_new = True if controls.has_new_rows is None else controls.has_new_rows
                     arrays = context.kernels.update(
-                        arrays, Update(stack.storage, gradient, rule, *scalars)
+                        arrays, Update(stack.storage, gradient, rule, *scalars, is_new)
                     )
             return arrays
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from sparse_nnx.optim.base import (
     floats,
     named_slots,
     one_minus_power,
+    row_correction,
     step_number,
 )
 from sparse_nnx.storage.slots import SlotSpec, StepSlot
@@ -47,6 +49,25 @@ def _corrected(spec: "AdamOptimizerSpec | AdamWOptimizerSpec", step: Step) -> Ar
     return floats(rate, spec.beta_1, spec.beta_2, spec.epsilon * correction)
 
 
+class _AdamFamily(OptimizerSpec):
+    """Rules whose hyperparameters start with those of `_corrected`."""
+
+    beta_1: float
+    beta_2: float
+
+    def corrects_bias(self) -> bool:
+        # A subclass with hyperparameters of its own may have them in any order.
+        return type(self).get_hyperparameters.__module__ == __name__
+
+    def correct_for_row(
+        self, hyperparameters: Sequence[jax.Array], step: jax.Array, own_step: jax.Array
+    ) -> Arrays:
+        rate, beta_1, beta_2, epsilon, *rest = hyperparameters
+        root = jnp.sqrt(row_correction(self.beta_2, step, own_step))
+        rate = rate * root / row_correction(self.beta_1, step, own_step)
+        return rate, beta_1, beta_2, epsilon * root, *rest
+
+
 def _keeps(steps: jax.Array | None, *betas: jax.Array) -> Arrays:
     """How much of each moment is left after some steps, or after one."""
     return tuple(beta if steps is None else beta**steps for beta in betas)
@@ -70,7 +91,7 @@ def _moments(
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class AdamOptimizerSpec(OptimizerSpec):
+class AdamOptimizerSpec(_AdamFamily):
     """Adam on touched rows, bias-corrected by the global step `t`, counted from 1.
 
     ::
@@ -133,7 +154,7 @@ class AdamOptimizerSpec(OptimizerSpec):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class AdamWOptimizerSpec(OptimizerSpec):
+class AdamWOptimizerSpec(_AdamFamily):
     """Adam on touched rows with decoupled weight decay, as `optax.adamw`, whose defaults it has.
 
     `m`, `v`, `t` and `mode` are as for `AdamOptimizerSpec`. With `catch_up`, a touched row first

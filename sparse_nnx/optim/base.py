@@ -4,7 +4,7 @@ import abc
 import collections
 import dataclasses
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +18,7 @@ from sparse_nnx.optim.primitive import SparseUpdate
 from sparse_nnx.storage.slots import Initializer
 
 LearningRate = float | Callable[..., ArrayLike]
-"""A number, a schedule of the step, or a function of nothing, which is read once, when traced."""
+"""A number, or a schedule: a function of the 0-based step."""
 
 Step = int | jax.Array | None
 Slots = tuple[Initializer, ...]
@@ -45,6 +45,16 @@ def one_minus_power(base: float, exponent: jax.Array) -> jax.Array:
         return jnp.where(exponent > 0, 1.0, 0.0).astype(COMPUTE_DTYPE)
     # Rules get `base` in float32, so the correction must be for that same number.
     return -jnp.expm1(exponent * float(np.log(float(np.float32(base)))))
+
+
+def row_correction(base: float, step: jax.Array, own_step: jax.Array) -> jax.Array:
+    """`(1 - base**own_step) / (1 - base**step)`, and 1 where `own_step` is 0."""
+    if base == 0:
+        return jnp.ones_like(own_step, COMPUTE_DTYPE)
+    x = own_step.astype(COMPUTE_DTYPE) * float(np.log(float(np.float32(base))))
+    # Not every kernel has expm1. Near 0, where `1 - exp(x)` cancels, a series stands in.
+    own = jnp.where(x > -0.01, -x * (1 + x * (1 / 2 + x / 6)), 1 - jnp.exp(x))
+    return jnp.where(own_step > 0, own / one_minus_power(base, step.astype(COMPUTE_DTYPE)), 1.0)
 
 
 def over_root(x: jax.Array, square: jax.Array, epsilon: float = 0.0) -> jax.Array:
@@ -92,8 +102,7 @@ class OptimizerSpec(metaclass=_Sealing):
     classes and attributes are.
 
     Args:
-      learning_rate: a number, or a function of the 0-based step such as an optax schedule. A
-        function without arguments is read only once, when the step is traced.
+      learning_rate: a number, or a function of the 0-based step such as an optax schedule.
 
     >>> class SignSGD(snx.OptimizerSpec):
     ...     def update_row(self, g, w, lr):
@@ -144,6 +153,30 @@ class OptimizerSpec(metaclass=_Sealing):
     def get_hyperparameters(self, step: Step = None) -> Arrays:
         """The scalars that `update_row` takes at the 0-based `step`."""
         return (self.get_learning_rate(step),)
+
+    def corrects_bias(self) -> bool:
+        """Whether the hyperparameters hold a bias correction, which `correct_for_row` can redo."""
+        return False
+
+    def correct_for_row(
+        self, hyperparameters: Sequence[jax.Array], step: jax.Array, own_step: jax.Array
+    ) -> Arrays:
+        """The hyperparameters for a row that is younger than its table.
+
+        Args:
+          hyperparameters: those of `get_hyperparameters`.
+          step: the global step that they are corrected for, from 1.
+          own_step: `(1, 1)`, the number of the row's own update from 1, or 0 to change nothing.
+        """
+        raise NotImplementedError
+
+    def replaces_rows(self) -> bool:
+        """Whether the rule computes a row from its slots alone, as FTRL does.
+
+        Such a rule would wipe a row without learning anything, so it does not run at a rate of
+        zero, nor on the rows for which a dense gradient is zero.
+        """
+        return False
 
     def get_optimizer_primitive(self) -> SparseUpdate:
         """This rule's fused sparse update, as a function of plain arrays."""

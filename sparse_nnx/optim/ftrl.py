@@ -53,6 +53,9 @@ class FTRLOptimizerSpec(OptimizerSpec):
     def short_name(self) -> str:
         return "ftrl"
 
+    def replaces_rows(self) -> bool:
+        return True
+
     def slot_variables_initializers(self) -> Slots:
         return named_slots(
             accumulator=SlotSpec(self.initial_accumulator_value),

@@ -1,6 +1,7 @@
 """LaProp."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from sparse_nnx.optim.base import (
     named_slots,
     one_minus_power,
     over_root,
+    row_correction,
     step_number,
 )
 from sparse_nnx.storage.slots import SlotSpec
@@ -70,6 +72,18 @@ class LaPropOptimizerSpec(OptimizerSpec):
 
     def get_hyperparameters(self, step: Step = None) -> Arrays:
         return floats(self.get_learning_rate(step), self.b1, self.get_decay_rate(step), self.eps)
+
+    def corrects_bias(self) -> bool:
+        methods = type(self).get_hyperparameters, type(self).get_decay_rate
+        return all(method.__module__ == __name__ for method in methods)
+
+    def correct_for_row(
+        self, hyperparameters: Sequence[jax.Array], step: jax.Array, own_step: jax.Array
+    ) -> Arrays:
+        lr, b1, decay, eps = hyperparameters
+        # `1 - decay` is `(1 - b2) / (1 - b2^step)`.
+        own = jnp.maximum(0.0, 1 - (1 - decay) / row_correction(self.b2, step, own_step))
+        return lr, b1, jnp.where(own_step > 0, own, decay), eps
 
     def update_row(
         self, g: jax.Array, w: jax.Array, mu: jax.Array, nu: jax.Array, *scalars: jax.Array

@@ -4,7 +4,8 @@ import abc
 import copy
 import dataclasses
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -79,9 +80,8 @@ class Pretrained:
     def array(self) -> ArrayInput:
         if self.weights is None:
             raise ValueError(
-                "tables.features does not keep pretrained weights, nor a pickled table its "
-                "initializer. Initialize from the features that you made,"
-                " or copy the weights over with get_table and set_table."
+                "tables.features does not keep pretrained weights. Initialize from the features "
+                "that you made, or copy the weights over with get_table and set_table."
             )
         return self.weights
 
@@ -93,6 +93,19 @@ class Pretrained:
 
     def __repr__(self) -> str:
         return f"<weights of shape {self.shape}>"
+
+
+@dataclasses.dataclass(frozen=True)
+class Unpicklable:
+    """Stands for an initializer that was left out of a pickle."""
+
+    fingerprint: Hashable
+
+    def __call__(self, key: Key, shape: Sequence[int]) -> NoReturn:
+        raise ValueError(
+            "This table's initializer could not be pickled with it. Pass reset_rows an "
+            "initializer=, or make the model again and load it with snx.restore."
+        )
 
 
 def name_words(name: str) -> np.ndarray:

@@ -8,13 +8,13 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from sparse_nnx import _checks
-from sparse_nnx._types import ArrayInput, Bounds, Combiner
+from sparse_nnx._types import ArrayInput, Bounds, Combiner, InvalidIds
 from sparse_nnx.optim.base import OptimizerSpec
 from sparse_nnx.specs.initializers import Pretrained, ScaledNormal
 from sparse_nnx.storage.array import INTEGER_BITS, TABLE_TYPES
 from sparse_nnx.storage.quantization import QuantizationConfig
 from sparse_nnx.storage.slots import Initializer
-from sparse_nnx.storage.stack import MAX_ROWS
+from sparse_nnx.storage.stack import MAX_ROWS, MAX_WIDTH
 
 COMBINERS = get_args(Combiner)
 CAPACITIES = (
@@ -91,7 +91,10 @@ class TableSpec:
       weight_bounds: `(low, high)`, either of which may be `None`; clips a row after its update.
       dtype: float32, or bfloat16, whose updates round stochastically. A frozen table may also be
         int8 or int4, as `astype` gives.
-      track_changes: record when each row last changed, for `changed_rows`. It costs 4 bytes a row.
+      track_changes: record when each row last changed, for `changed_rows`. It costs 8 bytes a row.
+      invalid_ids: what becomes, under `jit`, of an id that is neither -1 nor in the table. With
+        `"nan"` its row or its bag reads as NaN, and its step changes nothing but the counter
+        `invalid_ids`. With `"pad"` it is padding, and is counted.
 
     Raises:
       ValueError, TypeError: naming the field that is wrong.
@@ -113,6 +116,7 @@ class TableSpec:
     weight_bounds: Bounds | None = None
     dtype: DTypeLike = np.float32
     track_changes: bool = False
+    invalid_ids: InvalidIds = "nan"
     # Not arguments, so that `dataclasses.replace` gives an unstacked spec, never a stale one.
     _stacking: tuple[TableSettingInStack, StackedTableSpec] | None = dataclasses.field(
         default=None, init=False, compare=False, repr=False
@@ -129,11 +133,27 @@ class TableSpec:
                 f"{owner}: ids are int32, so a table holds at most {MAX_ROWS:,} rows, not "
                 f"{self.vocabulary_size:,}. Split it into several tables."
             )
+        if self.embedding_dim > MAX_WIDTH:
+            raise ValueError(
+                f"{owner}: a row has at most {MAX_WIDTH:,} columns, not {self.embedding_dim:,}. "
+                "Check that the number of rows comes first, or split the table by columns."
+            )
+        if self.invalid_ids not in get_args(InvalidIds):
+            raise ValueError(
+                f"{owner}: invalid_ids must be 'nan' or 'pad', got {self.invalid_ids!r}."
+            )
         check_combiner(owner, self.combiner)
         if not isinstance(self.optimizer, OptimizerSpec | None):
             raise TypeError(
                 f"{owner}: optimizer must be an OptimizerSpec, such as "
                 f"snx.AdagradOptimizerSpec(0.1), or None to freeze it; got {self.optimizer!r}."
+            )
+        rate = getattr(self.optimizer, "learning_rate", None)
+        if callable(rate) and not _checks.accepts(rate, 1):
+            raise ValueError(
+                f"{owner}: a compiled step would read the learning rate {rate!r} only once. Give a "
+                "number or a function of the step or, to change the rate from outside, pass "
+                "update(..., rate_scale=)."
             )
         if not isinstance(self.quantization_config, QuantizationConfig | None):
             raise TypeError(f"{owner}: quantization_config must be a QuantizationConfig or None.")

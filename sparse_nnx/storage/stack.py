@@ -15,9 +15,12 @@ from sparse_nnx._arrays import round_up
 from sparse_nnx._types import AnyMesh, BackendName, Bounds, Count, InvalidIds
 from sparse_nnx.storage.array import FLOAT32, Storage
 from sparse_nnx.storage.quantization import QuantizationConfig
-from sparse_nnx.storage.slots import RowOptimizer, Tracking, slot_specs
+from sparse_nnx.storage.slots import Bookkeeping, RowOptimizer, slot_specs
 
 MAX_ROWS = 2**31 - 1
+MAX_SHARD_ROWS = 2**31 - 256
+"""The most rows of a stack that one device can hold, whatever padding their storage needs."""
+MAX_WIDTH = 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +62,9 @@ class Stack:
       optimizer: `None` if the tables are frozen.
       capacity: the most rows that one device may send another in a round of the exchange.
       dtype, tight: how the weights are stored, as for `Storage.of_width`.
+      tracks_changes, counts_own_steps: which hidden slots it has, as for `Bookkeeping`.
+      catches_up: whether the rule decays a row for the steps since its slot `last_step`.
+      skips_zero_gradients: whether a dense gradient leaves its rows of zeros untouched.
     """
 
     name: str
@@ -72,11 +78,14 @@ class Stack:
     dtype: np.dtype = FLOAT32
     tight: bool = False
     tracks_changes: bool = False
+    counts_own_steps: bool = False
+    catches_up: bool = False
+    skips_zero_gradients: bool = False
 
     @property
     def rule(self) -> RowOptimizer | None:
         """What an update runs on each row: the optimizer, and any bookkeeping."""
-        return Tracking(self.optimizer) if self.tracks_changes else self.optimizer
+        return Bookkeeping.around(self.optimizer, self.tracks_changes, self.counts_own_steps)
 
     @functools.cached_property
     def shards(self) -> int:

@@ -1,17 +1,19 @@
 """How the layers above read and replace the arrays inside tables and optimizer states."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from jax import Array
 
-from sparse_nnx._types import Count, Stored
+from sparse_nnx._types import Stored
 from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.stack import Stack
+from sparse_nnx.tables.clocks import Clocks
 from sparse_nnx.tables.state import OptimizerState
 from sparse_nnx.tables.tables import EmbeddingTables
+from sparse_nnx.tables.writes import MARKS, Writes
 
-WEIGHTS = "weights"
+WEIGHTS, WRITTEN = "weights", "written"
 Holder: TypeAlias = EmbeddingTables | OptimizerState
 """Either of the pytrees that hold stored arrays."""
 
@@ -39,15 +41,38 @@ def stored_arrays(holder: Holder) -> Iterator[StoredArray]:
         yield from arrays_of_stack(holder, index)
 
 
-def with_arrays(
-    holder: Holder, arrays: Sequence[Mapping[str, Array]], counters: Sequence[Count] = ()
-) -> Holder:
-    """One like `holder`, with other values.
+def written_rows(tables: EmbeddingTables, index: int) -> list[StoredArray]:
+    """The marks of a stack's written rows, under the name `WRITTEN`, if it keeps them."""
+    stack = tables._layout.stacks[index]
+    marks = tables._writes.marks
+    return [StoredArray(stack, WRITTEN, MARKS, marks[stack.key])] if stack.key in marks else []
+
+
+def clocks_of(state: OptimizerState) -> Sequence[Clocks]:
+    return state._clocks
+
+
+def tables_with(
+    like: EmbeddingTables,
+    arrays: Sequence[Mapping[str, Array]],
+    scalar: Callable[[int], Array],
+    invalid: int,
+) -> EmbeddingTables:
+    """Tables like `like`, with other values.
 
     Args:
-      arrays: for each stack, its arrays by name.
-      counters: for an optimizer state, `step` and `invalid_ids`.
+      arrays: for each stack, its `WEIGHTS` and any `WRITTEN`.
+      scalar: makes a float32 leaf that has only the batch axes.
+      invalid: the count of invalid writes.
     """
-    if isinstance(holder, EmbeddingTables):
-        return EmbeddingTables(holder._layout, tuple(each[WEIGHTS] for each in arrays))
-    return OptimizerState(holder._layout, holder._processor, [*map(dict, arrays)], *counters)
+    pairs = zip(like._layout.stacks, arrays, strict=True)
+    marks = {stack.key: own[WRITTEN] for stack, own in pairs if WRITTEN in own}
+    writes = Writes(scalar(invalid), marks, {key: scalar(1) for key in marks})
+    return EmbeddingTables(like._layout, tuple(own[WEIGHTS] for own in arrays), writes)
+
+
+def state_with(
+    like: OptimizerState, slots: Sequence[Mapping[str, Array]], **others: object
+) -> OptimizerState:
+    """A state like `like`, with other slots, `step`, `invalid_ids` and `clocks`."""
+    return like._with(slots=[*map(dict, slots)], **others)

@@ -1,22 +1,28 @@
 """The static part of a set of tables: its features, and the stacks that they read."""
 
+import contextlib
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import cloudpickle
 import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
+from sparse_nnx._functions import fingerprint
 from sparse_nnx._types import AnyMesh, AxisNames, BackendName, PyTree
 from sparse_nnx.kernels.registry import check_backend, check_storage, platform_for
+from sparse_nnx.optim.adam import AdamWOptimizerSpec
 from sparse_nnx.specs.feature import FeatureSpec, list_features, list_tables
-from sparse_nnx.specs.initializers import Pretrained, RowInitializer
+from sparse_nnx.specs.initializers import Pretrained, ScaledNormal, Unpicklable
 from sparse_nnx.specs.stacking import stack_for_mesh, with_fields
 from sparse_nnx.specs.table import CAPACITIES, TableSpec
 from sparse_nnx.storage.array import BFLOAT16, INTEGER_BITS
 from sparse_nnx.storage.rounding import bfloat16_bounds
-from sparse_nnx.storage.stack import MAX_ROWS, Stack, Table, count_shards
+from sparse_nnx.storage.slots import Initializer
+from sparse_nnx.storage.stack import MAX_ROWS, MAX_SHARD_ROWS, Stack, Table, count_shards
+
+_MOST_INITIALIZER_BYTES = 2**16
 
 
 def table_axes(mesh: AnyMesh | None, axis_name: AxisNames) -> tuple[str, ...]:
@@ -56,6 +62,7 @@ def _stack(
             shard_rows=table.setting_in_stack.padded_vocab_size // shards,
             rotation=table.setting_in_stack.shard_rotation,
             bounds=table.weight_bounds,
+            invalid_ids=table.invalid_ids,
         )
         for table in tables
     ]
@@ -71,6 +78,9 @@ def _stack(
         dtype=np.dtype(tables[0].dtype),
         tight=tight,
         tracks_changes=bool(tables[0].track_changes),
+        counts_own_steps=spec.optimizer is not None and spec.optimizer.corrects_bias(),
+        skips_zero_gradients=spec.optimizer is not None and spec.optimizer.replaces_rows(),
+        catches_up=isinstance(spec.optimizer, AdamWOptimizerSpec) and spec.optimizer.catch_up,
     )
     check_storage(backend, stack.storage)
     for table in placed:
@@ -83,7 +93,8 @@ def _stack(
     if stack.shard_rows > MAX_ROWS:
         raise ValueError(
             f"Stack {stack.name!r} would put {stack.shard_rows:,} rows on one device, more than "
-            "int32 can address. Shard it over more devices, or make smaller stacks."
+            f"int32 can address: the limit is {MAX_SHARD_ROWS:,}. Shard it over more devices, "
+            "or make smaller stacks."
         )
     return stack
 
@@ -100,8 +111,8 @@ def _released(feature: FeatureSpec) -> FeatureSpec:
 class Layout:
     """A set of tables without its values: names, sizes, rules, combiners, mesh and backend.
 
-    `jit` hashes and compares it on every call, so both are cheap. Initializers are left out of
-    the comparison: they have no effect once the tables exist.
+    `jit` hashes and compares it on every call, so both are cheap. Initializers are compared by
+    their fingerprints, since they draw the rows that are reset.
     """
 
     def __init__(
@@ -139,7 +150,9 @@ class Layout:
             (key, f.table_spec.name, f.combiner or f.table_spec.combiner, f.output_shape)
             for key, f in self._features.items()
         )
-        self._identity = (self.stacks, readers, jax.tree.structure(self.features))
+        self._specs = list_tables(self.features)
+        drawers = tuple(_fingerprint_of(self.initializer(name)) for name in self._places)
+        self._identity = (self.stacks, readers, jax.tree.structure(self.features), drawers)
         self._hash = hash(self._identity)
 
     @property
@@ -173,6 +186,11 @@ class Layout:
             raise ValueError(f"Unknown feature {key!r}. Use one of {list(self._features)}.")
         return self._features[key]
 
+    def initializer(self, name: str) -> Initializer:
+        """What draws a new row of table `name`: its own initializer, unless that was an array."""
+        own = self._specs[name].initializer
+        return ScaledNormal() if isinstance(own, Pretrained) else own
+
     def locate(self, name: str) -> tuple[int, Table]:
         """The index of the stack that holds table `name`, and its place there."""
         if name not in self._places:
@@ -194,7 +212,7 @@ class Layout:
 
     def __reduce__(self) -> tuple[object, ...]:
         """Schedules and rules are often lambdas, which only cloudpickle takes."""
-        features = cloudpickle.dumps(jax.tree.map(_without_initializer, self.features))
+        features = cloudpickle.dumps(jax.tree.map(_picklable, self.features))
         mesh = mesh_for_pickle(self.mesh)
         return _unpickle, (features, mesh, self.axes or None, self.backend, self.tight)
 
@@ -206,12 +224,19 @@ class Layout:
             for key, table, combiner, shape in self._identity[1]
         )
         mesh = "" if self.mesh is None else f"; split over {self.axes} of {self.mesh}"
+        own = {
+            name: getattr(x := self.initializer(name), "__qualname__", x) for name in self._places
+        }
+        drawers = {name: x for name, x in own.items() if x != ScaledNormal()}
+        readers += f"; initializers {drawers}" * bool(drawers)
         return f"Layout({stacks}; features {readers}; backend {self.backend}{mesh})"
 
 
 def _describe(stack: Stack) -> str:
     tables = " + ".join(
-        f"{t.name} {t.rows} x {t.width}" + (f" within {t.bounds}" if t.bounds else "")
+        f"{t.name} {t.rows} x {t.width}"
+        + (f" within {t.bounds}" if t.bounds else "")
+        + " padding invalid ids" * (t.invalid_ids == "pad")
         for t in stack.tables
     )
     options = {
@@ -223,13 +248,22 @@ def _describe(stack: Stack) -> str:
     return f"{stack.key}: {tables}, {stack.optimizer or 'frozen'}{given}"
 
 
-def _without_initializer(feature: FeatureSpec) -> FeatureSpec:
-    """A user's initializer may hold anything, and has no effect once the tables exist."""
+def _fingerprint_of(initializer: Initializer) -> Hashable:
+    return (
+        initializer.fingerprint
+        if isinstance(initializer, Unpicklable)
+        else fingerprint(initializer)
+    )
+
+
+def _picklable(feature: FeatureSpec) -> FeatureSpec:
+    """A user's initializer may hold anything, such as an open file or a whole table."""
     table = feature.table_spec
-    if isinstance(table.initializer, RowInitializer):
-        return feature
-    gone = Pretrained(np.broadcast_to(0, (table.vocabulary_size, table.embedding_dim))).released()
-    return with_fields(feature, table_spec=with_fields(table, initializer=gone))
+    with contextlib.suppress(Exception):  # Pickling runs the objects' own code.
+        if len(cloudpickle.dumps(table.initializer)) <= _MOST_INITIALIZER_BYTES:
+            return feature
+    stand_in = Unpicklable(_fingerprint_of(table.initializer))
+    return with_fields(feature, table_spec=with_fields(table, initializer=stand_in))
 
 
 def mesh_for_pickle(mesh: AnyMesh | None) -> tuple:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import NoReturn
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import serialization
 from jax import Array
@@ -17,9 +18,11 @@ from sparse_nnx._types import PyTree, Stored
 from sparse_nnx.ops.processor import GradientProcessor
 from sparse_nnx.storage.stack import Stack
 from sparse_nnx.tables.access import Holder
+from sparse_nnx.tables.clocks import Clocks
 from sparse_nnx.tables.layout import Layout, rebuilt
 from sparse_nnx.tables.state import OptimizerState
 from sparse_nnx.tables.tables import EmbeddingTables
+from sparse_nnx.tables.writes import Writes, keeps_marks
 
 _FIX = (
     "Copy a table with set_table(source.get_table()), or go through snx.save and snx.restore, "
@@ -66,7 +69,20 @@ def adopt_tables(own: Layout, source: EmbeddingTables) -> EmbeddingTables:
         _moved(source._stored[i], stack.batched_spec(batch_axes), own, source._layout)
         for stack, i in zip(own.stacks, _counterparts(own, source._layout), strict=True)
     )
-    return EmbeddingTables(own, tuple(stored))
+    sources = (source._layout.stacks[i] for i in _counterparts(own, source._layout))
+    keys = {
+        new.key: old.key for new, old in zip(own.stacks, sources, strict=True) if keeps_marks(new)
+    }
+    if set(keys.values()) <= set(source._writes.marks):
+        writes = source._writes.renamed(keys)
+    elif isinstance(source._stored[0], Array | np.ndarray):
+        batch = source._batch_shape
+        writes = jax.tree.map(lambda x: jnp.broadcast_to(x, batch + x.shape), Writes.none(own))
+    else:  # Its leaves are not values, but such things as shapes or partition specs.
+        writes = jax.eval_shape(lambda: Writes.none(own))
+    specs = Writes.specs(own, batch_axes)
+    writes = jax.tree.map(lambda spec, x: _moved(x, spec, own, source._layout), specs, writes)
+    return EmbeddingTables(own, tuple(stored), writes)
 
 
 def _slot_meanings(stack: Stack) -> tuple[object, ...]:
@@ -88,8 +104,15 @@ def adopt_state(
             )
         spec = stack.batched_spec(batch_axes)
         slots.append({k: _moved(x, spec, own, source._layout) for k, x in source._slots[i].items()})
-    counters = (_moved(x, jax.P(), own, source._layout) for x in (source.step, source.invalid_ids))
-    return OptimizerState(own, processor, slots, *counters)
+    clocks = []
+    for stack, i in zip(own.stacks, _counterparts(own, source._layout), strict=True):
+        paused, has_new_rows = source._clocks[i]
+        if stack.catches_up and paused is None:  # The same slots, without `catch_up`.
+            paused = jnp.zeros((*source._batch_shape, len(stack.tables)), jnp.int32)
+        clocks.append(Clocks(paused if stack.catches_up else None, has_new_rows))
+    small = source.step, source.invalid_ids, clocks
+    small = jax.tree.map(lambda x: _moved(x, jax.P(), own, source._layout), small)
+    return OptimizerState(own, processor, slots, *small)
 
 
 def adopt(own: PyTree, given: PyTree) -> PyTree:

@@ -10,7 +10,7 @@ from jax.experimental import multihost_utils
 
 from sparse_nnx._types import Count, Key, Stored
 from sparse_nnx.inputs.batch import Batch
-from sparse_nnx.storage.slots import LAST_CHANGE, SlotSpec, StepSlot, slots_of
+from sparse_nnx.storage.slots import LAST_CHANGE, OWN_STEP, SlotSpec, StepSlot, slots_of
 from sparse_nnx.storage.stack import Stack, Table
 from sparse_nnx.tables.initialize import draw
 
@@ -37,6 +37,7 @@ def slots_of_new_rows(stack: Stack, batch: Batch, key: Key, step: Count) -> dict
             value = (
                 step_of_new_rows(name, step) if isinstance(slot, StepSlot) else slot.initial_value
             )
+            value = 1 if name == OWN_STEP else value
             values[name] = jnp.full((*leading, *[width] * (not slot.per_row)), value, slot.dtype)
         else:
             drawn = draw(slot, jax.random.fold_in(key, i), (batch.ids.size, width))

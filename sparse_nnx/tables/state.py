@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +11,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jaxtyping import Bool
 
-from sparse_nnx import _meshes
-from sparse_nnx._types import AnyMesh, ArrayInput, Count, Key, Stored
+from sparse_nnx._types import ArrayInput, Count, Key, Stored
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.counting import MOST, saturating_add, saturating_sum
 from sparse_nnx.inputs.prepare import make_batch, total_invalid
@@ -20,9 +20,9 @@ from sparse_nnx.ops import by_id, checks, row_order
 from sparse_nnx.ops.checks import refuse_integers
 from sparse_nnx.ops.counts import count_ids
 from sparse_nnx.ops.processor import GradientProcessor
-from sparse_nnx.specs.initializers import ScaledNormal
-from sparse_nnx.storage.slots import LAST_CHANGE, Initializer, slots_of
+from sparse_nnx.storage.slots import LAST_CHANGE, OWN_STEP, Initializer, slots_of
 from sparse_nnx.tables import initialize, slots_by_id, stepping
+from sparse_nnx.tables.clocks import LAST_STEP, Clocks, settle
 from sparse_nnx.tables.grad import (
     SparseGrad,
     check_grad,
@@ -32,8 +32,10 @@ from sparse_nnx.tables.grad import (
     token_of,
 )
 from sparse_nnx.tables.layout import HasLayout, Layout, rebuilt
+from sparse_nnx.tables.new_rows import draw_rows
 from sparse_nnx.tables.stepping import RateScale, Where, as_flag
 from sparse_nnx.tables.tables import EmbeddingTables
+from sparse_nnx.tables.writes import keeps_marks, replicated_zeros
 
 _Static = tuple[Layout, GradientProcessor | None]
 
@@ -58,12 +60,27 @@ def next_step(step: Count, taken: Bool[Array, ""]) -> Count:
     return jnp.minimum(step + taken.astype(jnp.int32), MOST - 1)
 
 
-def new_counters(mesh: AnyMesh | None, shape: tuple[int, ...] = ()) -> Count:
-    """Zeros of int32, on every device of a mesh."""
-    if mesh is None or _meshes.manual_axes():
-        return jnp.zeros(shape, jnp.int32)
-    everywhere = jax.NamedSharding(mesh, PartitionSpec())
-    return jax.jit(jnp.copy, out_shardings=everywhere)(np.zeros(shape, np.int32))
+class InvalidCounts(NamedTuple):
+    """The ids in a gradient that lay outside their table.
+
+    Attributes:
+      fatal: those that read as NaN, and so cancel the step.
+      padded: those that read as padding.
+    """
+
+    fatal: Count
+    padded: Count
+
+    @classmethod
+    def of(cls, grad: SparseGrad, where: Where = True) -> "InvalidCounts":
+        every, counts = terms_of(grad), []
+        for policy, terms in (("nan", every), ("pad", stepping.only_where(every, where))):
+            parts = []
+            for stack in grad._layout.stacks:
+                own = terms.of(x for x in stack.tables if x.invalid_ids == policy)
+                parts += count_ids(stack, [term.batch for term in own.sparse])[1]
+            counts.append(saturating_sum(parts))
+        return cls(*counts)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -80,7 +97,7 @@ class OptimizerState(HasLayout):
     ([[1.0], [1.0], [0.0]], 1)
     """
 
-    __slots__ = ("_processor", "_slots", "_step", "_invalid_ids")
+    __slots__ = ("_processor", "_slots", "_step", "_invalid_ids", "_clocks")
 
     def __init__(
         self,
@@ -89,9 +106,10 @@ class OptimizerState(HasLayout):
         slots: Sequence[dict[str, Stored]],
         step: Count,
         invalid_ids: Count,
+        clocks: Sequence[Clocks],
     ) -> None:
         self._layout, self._processor, self._slots = layout, processor, tuple(slots)
-        self._step, self._invalid_ids = step, invalid_ids
+        self._step, self._invalid_ids, self._clocks = step, invalid_ids, tuple(clocks)
 
     @classmethod
     def init(
@@ -112,7 +130,8 @@ class OptimizerState(HasLayout):
             {n: initialize.initial_slot(stack, n, x) for n, x in slots_of(stack.rule).items()}
             for stack in layout.stacks
         ]
-        return cls(layout, processor, slots, new_counters(layout.mesh), new_counters(layout.mesh))
+        step, invalid_ids = replicated_zeros(layout.mesh), replicated_zeros(layout.mesh)
+        return cls(layout, processor, slots, step, invalid_ids, [*map(Clocks.start, layout.stacks)])
 
     @property
     def step(self) -> Count:
@@ -121,7 +140,7 @@ class OptimizerState(HasLayout):
 
     @property
     def invalid_ids(self) -> Count:
-        """How many ids in those updates were outside their table, and so acted as padding."""
+        """How many ids, in gradients and in writes, have been outside their table."""
         return self._invalid_ids
 
     def update(
@@ -134,7 +153,8 @@ class OptimizerState(HasLayout):
     ) -> tuple[EmbeddingTables, "OptimizerState"]:
         """One step: sums each touched row's gradients and runs its table's rule on it once.
 
-        It works in place under a `jit` that donates `tables` and the state.
+        It works in place under a `jit` that donates `tables` and the state. If the gradient has an
+        invalid id that read as NaN, nothing changes but `invalid_ids`.
 
         Args:
           tables: those that the state was made for.
@@ -151,28 +171,10 @@ class OptimizerState(HasLayout):
             unknown table.
         """
         self._check_tables(tables)
-        grad = as_sparse(grads)
-        check_grad(grad, self._layout)
-        checks.check_vma()
+        check_grad(grad := as_sparse(grads), self._layout)
         stepping.check_names(self._layout.table_names, where=where, rate_scale=rate_scale)
-        processor, taken = self._processor, as_flag(stepping.for_all(where))
-        config = None if processor is None or processor == GradientProcessor() else processor.config
-        stored, slots = list(tables._stored), list(self._slots)
-        terms, token = stepping.only_where(terms_of(grad), where), token_of(grad)
-        invalid_counts: list[Array] = []
-        for i, stack in enumerate(self._layout.stacks):
-            own = terms.of(stack.tables)
-            invalid_counts += count_ids(stack, [term.batch for term in own.sparse])[1]
-            if stack.optimizer is not None and own:
-                arrays = [stored[i], *(slots[i][name] for name in stack.slot_storages)]
-                stored[i], *new = stepping.step_stack(
-                    stack, arrays, own, self.step, taken, rate_scale, token, config
-                )
-                slots[i] = dict(zip(stack.slot_storages, new, strict=True))
-        invalid = jnp.where(taken, saturating_sum(invalid_counts), 0)
-        counters = next_step(self.step, taken), saturating_add(self.invalid_ids, invalid)
-        new_state = OptimizerState(self._layout, processor, slots, *counters)
-        return EmbeddingTables(tables._layout, tuple(stored)), new_state
+        invalid = InvalidCounts.of(grad, where)
+        return apply_update(self, tables, grad, invalid, invalid.fatal == 0, where, rate_scale)
 
     def get_slots(self, name: str, ids: ArrayInput = None) -> dict[str, Array]:
         """The slots of table `name`, by slot name.
@@ -211,10 +213,12 @@ class OptimizerState(HasLayout):
           ValueError: for an unknown table or slot, or a wrong shape.
         """
         index, table = self._layout.locate(name)
-        slots_by_id.check_slot_names(self._layout.stacks[index], table, slots)
-        return self._with_slots(
-            name, slots, None if ids is None else make_batch(name, table, "none", ids)
-        )
+        slots_by_id.check_slot_names(stack := self._layout.stacks[index], table, slots)
+        batch = None if ids is None else make_batch(name, table, "none", ids)
+        if stack.counts_own_steps and slots:  # Moments from elsewhere are as old as the table.
+            shape = (table.rows,) if batch is None else batch.ids.shape[:-1]
+            slots = {**slots, OWN_STEP: jnp.zeros(shape, jnp.int32)}
+        return self._with_slots(name, slots, batch)
 
     def reset_rows(
         self,
@@ -230,8 +234,8 @@ class OptimizerState(HasLayout):
         Args:
           ids: as for `set_rows`.
           key: for the initializer.
-          initializer: is called with the shape `[ids.size, D]`. The default is normal with variance
-            `1 / D`, and never the table's own.
+          initializer: is called with the shape `[ids.size, D]`. By default the rows are drawn as
+            the table's own were or, if those were pretrained, from a normal with variance `1 / D`.
 
         Returns:
           The new tables and the new state.
@@ -239,28 +243,43 @@ class OptimizerState(HasLayout):
         self._check_tables(tables)
         index, table = self._layout.locate(name)
         stack, batch = self._layout.stacks[index], make_batch(name, table, "none", ids)
-        rows = initialize.draw(initializer or ScaledNormal(), key, (batch.ids.size, table.width))
-        tables = tables.set_rows(name, ids, jnp.reshape(rows, batch.pooled_shape))
-        new = self._with_slots(
-            name, slots_by_id.slots_of_new_rows(stack, batch, key, self.step), batch
-        )
-        invalid = saturating_add(self.invalid_ids, total_invalid([batch]))
-        return tables, OptimizerState(self._layout, self._processor, new._slots, self.step, invalid)
+        if initializer is None:
+            rows = draw_rows(self._layout.initializer(name), table, batch.ids.ravel(), key)
+        else:
+            rows = initialize.draw(initializer, key, (batch.ids.size, table.width))
+        stored, clocks = list(tables._stored), list(self._clocks)
+        rows = jnp.reshape(rows, batch.pooled_shape)
+        stored[index] = by_id.set_rows(stack, stack.storage, stored[index], batch, rows)
+        if (has_new_rows := clocks[index].has_new_rows) is not None:
+            clocks[index] = clocks[index]._replace(has_new_rows=has_new_rows | 1)
+        slots = slots_by_id.slots_of_new_rows(stack, batch, key, self.step)
+        state = self._with_slots(name, slots, batch)._with(clocks=clocks)
+        return EmbeddingTables(tables._layout, tuple(stored), tables._writes), state
 
-    def changed_rows(self, name: str, since: ArrayInput = 0) -> np.ndarray:
-        """The sorted ids that `update` or `reset_rows` has changed since `step` was `since`.
+    def changed_rows(
+        self, name: str, since: ArrayInput = 0, *, tables: EmbeddingTables | None = None
+    ) -> np.ndarray:
+        """The sorted ids of the rows that have been updated, reset or written, on the host.
 
-        It runs on the host. Rows that `set_rows` or `set_table` wrote are not among them.
+        Args:
+          name: the table's.
+          since: an earlier value of `step`.
+          tables: the current tables. The state learns of what `set_rows` and `set_table` wrote
+            in the next update, and lists it from then on. Given these, it lists that now too.
 
         Raises:
           ValueError: unless the table has `track_changes=True` and `0 <= since <= step`.
         """
         index, table = self._layout.locate(name)
-        stack = self._layout.stacks[index]
-        last_changes = check_changes_are_readable(self, name)
+        stack, last_changes = self._layout.stacks[index], check_changes_are_readable(self, name)
         if not 0 <= (since := operator.index(since)) <= int(self.step):
             raise ValueError(f"since={since} is no step of this state, which is at {self.step}.")
-        return slots_by_id.changed_ids(stack, table, last_changes, since)
+        changed = slots_by_id.changed_ids(stack, table, last_changes, since)
+        if tables is None:
+            return changed
+        self._check_tables(tables)
+        marks = jnp.asarray(tables._writes.marks[stack.key])
+        return np.union1d(changed, slots_by_id.changed_ids(stack, table, marks, 0))
 
     def partition_specs(self) -> "OptimizerState":
         """This pytree with a `PartitionSpec` for each leaf, for `shard_map`."""
@@ -270,7 +289,8 @@ class OptimizerState(HasLayout):
         )
         slots = [dict.fromkeys(slots, stack.batched_spec(batch_axes)) for stack, slots in pairs]
         static = self._layout, self._processor
-        return self.tree_unflatten(static, (*slots, PartitionSpec(), PartitionSpec()))
+        small = jax.tree.map(lambda _: PartitionSpec(), (0, 0, self._clocks))
+        return self.tree_unflatten(static, (*slots, *small))
 
     def __reduce__(self) -> tuple[object, ...]:
         children, static = self.tree_flatten()
@@ -307,20 +327,90 @@ class OptimizerState(HasLayout):
                 if batch is None
                 else by_id.set_rows(stack, *array, batch, x)
             )
-        return OptimizerState(self._layout, self._processor, slots, self.step, self.invalid_ids)
+        invalid = total_invalid([] if batch is None else [batch])
+        return self._with(slots=slots, invalid_ids=saturating_add(self.invalid_ids, invalid))
+
+    def _with(self, **changes: Any) -> "OptimizerState":
+        names = ("layout", "processor", "slots", "step", "invalid_ids", "clocks")
+        return OptimizerState(**{name: getattr(self, f"_{name}") for name in names} | changes)
 
     def tree_flatten(self) -> tuple[tuple, _Static]:
-        return (*self._slots, self._step, self._invalid_ids), (self._layout, self._processor)
+        children = *self._slots, self._step, self._invalid_ids, self._clocks
+        return children, (self._layout, self._processor)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[object, object]], _Static]:
         children, static = self.tree_flatten()
-        names = [*(stack.key for stack in self._layout.stacks), "step", "invalid_ids"]
+        names = [*(stack.key for stack in self._layout.stacks), "step", "invalid_ids", "clocks"]
         return list(zip(map(jax.tree_util.DictKey, names), children, strict=True)), static
 
     @classmethod
     def tree_unflatten(cls, static: _Static, children: tuple) -> "OptimizerState":
-        *slots, step, invalid_ids = children
-        return cls(static[0], static[1], slots, step, invalid_ids)
+        *slots, step, invalid_ids, clocks = children
+        return cls(static[0], static[1], slots, step, invalid_ids, clocks)
+
+
+def apply_update(
+    state: OptimizerState,
+    tables: EmbeddingTables,
+    grad: SparseGrad,
+    invalid: InvalidCounts,
+    is_sound: Bool[Array, ""],
+    where: Where,
+    rate_scale: RateScale,
+) -> tuple[EmbeddingTables, OptimizerState]:
+    """`state.update`, for a caller that has counted the invalid ids of a whole model.
+
+    Args:
+      invalid: those of this gradient.
+      is_sound: whether no gradient of the model has one that cancels the step.
+    """
+    state._check_tables(tables)
+    check_grad(grad, state._layout)
+    checks.check_vma()
+    processor, taken = state._processor, as_flag(stepping.for_all(where)) & is_sound
+    config = None if processor is None or processor == GradientProcessor() else processor.config
+    stored, slots, clocks = list(tables._stored), [*map(dict, state._slots)], list(state._clocks)
+    terms, token, writes = (
+        stepping.only_where(terms_of(grad), where),
+        token_of(grad),
+        tables._writes,
+    )
+    for i, stack in enumerate(state._layout.stacks):
+        if keeps_marks(stack):
+            names = [LAST_CHANGE] * stack.tracks_changes + [LAST_STEP] * stack.catches_up
+            is_training = stepping.is_training(stack, where, rate_scale)
+            settled, writes, clocks[i] = settle(
+                stack,
+                {x: slots[i][x] for x in names},
+                writes,
+                clocks[i],
+                state.step,
+                taken,
+                is_training,
+            )
+            slots[i] |= settled
+        if stack.optimizer is not None and (own := terms.of(stack.tables)):
+            arrays = [stored[i], *(slots[i][name] for name in stack.slot_storages)]
+            stored[i], *new = stepping.step_stack(
+                stack,
+                arrays,
+                own,
+                state.step,
+                taken,
+                rate_scale,
+                token,
+                config,
+                clocks[i].has_new_rows,
+            )
+            slots[i] = dict(zip(stack.slot_storages, new, strict=True))
+    # Ids that cancel a step are counted whatever `where` is, since their NaN may have set it.
+    others = jnp.where(taken, saturating_add(invalid.padded, writes.invalid_count), 0)
+    total = saturating_add(state.invalid_ids, saturating_add(invalid.fatal, others))
+    writes = writes._replace(invalid=jnp.where(taken, 0, writes.invalid))
+    new_state = state._with(
+        slots=slots, step=next_step(state.step, taken), invalid_ids=total, clocks=clocks
+    )
+    return EmbeddingTables(tables._layout, tuple(stored), writes), new_state
 
 
 def check_changes_are_readable(state: OptimizerState, name: str) -> Stored:

@@ -20,6 +20,7 @@ from sparse_nnx.optim.base import OptimizerSpec
 from sparse_nnx.optim.scaling import scaled_hyperparameters
 from sparse_nnx.storage.array import BFLOAT16
 from sparse_nnx.storage.rounding import seed_of
+from sparse_nnx.storage.slots import Bookkeeping
 from sparse_nnx.storage.stack import Stack, Table
 
 Where: TypeAlias = Flag | Mapping[str, Flag]
@@ -66,6 +67,17 @@ def only_where(terms: Terms, where: Where) -> Terms:
     return Terms(tuple(map(sparse, terms.sparse)), tuple(map(dense, terms.dense)))
 
 
+def is_training(stack: Stack, where: Where, rate_scale: RateScale) -> Bool[Array, " tables"]:
+    """Whether each table learns in a step that is taken: it has no false flag, nor a scale of 0."""
+    flags = where if isinstance(where, Mapping) else {}
+
+    def of(name: str) -> Flag:
+        scale = rate_scale.get(name, 1.0) if isinstance(rate_scale, Mapping) else rate_scale
+        return flags.get(name, True) & (scale != 0)  # type: ignore[return-value]
+
+    return jnp.array([of(table.name) for table in stack.tables] if stack.catches_up else [True])
+
+
 def _by_scale(stack: Stack, rate_scale: RateScale) -> list[tuple[Sequence[Table], ArrayLike]]:
     if not isinstance(rate_scale, Mapping):
         return [(stack.tables, rate_scale)]
@@ -86,7 +98,7 @@ def _hyperparameters(stack: Stack, step: Count, scale: ArrayLike) -> tuple[Array
         scalars = spec.get_hyperparameters(step)
     else:
         scalars = tuple(scaled_hyperparameters(spec, step, jnp.asarray(scale, COMPUTE_DTYPE)))
-    return *map(jnp.asarray, scalars), *[step + 1] * stack.tracks_changes
+    return *map(jnp.asarray, scalars), *[step + 1] * isinstance(stack.rule, Bookkeeping)
 
 
 def step_stack(
@@ -98,14 +110,20 @@ def step_stack(
     rate_scale: RateScale,
     token: Token,
     config: GradientClipConfig | None,
+    has_new_rows: Count | None,
 ) -> Sequence[Stored]:
     """The stack's new weights and slots. Tables with a rate of their own take one more launch."""
     for storage, x in zip([stack.storage, *stack.slot_storages.values()], arrays, strict=True):
         checks.check_stored(stack, storage, x)
+    spec = cast(OptimizerSpec, stack.optimizer)
     seed = seed_of(step) if stack.dtype == BFLOAT16 else jnp.int32(0)
     for tables, scale in _by_scale(stack, rate_scale):
         if own := terms.of(tables):
-            controls = Controls(_hyperparameters(stack, step, scale), where, token, seed)
+            scalars, enabled = _hyperparameters(stack, step, scale), where
+            if spec.replaces_rows():
+                enabled &= spec.get_learning_rate(step) * scale != 0
+            is_new = None if has_new_rows is None else has_new_rows > 0
+            controls = Controls(scalars, enabled, token, seed, is_new)
             with jax.named_scope(f"update[{stack.label}]"):
                 arrays = update(
                     stack, arrays, count_once(stack, arrays[0], own), controls, config=config

@@ -40,12 +40,16 @@ from sparse_nnx.storage.stack import Stack, Table
 from sparse_nnx.tables import copying, initialize
 from sparse_nnx.tables.grad import SparseGrad, make_grad
 from sparse_nnx.tables.layout import HasLayout, Layout, rebuilt
+from sparse_nnx.tables.optax_guard import refuse_inside_apply_updates
 from sparse_nnx.tables.summary import summarize
+from sparse_nnx.tables.writes import Writes
 
 Combiners: TypeAlias = Combiner | Mapping[str, Combiner] | None
 """One combiner for all features, or some by feature. `None` keeps those of the specs."""
 
 Outputs: TypeAlias = dict[str, Float32[Array, "... width"]]
+
+_WRITES_NAMES = ("invalid_writes", "written_rows", "has_written_rows")
 
 
 def _output_shape(feature: FeatureSpec, batch: Batch) -> tuple[int, ...]:
@@ -80,10 +84,10 @@ class EmbeddingTables(HasLayout):
     [[5.0, 5.0], [7.0, 7.0]]
     """
 
-    __slots__ = ("_stored",)
+    __slots__ = ("_stored", "_writes")
 
-    def __init__(self, layout: Layout, stored: tuple[Stored, ...]) -> None:
-        self._layout, self._stored = layout, stored
+    def __init__(self, layout: Layout, stored: tuple[Stored, ...], writes: Writes) -> None:
+        self._layout, self._stored, self._writes = layout, stored, writes
 
     @classmethod
     def init(
@@ -115,12 +119,21 @@ class EmbeddingTables(HasLayout):
         return cls(
             layout,
             tuple(initialize.initial_array(s, s.storage, initializers, key) for s in layout.stacks),
+            Writes.none(layout),
         )
 
     @property
     def features(self) -> PyTree:
         """The features, in the container they came in, as laid out for the mesh."""
         return self._layout.features
+
+    @property
+    def invalid_writes(self) -> Count:
+        """How many ids that `set_rows` was given under `jit` lay outside their table.
+
+        The next update moves this count to the optimizer's `invalid_ids`.
+        """
+        return self._writes.invalid_count
 
     def __call__(self, ids: Mapping[str, Ids], *, combiner: Combiners = None) -> Outputs:
         """Looks up any subset of the features.
@@ -135,7 +148,7 @@ class EmbeddingTables(HasLayout):
 
         Raises:
           ValueError: for an unknown feature, or an id outside its table. Under `jit` such an id
-            is padding instead, and is counted.
+            makes its bag NaN instead, unless its table has `invalid_ids="pad"`.
           TypeError: if ids are not integers.
         """
         return self._lookup(self._batches(ids, combiner))
@@ -189,7 +202,7 @@ class EmbeddingTables(HasLayout):
         index, table = self._layout.locate(name)
         stack, stored = self._layout.stacks[index], list(self._stored)
         stored[index] = row_order.write_logical(stack, table, stack.storage, stored[index], array)
-        return type(self)(self._layout, tuple(stored))
+        return type(self)(self._layout, tuple(stored), self._writes.after_table(stack, table))
 
     def get_rows(self, name: str, ids: ArrayInput) -> Float[Array, "*ids width"]:
         """Some rows of table `name`, bit for bit, in the type that `get_table` has.
@@ -218,7 +231,7 @@ class EmbeddingTables(HasLayout):
         (index, table), stored = self._layout.locate(name), list(self._stored)
         stack, batch = self._layout.stacks[index], make_batch(name, table, "none", ids)
         stored[index] = by_id.set_rows(stack, stack.storage, stored[index], batch, rows)
-        return type(self)(self._layout, tuple(stored))
+        return type(self)(self._layout, tuple(stored), self._writes.after_rows(stack, batch))
 
     def top_k(self, name: str, query: ArrayInput, k: int, *, exclude: ArrayInput = None) -> Best:
         """The rows of table `name` with the greatest dot products, exactly.
@@ -261,12 +274,13 @@ class EmbeddingTables(HasLayout):
         """
         layout = self._layout.converted(checked_dtype("astype", dtype), backend)
         stored = map(convert, self._layout.stacks, layout.stacks, self._stored)
-        return type(self)(layout, tuple(stored))
+        return type(self)(layout, tuple(stored), Writes.none(layout))
 
     def partition_specs(self) -> "EmbeddingTables":
         """This pytree with a `PartitionSpec` for each leaf, for `shard_map`."""
         specs = [stack.batched_spec(len(self._batch_shape)) for stack in self._layout.stacks]
-        return type(self)(self._layout, tuple(specs))  # type: ignore[arg-type]
+        writes = Writes.specs(self._layout, len(self._batch_shape))
+        return type(self)(self._layout, tuple(specs), writes)  # type: ignore[arg-type]
 
     def summary(self) -> str:
         """The stacks, with their tables, bytes per device, padding and backend."""
@@ -357,16 +371,19 @@ class EmbeddingTables(HasLayout):
             sparse.append(SparseTerm(_linear(batch), values))
         return make_grad(self._layout, Terms(tuple(sparse)), token)
 
-    def tree_flatten(self) -> tuple[tuple[Stored, ...], Layout]:
-        return self._stored, self._layout
+    def tree_flatten(self) -> tuple[tuple[PyTree, ...], Layout]:
+        return (*self._stored, *self._writes), self._layout
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, Stored]], Layout]:
-        keys = (jax.tree_util.DictKey(stack.key) for stack in self._layout.stacks)
-        return list(zip(keys, self._stored, strict=True)), self._layout
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, PyTree]], Layout]:
+        names = [*(stack.key for stack in self._layout.stacks), *_WRITES_NAMES]
+        keys = map(jax.tree_util.DictKey, names)
+        return list(zip(keys, self.tree_flatten()[0], strict=True)), self._layout
 
     @classmethod
-    def tree_unflatten(cls, layout: Layout, stored: tuple[Stored, ...]) -> "EmbeddingTables":
-        return cls(layout, tuple(stored))
+    def tree_unflatten(cls, layout: Layout, children: tuple[PyTree, ...]) -> "EmbeddingTables":
+        refuse_inside_apply_updates()
+        *stored, invalid, marks, any_marks = children
+        return cls(layout, tuple(stored), Writes(invalid, marks, any_marks))
 
 
 def find_table(tables: EmbeddingTables, name: str) -> tuple[Stack, Table, Stored]:

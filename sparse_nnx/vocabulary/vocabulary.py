@@ -26,7 +26,7 @@ from sparse_nnx.storage.stack import MAX_ROWS, Stack, Table, count_shards
 from sparse_nnx.tables.access import StoredArray
 from sparse_nnx.tables.layout import mesh_for_pickle, table_axes, unpickled_mesh
 from sparse_nnx.tables.loading import to_state_dict
-from sparse_nnx.tables.state import new_counters
+from sparse_nnx.tables.writes import replicated_zeros
 from sparse_nnx.vocabulary import forms, gaps, operations
 from sparse_nnx.vocabulary.placing import ROWS_A_BUCKET, Counters
 
@@ -252,7 +252,7 @@ def checked_settings(
 def empty(settings: Settings) -> Vocabulary:
     buckets = constant_array(settings.stack, settings.stack.storage, 0)
     return Vocabulary(
-        settings, buckets, new_counters(settings.mesh, (gaps.length(settings.capacity),))
+        settings, buckets, replicated_zeros(settings.mesh, (gaps.length(settings.capacity),))
     )
 
 

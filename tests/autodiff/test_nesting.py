@@ -12,7 +12,7 @@ import pytest
 
 import sparse_nnx as snx
 from sparse_nnx.autodiff.tracking import equations
-from tests.helpers import assert_close, holding, init, mesh_of, normal
+from tests.helpers import assert_close, count_stacks, holding, init, mesh_of, normal
 
 ROWS = 600
 WEIGHTS = {"a": normal(ROWS, 4), "b": normal(ROWS, 4, seed=1)}
@@ -52,7 +52,7 @@ def stacked(**options):
     tables, state = init(
         *(holding(x, DECAY, n, combiner="none") for n, x in WEIGHTS.items()), **options
     )
-    assert len(jax.tree.leaves(tables)) == 1
+    assert count_stacks(tables) == 1
     return tables, state
 
 

@@ -157,8 +157,11 @@ def test_bad_calls(tables, call, message):
         call(tables)
 
 
-def test_traced_invalid_ids_act_as_padding_and_are_counted():
-    tables, state = init(holding(TABLE, combiner="mean"), feature("frozen", optimizer=None))
+def test_traced_invalid_ids_can_act_as_padding_and_are_counted():
+    tables, state = init(
+        holding(TABLE, combiner="mean", invalid_ids="pad"),
+        feature("frozen", optimizer=None, invalid_ids="pad"),
+    )
     ids = {"t": np.array([[3, 20, -7, -1]]), "frozen": np.array([2**32 - 1, 5], np.uint32)}
     assert tables.count_invalid(ids) == 3
 
@@ -285,7 +288,7 @@ def test_the_advice_for_missing_ids_is_to_write_minus_one(tables, ids, error):
 def test_wide_integers_do_not_wrap_under_jit(tables, ids, invalid, x64):
     with jax.enable_x64(x64):
         out, count = jax.jit(lambda x: (tables({"t": x}), tables.count_invalid({"t": x})))(ids)
-    assert count == invalid and not out["t"].any()
+    assert count == invalid and np.isnan(out["t"]).all()
 
 
 def test_counts_stop_at_the_limit_and_large_steps_are_refused(tables):

@@ -21,8 +21,10 @@ from sparse_nnx.kernels.rule import Rule
 from sparse_nnx.kernels.sparsecore import SparseCoreBackend
 from sparse_nnx.kernels.sparsecore.launch import OnHost
 from sparse_nnx.kernels.tpu import TpuBackend
+from sparse_nnx.kernels.update import Update
 from sparse_nnx.kernels.xla import XlaOnTpuBackend
 from sparse_nnx.storage.array import Storage
+from sparse_nnx.storage.slots import Bookkeeping
 from tests.helpers import BACKENDS, OPTIMIZERS, assert_close, normal
 from tests.kernels import cuda_host
 
@@ -191,3 +193,32 @@ def test_gather_of_narrow_types(backend, kind, width):
 @pytest.mark.parametrize("width, fused", [(24, True), (2, True), (130, True), (40, False)])
 def test_bfloat16_update(backend, width, fused):
     cases.check_bfloat16_update(backend, width, not isinstance(backend, TpuSuitedBackend), fused)
+
+
+@pytest.mark.parametrize("has_new_rows", [False, True])
+@pytest.mark.parametrize("name", KERNELS)
+def test_rows_that_count_their_own_steps(name, has_new_rows):
+    """At step 7, even rows are at their own step 2, if there are any new rows."""
+    backend, (spec, expected_rule) = KERNELS[name], OPTIMIZERS["adam"]
+    rule, (batches, padded) = Rule(Bookkeeping(spec, False, True), 8), cases.problem(9, 8)
+    table, values = normal(256, 8), [normal(9, 8, seed=i) for i in range(3)]
+    own = np.where(np.arange(256) % 2, 0, 2 * has_new_rows).astype(np.int32)
+    slots = {"momentum": table / 2, "velocity": table**2}
+
+    @jax.jit
+    def run(arrays, flag):
+        gradient, scalars = (
+            backend.gradient(batches, values, 8),
+            rule.optimizer.get_hyperparameters(jnp.int32(6)),
+        )
+        return backend.update(
+            arrays, Update(Storage.of_width(8), gradient, rule, scalars, has_new_rows=flag)
+        )
+
+    found, *_, counts = run([*map(cases.stored, (table, *slots.values(), own))], has_new_rows)
+    dense, touched = cases.summed(table.shape, padded, values)
+    young, old = (reference.step(expected_rule, table, slots, dense, touched, t)[0] for t in (2, 7))
+    assert_close(
+        (found, counts),
+        (cases.stored(np.where(own[:, None], young, old)), own + (touched & (own > 0))),
+    )

@@ -147,7 +147,7 @@ def test_a_skipped_step_leaves_every_bit():
 
     @nnx.jit
     def step(model, optimizer, scale):
-        grads = snx.grad(lambda m: scale * m(jnp.array([[1, 2]]) + 11 * jnp.isnan(scale)))(model)
+        grads = snx.grad(lambda m: scale * m(jnp.array([[1, 2]]) + jnp.isnan(scale)))(model)
         optimizer.update(model, grads, where=jnp.isfinite(snx.global_norm(grads)))
 
     step(model, optimizer, 1.0)
@@ -195,11 +195,7 @@ def test_a_frozen_table_needs_no_gradient():
 
 
 def test_slips_in_converting_a_model():
-    model, tx = Small(SGD), optax.sgd(0.1)
-    with pytest.warns(UserWarning, match="MultiSteps acts on the dense weights only"):
-        snx.Optimizer(model, optax.MultiSteps(tx, 2))
-    with pytest.warns(UserWarning, match="apply_if_finite.*where="):
-        snx.Optimizer(model, optax.chain(optax.apply_if_finite(tx, 2)))
+    model = Small(SGD)
     with pytest.raises(TypeError, match="must be an optax transform"):
         snx.Optimizer(model, ADAM)
     with pytest.raises(TypeError, match="get_table"):
@@ -252,7 +248,9 @@ def test_export_holds_no_slots_and_no_custom_calls():
     ids = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 3"), jnp.int32)
     serve = jax.jit(lambda leaves, ids: tree.unflatten(leaves)(ids))
     exported = jax.export.export(serve, platforms=["cpu", "cuda", "tpu"])(leaves, ids)
-    assert len(leaves) == 1 and "sparse_nnx_gather" not in exported.mlir_module()
+    assert (
+        sum(x.size > 1 for x in leaves) == 1 and "sparse_nnx_gather" not in exported.mlir_module()
+    )
     ids = random_ids(12, 7, 3)
     assert_close(exported.call(leaves, ids), reference.lookup(model.embed.get_table(), ids))
 
@@ -304,23 +302,6 @@ def by_path(on_table, elsewhere):
     return lambda params: jax.tree.map_with_path(label, params)
 
 
-@pytest.mark.parametrize(
-    "tx, message",
-    [
-        (optax.chain(optax.sgd(1.0), optax.contrib.reduce_on_plateau()), "reduce_on_plateau"),
-        (optax.inject_hyperparams(optax.sgd)(1.0), "inject_hyperparams"),
-        (optax.masked(optax.set_to_zero(), by_path(True, False)), "names the tables.*embed"),
-        (
-            optax.multi_transform({0: optax.sgd(1.0), 1: optax.sgd(0.1)}, by_path(1, 0)),
-            "names the tables.*embed",
-        ),
-    ],
-)
-def test_a_tx_that_is_meant_for_the_tables_warns(tx, message):
-    with pytest.warns(UserWarning, match=message):
-        snx.Optimizer(with_bias(), tx)
-
-
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("graph", [None, False])
 def test_flax_arguments_and_results(graph):
@@ -345,17 +326,20 @@ def test_nnx_optimizer_fails_with_the_name_of_ours():
         nnx.Optimizer(model, optax.sgd(1.0), wrt=nnx.Param).update(model, grads)
 
 
-def test_sharding_metadata_shards_the_rows_or_warns():
+def test_sharding_metadata_shards_the_rows():
     def make(spec):
         options = {"optimizer": SGD, "embedding_metadata": {"out_sharding": spec}}
         return snx.Embed.from_weights(normal(64, 4), **options)
 
     with jax.set_mesh(mesh_of(2)):
-        for embed in (make(("x", None)), nnx.jit(lambda: make(("x", None)))()):
+        with nnx.logical_axis_rules([("items", "x")]):
+            by_rule = make(("items", None))
+        traced = nnx.jit(lambda: make(("x", None)))()
+        for embed in (make(("x", None)), make((None, "x")), by_rule, traced):
             assert "2 shards over x" in embed.embedding.get_value().summary()
             assert_close(embed(jnp.array([5])), normal(64, 4)[5:6])
-        with pytest.warns(UserWarning, match="mesh= and axis_name="):
-            make((None, "x"))
+    with pytest.raises(ValueError, match="mesh= and axis_name="):
+        make(("x", None))
 
 
 @pytest.mark.parametrize("backend, shards", [("cpu", None), ("xla", None), ("cpu", 2)])

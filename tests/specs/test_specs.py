@@ -170,7 +170,7 @@ def test_summary():
             "EmbeddingTables: backend xla, not sharded\n"
             "  stack bias (frozen): 4.0 MiB of weights and 0 B of slots per device, 0% padding\n"
             "    bias: 1,048,576 x 1, read by bias\n"
-            "  stack user (adam): 192.0 MiB of weights and 384.0 MiB of slots per device, "
+            "  stack user (adam): 192.0 MiB of weights and 388.0 MiB of slots per device, "
             "25% padding\n"
             "    user: 1,048,576 x 36, read by user"
         )

@@ -14,6 +14,7 @@ from tests.helpers import (
     assert_close,
     cases,
     contents,
+    count_stacks,
     every_backend,
     feature,
     init,
@@ -103,7 +104,7 @@ def test_rows_lie_where_upstream_puts_them(case):
     ]
     features = run_calls({"calls": calls}, features_of(case), shards, 1)
     tables = snx.EmbeddingTables.init(jax.random.key(0), features, mesh=mesh_of(shards))
-    for stack, lines in zip(tables._layout.stacks, jax.tree.leaves(tables), strict=True):
+    for stack, lines in zip(tables._layout.stacks, tables._stored, strict=True):
         stored = np.asarray(lines).reshape(shards, -1, stack.storage.stride)[..., 0]
         for spec in {f.table_spec for f in jax.tree.leaves(tables.features)}:
             if spec.setting_in_stack.stack_name == stack.name:
@@ -143,7 +144,7 @@ def test_stacking_changes_nothing(backend, name):
         start = contents(tables, state)
         for _ in range(2):
             tables, state, out = train(tables, state, ids, d_out)
-        results.append((len(jax.tree.leaves(tables)), start, (contents(tables, state), out)))
+        results.append((count_stacks(tables), start, (contents(tables, state), out)))
     assert [count for count, *_ in results] == [1, 3]
     jax.tree.map(np.testing.assert_array_equal, results[0][1], results[1][1])
     assert_close(results[0][2], results[1][2])
@@ -162,8 +163,9 @@ def test_a_stack_is_one_kernel_call_each_way():
 
 @every_backend
 def test_an_invalid_id_does_not_reach_the_next_table(backend):
-    tables, state = init(feature("a", 8, 4, ADAGRAD), feature("b", 8, 4, ADAGRAD), backend=backend)
-    assert len(jax.tree.leaves(tables)) == 1
+    features = (feature(name, 8, 4, ADAGRAD, invalid_ids="pad") for name in "ab")
+    tables, state = init(*features, backend=backend)
+    assert count_stacks(tables) == 1
     new_tables, new_state, out = train(tables, state, {"a": np.array([8])}, {"a": np.ones((1, 4))})
     assert not out["a"].any() and new_state.invalid_ids == 1
     jax.tree.map(
@@ -199,7 +201,7 @@ def test_a_users_capacity_survives_stacking():
 
 def test_names_of_stacks_and_tables_may_collide():
     tables, _ = init(feature("a"), feature("b"), feature("a_b", width=32))
-    assert len(jax.tree.leaves(tables)) == 2
+    assert count_stacks(tables) == 2
 
 
 def test_unlike_widths_warn():

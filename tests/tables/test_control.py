@@ -40,8 +40,11 @@ def reset_to_sevens(tables, state, ids):
 
 
 def adamw(g, w, slots, t):
-    moments = {name: x for name, x in slots.items() if name != "last_step"}
-    return reference.adam(g, 0.95 ** (t - slots["last_step"])[:, None] * w, moments, t)
+    """`own_step` is the number of a reset row's next update, and 0 for the others."""
+    moments, own = {name: slots[name] for name in ("momentum", "velocity")}, slots["own_step"]
+    decayed = 0.95 ** (t - slots["last_step"])[:, None] * w
+    w, moments = reference.adam(g, decayed, moments, np.where(own > 0, own, t)[:, None])
+    return w, moments | {"last_step": 0 * own + t, "own_step": own + (own > 0)}
 
 
 @pytest.mark.parametrize("shards", [None, 3])
@@ -63,7 +66,8 @@ def test_any_sequence_of_operations_matches_numpy(shards, tmp_path):
                 np.zeros(ROWS),
             )
             self.slots = {"momentum": 0 * self.weights, "velocity": 0 * self.weights}
-            self.slots["last_step"] = np.zeros(ROWS)
+            self.slots |= {"last_step": np.zeros(ROWS), "own_step": np.zeros(ROWS)}
+            self.written = np.zeros(ROWS, bool)
 
         @stateful.rule(ids=some_ids, seed=seeds, where=strategies.booleans())
         def train(self, ids, seed, where):
@@ -71,8 +75,10 @@ def test_any_sequence_of_operations_matches_numpy(shards, tmp_path):
             self.tables, self.state, _ = train(
                 self.tables, self.state, {"t": ids}, {"t": d_out}, where
             )
-            if where:
+            if where and ROWS not in ids:
+                self.slots["last_step"][self.written] = self.step
                 self.step += 1
+                self.changed[self.written], self.written = self.step, np.zeros(ROWS, bool)
                 grads = reference.gradient((ROWS, WIDTH), ids[:, None], d_out)
                 self.weights, self.slots = reference.step(
                     adamw, self.weights, self.slots, *grads, self.step
@@ -83,7 +89,7 @@ def test_any_sequence_of_operations_matches_numpy(shards, tmp_path):
         def write(self, ids, seed):
             self.tables = set_rows(self.tables, ids, rows := normal(4, WIDTH, seed=seed))
             for i, row in zip(ids, rows, strict=True):
-                self.weights[i : i + 1] = row
+                self.weights[i : i + 1], self.written[i : i + 1] = row, True
 
         @stateful.rule(ids=some_ids)
         def reset(self, ids):
@@ -91,7 +97,7 @@ def test_any_sequence_of_operations_matches_numpy(shards, tmp_path):
             ids = ids[(ids >= 0) & (ids < ROWS)]
             self.weights[ids], self.changed[ids] = 7, self.step + 1
             for name, slot in self.slots.items():
-                slot[ids] = self.step * (name == "last_step")
+                slot[ids] = {"last_step": self.step, "own_step": 1}.get(name, 0)
 
         @stateful.rule()
         def checkpoint(self):
@@ -101,7 +107,8 @@ def test_any_sequence_of_operations_matches_numpy(shards, tmp_path):
         @stateful.invariant()
         def agrees(self):
             found = self.tables.get_rows("t", np.arange(ROWS)), self.state.get_slots("t")
-            assert_close(found, (self.weights, self.slots), 1e-4)
+            slots = {name: self.slots[name] for name in ("momentum", "velocity", "last_step")}
+            assert_close(found, (self.weights, slots), 1e-4)
             assert_close(self.tables.get_table("a"), normal(ROWS, WIDTH), 0)
             for since in {self.step // 2, self.step}:
                 changed = self.state.changed_rows("t", since=since)
@@ -164,7 +171,7 @@ def test_rows_and_slots_on_a_mesh(explicit):
     assert_close(new.get_rows("t", [7, 2, 10]), normal(4, 4)[[2, 1, 3]], 0)
 
 
-@pytest.mark.parametrize("optimizer", ["nesterov", "dormancy", "ftrl", "f2a"])
+@pytest.mark.parametrize("optimizer", ["nesterov", "ftrl", "f2a"])
 def test_a_reset_row_is_like_one_never_touched(optimizer):
     both = init(holding(np.full((3, 2), 7.0), OPTIMIZERS[optimizer][0]))
     for _ in range(3):

@@ -51,7 +51,7 @@ def test_padding_and_where_change_nothing(backend):
     padded = train(tables, state, {"t": np.full(12, -1)}, {"t": TABLE})
     assert_same(contents(*padded[:2])[0], contents(tables, state)[0])
     assert padded[1].step == 2
-    skipped = train(tables, state, {"t": np.arange(12) + 1}, {"t": TABLE * np.nan}, False)
+    skipped = train(tables, state, {"t": np.arange(12)}, {"t": TABLE * np.nan}, False)
     assert_same(skipped[:2], (tables, state))
 
 
@@ -115,7 +115,9 @@ def test_ftrl_survives_a_rate_of_zero():
     tables, state = init(holding(TABLE, snx.FTRLOptimizerSpec(optax.linear_schedule(0.0, 0.1, 1))))
     for _ in range(2):
         tables, state, _ = train(tables, state, {"t": np.arange(12)}, {"t": TABLE})
-    assert_close(tables.get_table("t"), -0.2 * TABLE / np.sqrt(0.1 + 2 * TABLE**2))
+    root = np.sqrt(0.1 + TABLE**2)  # Only the second step counts.
+    expected = ((root - np.sqrt(0.1)) * TABLE - 0.1 * TABLE) / root
+    assert_close(tables.get_table("t"), expected)
 
 
 def test_frozen_tables():

@@ -174,6 +174,14 @@ class CpuBackend(Backend):
         squares, rows = call(*operands, counts=counts, starts=np.array(starts, np.int32))
         return squares, rows
 
+    def update(self, arrays: Sequence[Stored], update: Update) -> Arrays:
+        if (usual := update.without_own_steps()) is not None and update.has_new_rows is not True:
+            # One of the two calls returns at once, and most tables never pay for the slot.
+            arrays = [*super().update(arrays[:-1], usual), arrays[-1]]
+            enabled = jnp.logical_and(update.enabled, update.has_new_rows)
+            update = dataclasses.replace(update, enabled=enabled)
+        return super().update(arrays, update)
+
     def fuses(self, program: Program, rule: Rule, storage: Storage) -> bool:
         return assemble(program) is not None
 

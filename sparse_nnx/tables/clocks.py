@@ -1,0 +1,91 @@
+"""Keeps the slots that count steps right, across writes and across the steps a table sits out."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import PartitionSpec
+from jaxtyping import Bool, Int32
+
+from sparse_nnx._arrays import once_if
+from sparse_nnx._types import Count, Stored
+from sparse_nnx.ops import row_order
+from sparse_nnx.ops.norms import table_of_row
+from sparse_nnx.storage.slots import LAST_CHANGE
+from sparse_nnx.storage.stack import Stack
+from sparse_nnx.tables.writes import Writes, replicated_zeros
+
+LAST_STEP = "last_step"
+"""The slot from which AdamW's `catch_up` counts the steps that a row has missed."""
+
+
+class Clocks(NamedTuple):
+    """What an optimizer state knows of one stack besides its slots. `None` where it needs neither.
+
+    Attributes:
+      paused: for a stack that catches up, how many steps each table has now been frozen for.
+      has_new_rows: for one that counts rows' own steps, 1 once any row does.
+    """
+
+    paused: Int32[Array, " tables"] | None = None
+    has_new_rows: Count | None = None
+
+    @classmethod
+    def start(cls, stack: Stack) -> "Clocks":
+        return cls(
+            replicated_zeros(stack.mesh, (len(stack.tables),)) if stack.catches_up else None,
+            replicated_zeros(stack.mesh) if stack.counts_own_steps else None,
+        )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def settle(
+    stack: Stack,
+    slots: dict[str, Stored],
+    writes: Writes,
+    clocks: Clocks,
+    step: Count,
+    taken: Bool[Array, ""],
+    is_training: Bool[Array, " tables"],
+) -> tuple[dict[str, Stored], Writes, Clocks]:
+    """Before a step that is `taken`, brings the slots that hold step numbers up to date.
+
+    Rows that were written count as changed in this step, and have no decay to catch up on. A table
+    that thaws has its rows' last steps moved past the time that it was frozen for. Both pass over
+    a value for each row, in the one step after a write or a thaw.
+
+    Args:
+      slots: those of `LAST_CHANGE` and `LAST_STEP` that the stack has.
+      is_training: whether each table learns in this step.
+    """
+    is_due, thawed = writes.any_marks[stack.key] > 0, None
+    if clocks.paused is not None:
+        thawed = jnp.where(is_training, clocks.paused, 0)
+        is_due |= thawed.any()
+        paused = jnp.where(is_training, 0, clocks.paused + 1)
+        clocks = clocks._replace(paused=jnp.where(taken, paused, clocks.paused))
+
+    def on_shard(arrays: tuple, is_due: Array, step: Count, thawed: Array | None) -> tuple:
+        def apply(arrays: tuple[Stored, dict[str, Stored]]) -> tuple:
+            marks, slots = arrays[0], dict(arrays[1])
+            if stack.tracks_changes:
+                slots[LAST_CHANGE] = jnp.where(marks > 0, step + 1, slots[LAST_CHANGE])
+            if thawed is not None:
+                shift = thawed[table_of_row(stack, jnp.arange(len(marks), dtype=jnp.int32))]
+                moved = jnp.minimum(slots[LAST_STEP], step - shift) + shift
+                slots[LAST_STEP] = jnp.where(marks > 0, step, moved)
+            return marks * 0, slots
+
+        return once_if(is_due, apply, arrays)
+
+    in_specs = stack.spec, PartitionSpec(), PartitionSpec(), PartitionSpec()
+    marks, slots = row_order.on_shards(stack, on_shard, in_specs)(
+        (writes.marks[stack.key], slots), is_due & taken, step, thawed
+    )
+    return (
+        slots,
+        writes.with_marks(stack, marks, ~taken & (writes.any_marks[stack.key] > 0)),
+        clocks,
+    )

@@ -1,0 +1,101 @@
+"""What `set_rows` and `set_table` have done to some tables since their last update.
+
+Those methods don't have the optimizer's state at hand. So the tables keep a record, and the next
+update moves it into the state.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import PartitionSpec
+from jaxtyping import Float32
+
+from sparse_nnx import _meshes
+from sparse_nnx._types import AnyMesh, Count, Stored
+from sparse_nnx.inputs.batch import Batch
+from sparse_nnx.inputs.prepare import total_invalid
+from sparse_nnx.ops import by_id, row_order
+from sparse_nnx.storage.array import Storage
+from sparse_nnx.storage.stack import Stack, Table
+from sparse_nnx.tables.layout import Layout
+
+MARKS = Storage(1, 1, per_row=True)
+"""How a stack's marks are stored."""
+
+
+def replicated_zeros(
+    mesh: AnyMesh | None, shape: tuple[int, ...] = (), dtype: type = np.int32
+) -> Array:
+    """Zeros on every device of a mesh."""
+    if mesh is None or _meshes.manual_axes():
+        return jnp.zeros(shape, dtype)
+    everywhere = jax.NamedSharding(mesh, PartitionSpec())
+    return jax.jit(jnp.copy, out_shardings=everywhere)(np.zeros(shape, dtype))
+
+
+def keeps_marks(stack: Stack) -> bool:
+    """Whether the stack's optimizer state depends on when its rows were written."""
+    return stack.tracks_changes or stack.catches_up
+
+
+class Writes(NamedTuple):
+    """The record. Its arrays are floats, since `jax.grad` refuses tables with integer leaves.
+
+    Attributes:
+      invalid: how many of the ids that were given lay outside their table.
+      marks: for each stack that `keeps_marks`, by its key, whether each row was written.
+      any_marks: for the same stacks, whether any was.
+    """
+
+    invalid: Float32[Array, ""]
+    marks: Mapping[str, Stored]
+    any_marks: Mapping[str, Float32[Array, ""]]
+
+    @classmethod
+    def none(cls, layout: Layout) -> "Writes":
+        stacks = [stack for stack in layout.stacks if keeps_marks(stack)]
+        return cls(
+            replicated_zeros(layout.mesh, dtype=np.float32),
+            {stack.key: row_order.constant_array(stack, MARKS, 0) for stack in stacks},
+            {stack.key: replicated_zeros(layout.mesh, dtype=np.float32) for stack in stacks},
+        )
+
+    @classmethod
+    def specs(cls, layout: Layout, batch_axes: int) -> "Writes":
+        marks = {x.key: x.batched_spec(batch_axes) for x in layout.stacks if keeps_marks(x)}
+        return cls(PartitionSpec(), marks, dict.fromkeys(marks, PartitionSpec()))  # type: ignore[arg-type]
+
+    @property
+    def invalid_count(self) -> Count:
+        return jnp.clip(self.invalid, 0, 2**30).astype(jnp.int32)
+
+    def renamed(self, keys: Mapping[str, str]) -> "Writes":
+        """For tables whose stacks have other keys. `keys` maps each new one to the old."""
+        marks, any_marks = ({new: x[old] for new, old in keys.items()} for x in self[1:])  # type: ignore[index]
+        return Writes(self.invalid, marks, any_marks)
+
+    def with_marks(self, stack: Stack, marks: Stored, any_marks: Array) -> "Writes":
+        flags = {**self.any_marks, stack.key: any_marks.astype(jnp.float32)}
+        return Writes(self.invalid, {**self.marks, stack.key: marks}, flags)
+
+    def after_rows(self, stack: Stack, batch: Batch) -> "Writes":
+        """The record, once the rows of a batch that has a bag for each id are written."""
+        new = self._replace(
+            invalid=self.invalid + total_invalid([batch]).astype(self.invalid.dtype)
+        )
+        if not keeps_marks(stack):
+            return new
+        ones = jnp.ones(batch.ids.shape[:-1], jnp.float32)
+        marks = by_id.set_rows(stack, MARKS, self.marks[stack.key], batch, ones)
+        return new.with_marks(stack, marks, self.any_marks[stack.key] * 0 + 1)
+
+    def after_table(self, stack: Stack, table: Table) -> "Writes":
+        if not keeps_marks(stack):
+            return self
+        ones = jnp.ones(table.rows, jnp.float32)
+        marks = row_order.write_logical(stack, table, MARKS, self.marks[stack.key], ones)
+        return self.with_marks(stack, marks, self.any_marks[stack.key] * 0 + 1)
