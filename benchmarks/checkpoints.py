@@ -69,7 +69,7 @@ def main(_):
     def make():
         """The slot is as random as the weights, as after training, so neither compresses."""
         tables, state = init(Workload(64, 1, (1,), rows=(size // 256,)))
-        (weights,), (slot, *counters) = jax.tree.leaves(tables), jax.tree.leaves(state)
+        (weights, _), (slot, *counters) = jax.tree.leaves(tables), jax.tree.leaves(state)
         slot = jax.jit(lambda slot, x: slot + x * x, donate_argnums=0)(slot, weights)
         return seconds(lambda: (tables, jax.tree.structure(state).unflatten([slot, *counters])))[1]
 

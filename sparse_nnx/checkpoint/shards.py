@@ -134,23 +134,25 @@ class Builder:
 
     def wants(self, table: Table, ids: range) -> bool:
         """Whether this host holds any of those ids."""
-        return any(ids[common(ids, self._stack.ids_of(table, i))] for i in set(self._numbers))
+        return any(
+            ids[common(ids, self._stack.placement(table).ids_in(i))] for i in set(self._numbers)
+        )
 
     def write(self, table: Table, source: Storage, parts: Iterable[Part]) -> None:
         """Writes the rows that this host holds. `source` has their type and width."""
         for part in parts:
             for i, number in enumerate(self._numbers):
-                own = common(part.ids, self._stack.ids_of(table, number))
+                own = common(part.ids, self._stack.placement(table).ids_in(number))
                 if part.ids[own]:
                     self._write(i, table, source, Part(part.member, part.ids[own], part.rows[own]))
 
     def _write(self, i: int, table: Table, source: Storage, part: Part) -> None:
-        rows, shards = part.rows, self._stack.shards
+        rows, targets = part.rows, self._stack.placement(table).rows_of(part.ids)
         if missing := _power_of_two(len(rows)) - len(rows):
             rows = np.pad(rows, [(0, missing), (0, 0)][: rows.ndim])
-        first, step = table.offset + part.ids.start // shards, part.ids.step // shards
         place = np.array(
-            [part.member * self._stack.shard_rows, first, step, len(part.ids)], np.int32
+            [part.member * self._stack.shard_rows, targets.start, targets.step, len(targets)],
+            np.int32,
         )
         (device,) = self._shards[i].devices()
         shard = self._shards[i].block_until_ready()  # Or parts would pile up in the device's queue.

@@ -86,7 +86,7 @@ class Reader:
         lines = storage.shape(stack.shard_rows)[0]
         for number in range(stack.shards):
             index = [*[slice(None)] * len(batch), slice(number * lines, (number + 1) * lines)]
-            shard, ids = self._slice(saved, index, what), stack.ids_of(table, number)
+            shard, ids = self._slice(saved, index, what), stack.placement(table).ids_in(number)
             for member, place in enumerate(np.ndindex(*batch) if ids else ()):
                 packed = storage.by_row(shard[place])[table.offset :][: len(ids)]
                 yield Part(member, ids, storage.compact(packed, table.width))

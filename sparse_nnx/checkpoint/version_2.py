@@ -93,10 +93,9 @@ class Contents:
         if value.sharding.shard_shape(value.shape) != batch + storage.shape(stack.shard_rows):
             value = _as_laid_out(array)
         for shard in shards.own_shards(value, self._is_first_host):
-            held = stack.ids_of(table, stack.shard_of(shard.index, storage))
+            held = stack.placement(table).ids_in(stack.shard_of(shard.index, storage))
             for name, member, ids in _parts(saved, members, held.start):
-                first = table.offset + ids.start // stack.shards
-                rows = range(first, first + len(ids))
+                rows = stack.placement(table).rows_of(ids)
                 self.parts[name] = functools.partial(
                     shards.read, storage, shard.data, member, rows, table.width
                 )

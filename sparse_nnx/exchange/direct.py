@@ -36,9 +36,7 @@ def own_part(context: Context, tree: Tree, count: int) -> Tree:
 
 def own_rows(context: Context, table: Table, ids: Int32[Array, "*n"]) -> RowIndices:
     """Each id's row in this shard, or -1 if it is elsewhere, or no row at all."""
-    shards = context.stack.shards
-    is_here = (ids % shards + table.rotation) % shards == context.index(context.stack.axes)
-    return jnp.where(is_here & (ids >= 0) & (ids < table.rows), table.offset + ids // shards, -1)
+    return context.stack.placement(table).rows_in(context.index(context.stack.axes), ids)
 
 
 def read(context: Context, table: Table, storage: Storage, stored: Stored, ids: Array) -> Packed:

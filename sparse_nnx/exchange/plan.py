@@ -95,10 +95,10 @@ class Routes:
 def find_routes(stack: Stack, kernels: Backend, batches: Sequence[Batch]) -> Routes:
     """Deduplicates the ids of flat batches. A lookup and its update share this work."""
     shards, row_hash = stack.shards, RowHash.of(stack)
-    local = [x.with_rows(x.table.offset + x.ids // shards, stack.shard_rows) for x in batches]
+    local = [x.with_rows(stack.placement(x.table).row_of(x.ids), stack.shard_rows) for x in batches]
     joined = join([*map(Entries.of, local)])
     rows, count = joined.rows, len(joined.rows)
-    owners = [(batch.ids.ravel() % shards + batch.table.rotation) % shards for batch in batches]
+    owners = [stack.placement(batch.table).shard_of(batch.ids.ravel()) for batch in batches]
     owner = jnp.where(rows < 0, shards, jnp.concatenate(owners)).astype(jnp.uint32)
     keys, bits = [owner, row_hash.encode(jnp.maximum(rows, 0))], shards.bit_length() + row_hash.bits
     # A sort by one key compiles in a third of the time on TPU.

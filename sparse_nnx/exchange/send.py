@@ -65,11 +65,14 @@ def fetch(
 
 def _dense_rows(context: Context, term: DenseTerm) -> RowIndices:
     """The row of this shard that each of a dense term's values is for."""
-    stack, local = context.stack, jnp.arange(term.table.shard_rows, dtype=jnp.int32)
-    real = stack.ids_at(term.table, context.index(stack.axes), local) >= 0
+    stack, rows = (
+        context.stack,
+        term.table.offset + jnp.arange(term.table.shard_rows, dtype=jnp.int32),
+    )
+    real = stack.placement(term.table).ids_at(context.index(stack.axes), rows) >= 0
     if stack.skips_zero_gradients:
         real &= (term.values != 0).any(axis=1)
-    return jnp.where(real & term.touched, term.table.offset + local, -1)
+    return jnp.where(real & term.touched, rows, -1)
 
 
 def deliver(

@@ -1,6 +1,6 @@
 """Converts a table's rows between the orders in which they come.
 
-- In *shard order* they are as `read_rows` gives them: id `i` is on shard `i % n`, but for rotation.
+- In *shard order* they are as `read_rows` gives them: each shard's ids, as `Placement` deals them.
 - In *logical order* row `i` is id `i`, as users see a table.
 - *Ranges* are logical order, padded so that each shard holds an equal range of ids. JAX's
   initializers fill them, since no device then holds a whole table.
@@ -120,7 +120,8 @@ def read_logical(stack: Stack, table: Table, storage: Storage, stored: Stored) -
 def make_rows(stack: Stack, table: Table, make: Callable[[Array], Array], source: Array) -> Array:
     """The logical rows `make(source)` in shard order, made in ranges if `make` allows it."""
     if _meshes.manual_axes():
-        ids = stack.ids_at(table, shard_index(stack), jnp.arange(table.shard_rows))
+        rows = table.offset + jnp.arange(table.shard_rows)
+        ids = stack.placement(table).ids_at(shard_index(stack), rows)
         return make(source).at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
     def make_ranges(source: Array) -> Array:
@@ -138,8 +139,8 @@ def _rows_from_host(stack: Stack, table: Table, storage: Storage, weights: np.nd
 
     def shard(index: tuple[slice, ...] | None) -> np.ndarray:
         start = index[0].start or 0 if index else 0
-        first = (start // table.shard_rows - table.rotation) % stack.shards
-        held = np.asarray(weights[first :: stack.shards], storage.value_dtype)
+        ids = stack.placement(table).ids_in(start // table.shard_rows)
+        held = np.asarray(weights[ids.start :: ids.step], storage.value_dtype)
         return np.pad(held, ((0, table.shard_rows - len(held)), (0, 0))[: storage.rank])
 
     if stack.sharding is None:

@@ -53,7 +53,7 @@ def _scan(
         start = first + jnp.minimum(i * step, count - step)  # The last overlaps the one before.
         local = start * per_line + jnp.arange(size, dtype=jnp.int32)
         is_new = local >= (first + i * step) * per_line
-        ids = jnp.where(is_new, stack.ids_at(table, shard, local - table.offset), -1)
+        ids = jnp.where(is_new, stack.placement(table).ids_at(shard, local), -1)
         if allowed is not None:
             ids = jnp.where(allowed[ids], ids, -1)
         rows = storage.decode(take_lines(stored, start, step), table.width).astype(COMPUTE_DTYPE)

@@ -5,15 +5,13 @@ import functools
 import hashlib
 import math
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
-from jaxtyping import Int32
 
 from sparse_nnx._arrays import round_up
-from sparse_nnx._types import AnyMesh, BackendName, Bounds, Count, InvalidIds
+from sparse_nnx._types import AnyMesh, BackendName, Bounds, InvalidIds
 from sparse_nnx.storage.array import FLOAT32, Storage
+from sparse_nnx.storage.placement import Placement
 from sparse_nnx.storage.quantization import QuantizationConfig
 from sparse_nnx.storage.slots import Bookkeeping, RowOptimizer, slot_specs
 
@@ -27,10 +25,9 @@ MAX_WIDTH = 2**20
 class Table:
     """One table's place in a stack.
 
-    On `n` shards, id `i` is row `offset + i // n` of shard `(i + rotation) % n`.
-
     Attributes:
       rows, width: the shape that the user asked for.
+      offset, rotation: as for `Placement`.
       shard_rows: how many rows of each shard are set aside for it, padding included.
       bounds: what its weights are clipped to after an update.
       invalid_ids: whether an id that is neither a row nor padding reads as NaN or as padding.
@@ -140,19 +137,13 @@ class Stack:
         """The same tables, as their gradient is stored if it has to be."""
         return dataclasses.replace(self, dtype=FLOAT32)
 
-    def ids_of(self, table: Table, shard: int) -> range:
-        """The ids that a shard holds, in the order of its rows from the table's offset on."""
-        return range((shard - table.rotation) % self.shards, table.rows, self.shards)
+    def placement(self, table: Table) -> Placement:
+        """Where the ids of one of its tables lie."""
+        return Placement(self.shards, table.rows, table.offset, table.rotation)
 
     def shard_of(self, index: tuple[slice, ...], storage: Storage) -> int:
         """The number of the shard that has that index in a whole stored array."""
         return (index[-storage.rank].start or 0) // storage.shape(self.shard_rows)[0]
-
-    def ids_at(self, table: Table, shard: Count, rows: Int32[Array, "*n"]) -> Int32[Array, "*n"]:
-        """The ids that `shard` holds in a table's `rows`, counted from its offset; else -1."""
-        first = (shard - table.rotation) % self.shards
-        held = (table.rows - 1 - first) // self.shards + 1
-        return jnp.where((rows >= 0) & (rows < held), rows * self.shards + first, -1)
 
 
 def count_shards(mesh: AnyMesh | None, axes: tuple[str, ...]) -> int:

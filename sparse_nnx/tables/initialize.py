@@ -19,6 +19,7 @@ from sparse_nnx.ops.row_order import constant_array
 from sparse_nnx.ops.rows import write_rows
 from sparse_nnx.specs.initializers import Pretrained, RowInitializer, name_words, table_key
 from sparse_nnx.storage.array import Storage
+from sparse_nnx.storage.placement import Placement
 from sparse_nnx.storage.slots import Initializer, SlotSpec
 from sparse_nnx.storage.stack import Stack, Table
 
@@ -52,12 +53,10 @@ def _make_chunk(
     storage, shards, k = recipe.storage, recipe.shards, recipe.storage.rows_per_line
     local = start * k + jnp.arange(recipe.lines * k, dtype=jnp.int32)
     own = jnp.maximum(jnp.searchsorted(places.offsets, local, side="right") - 1, 0)
-    first, row = (shard - places.rotations[own]) % shards, local - places.offsets[own]
-    is_real = (row >= 0) & (row <= (places.rows[own] - 1 - first) // shards)
+    placement = Placement(shards, places.rows[own], places.offsets[own], places.rotations[own])
+    ids = placement.ids_at(shard, local)
     make = jax.vmap(lambda key, index: recipe.initializer.row(key, index, recipe.width))
-    return storage.encode(
-        make(places.keys[jnp.where(is_real, own, 0)], jnp.where(is_real, row * shards + first, -1))
-    ), is_real
+    return storage.encode(make(places.keys[jnp.where(ids >= 0, own, 0)], ids)), ids >= 0
 
 
 @functools.partial(jax.jit, donate_argnums=0)

@@ -50,8 +50,8 @@ def changed_ids(stack: Stack, table: Table, last_changes: Stored, since: int) ->
     found = [np.zeros(0, np.int32)]
     for shard in last_changes.addressable_shards:
         if shard.replica_id == 0:
-            held = stack.ids_of(
-                table, stack.shard_of(shard.index, stack.slot_storages[LAST_CHANGE])
+            held = stack.placement(table).ids_in(
+                stack.shard_of(shard.index, stack.slot_storages[LAST_CHANGE])
             )
             is_changed = np.asarray(shard.data[table.offset : table.offset + len(held)] > since)
             found.append((held.start + held.step * np.flatnonzero(is_changed)).astype(np.int32))
