@@ -43,11 +43,13 @@ class FeatureSpec:
     input_shape: Sequence[int] | None = None
     output_shape: Sequence[int] | None = None
     combiner: Combiner | None = None
+    _stacked_as: dataclasses.InitVar[FeatureIdTransformation | None] = None  # As in `TableSpec`.
     _id_transformation: FeatureIdTransformation | None = dataclasses.field(
         default=None, init=False, compare=False, repr=False
     )
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, _stacked_as: FeatureIdTransformation | None) -> None:
+        object.__setattr__(self, "_id_transformation", _stacked_as)
         _checks.label("FeatureSpec", self.name)
         owner = f"Feature {self.name!r}"
         if not isinstance(self.table_spec, TableSpec):

@@ -1,6 +1,5 @@
 """Groups tables into stacks. Every function returns new features."""
 
-import copy
 import dataclasses
 import hashlib
 import warnings
@@ -48,11 +47,10 @@ def _short_name(table_names: Sequence[str]) -> str:
     return f"{name[:_LONGEST_NAME]}...{hashlib.sha256(name.encode()).hexdigest()[:12]}"
 
 
-def with_fields(spec: Spec, **fields: object) -> Spec:
+def with_fields(spec: Spec, **fields: Any) -> Spec:
     """A changed copy of a spec that, unlike `dataclasses.replace`, keeps its stacking."""
-    spec = copy.copy(spec)
-    vars(spec).update(fields)
-    return spec
+    stacking = spec._stacking if isinstance(spec, TableSpec) else spec._id_transformation
+    return dataclasses.replace(spec, **{"_stacked_as": stacking, **fields})
 
 
 def _kind(table: TableSpec) -> Hashable:
@@ -99,7 +97,7 @@ def _place(
             row_offset_in_shard=sum(padded[:j]) // shards,
             shard_rotation=j * rotation % shards,
         )
-        tables[table.name] = with_fields(table, _stacking=(setting, stack))
+        tables[table.name] = with_fields(table, _stacked_as=(setting, stack))
     placed: dict[str, FeatureSpec] = {}
     samples = 0
     for feature in sorted(readers, key=lambda f: f.name) if by_name else readers:
@@ -109,9 +107,7 @@ def _place(
             col_offset=table.setting_in_stack.row_offset_in_shard * shards,
             col_shift=table.setting_in_stack.shard_rotation,
         )
-        placed[feature.name] = with_fields(
-            feature, table_spec=table, _id_transformation=transformation
-        )
+        placed[feature.name] = with_fields(feature, table_spec=table, _stacked_as=transformation)
         samples += sample_count(feature)
     return jax.tree.map(lambda feature: placed.get(feature.name, feature), features)
 

@@ -117,12 +117,16 @@ class TableSpec:
     dtype: DTypeLike = np.float32
     track_changes: bool = False
     invalid_ids: InvalidIds = "nan"
-    # Not arguments, so that `dataclasses.replace` gives an unstacked spec, never a stale one.
+    # `dataclasses.replace` passes no `InitVar` on, so it gives an unstacked spec, not a stale one.
+    _stacked_as: dataclasses.InitVar[tuple[TableSettingInStack, StackedTableSpec] | None] = None
     _stacking: tuple[TableSettingInStack, StackedTableSpec] | None = dataclasses.field(
         default=None, init=False, compare=False, repr=False
     )
 
-    def __post_init__(self) -> None:
+    def __post_init__(
+        self, _stacked_as: tuple[TableSettingInStack, StackedTableSpec] | None
+    ) -> None:
+        object.__setattr__(self, "_stacking", _stacked_as)
         _checks.label("TableSpec", self.name)
         owner = f"Table {self.name!r}"
         for field in ("vocabulary_size", "embedding_dim", *CAPACITIES):

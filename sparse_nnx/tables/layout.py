@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import threading
+import weakref
 from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import cloudpickle
@@ -108,6 +110,19 @@ def _released(feature: FeatureSpec) -> FeatureSpec:
     )
 
 
+class _Identity:
+    """One object for all equal layouts, so that comparing two of them takes no time."""
+
+
+_identities: weakref.WeakValueDictionary[Hashable, _Identity] = weakref.WeakValueDictionary()
+_identities_lock = threading.Lock()
+
+
+def _interned(description: Hashable) -> _Identity:
+    with _identities_lock:
+        return _identities.setdefault(description, _Identity())
+
+
 class Layout:
     """A set of tables without its values: names, sizes, rules, combiners, mesh and backend.
 
@@ -152,8 +167,10 @@ class Layout:
         )
         self._specs = list_tables(self.features)
         drawers = tuple(_fingerprint_of(self.initializer(name)) for name in self._places)
-        self._identity = (self.stacks, readers, jax.tree.structure(self.features), drawers)
-        self._hash = hash(self._identity)
+        self._readers = readers
+        self._identity = _interned(
+            (self.stacks, readers, jax.tree.structure(self.features), drawers)
+        )
 
     @property
     def table_names(self) -> Collection[str]:
@@ -173,7 +190,7 @@ class Layout:
                 table.setting_in_stack,
                 dataclasses.replace(table.stacked_table_spec, optimizer=rule),
             )
-            table = with_fields(table, dtype=dtype, optimizer=rule, _stacking=stacking)
+            table = with_fields(table, dtype=dtype, optimizer=rule, _stacked_as=stacking)
             return with_fields(feature, table_spec=table)
 
         check_backend(backend or self.backend)
@@ -198,14 +215,10 @@ class Layout:
         return self._places[name]
 
     def __hash__(self) -> int:
-        return self._hash
+        return hash(self._identity)
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Layout):
-            return False
-        if self._identity is not other._identity and self._identity == other._identity:
-            other._identity = self._identity  # The next comparison of these two is immediate.
-        return self._identity is other._identity
+        return isinstance(other, Layout) and self._identity is other._identity
 
     def __deepcopy__(self, memo: object) -> "Layout":
         return self
@@ -221,7 +234,7 @@ class Layout:
         stacks = "; ".join(map(_describe, self.stacks))
         readers = ", ".join(
             f"{key}: {combiner} of {table}" + (f" as {shape}" if shape else "")
-            for key, table, combiner, shape in self._identity[1]
+            for key, table, combiner, shape in self._readers
         )
         mesh = "" if self.mesh is None else f"; split over {self.axes} of {self.mesh}"
         own = {
