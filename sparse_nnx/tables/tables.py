@@ -38,9 +38,9 @@ from sparse_nnx.specs.feature import FeatureSpec, list_tables
 from sparse_nnx.specs.table import check_combiner, checked_dtype
 from sparse_nnx.storage.stack import Stack, Table
 from sparse_nnx.tables import copying, initialize
+from sparse_nnx.tables.callers import is_inside_ema, refuse_inside_apply_updates
 from sparse_nnx.tables.grad import SparseGrad, make_grad
 from sparse_nnx.tables.layout import HasLayout, Layout, rebuilt
-from sparse_nnx.tables.optax_guard import refuse_inside_apply_updates
 from sparse_nnx.tables.summary import summarize
 from sparse_nnx.tables.writes import Writes
 
@@ -292,6 +292,11 @@ class EmbeddingTables(HasLayout):
     __iter__ = None  # Or Python would take `__getitem__` for a way to iterate.
 
     def __jax_array__(self) -> Array:
+        if not is_inside_ema():
+            raise TypeError(
+                "EmbeddingTables are a pytree, not an array. Copy them with jax.tree.map(jnp.copy, "
+                "tables), read one with get_table(), and train them with snx.Optimizer."
+            )
         if self._layout.is_integer:
             checks.refuse_integers("averaged")
         return copying.stand_in(self)

@@ -11,7 +11,7 @@ import pytest
 from flax import nnx, serialization
 
 import sparse_nnx as snx
-from tests.helpers import assert_close, feature, mesh_of
+from tests.helpers import assert_close, feature, init, mesh_of
 
 
 def embed(value=0.0, rate=1.0, rows=2, **options):
@@ -182,3 +182,10 @@ def test_linen_never_trains_by_the_rule_of_loaded_parameters():
     for other in (slower, module(None, rows=3)):
         with pytest.raises(ValueError, match="set_table"):
             train(other)
+
+
+def test_tables_are_no_array():
+    tables = init(feature())[0]
+    for function in (jnp.copy, jnp.sum, jnp.asarray):
+        with pytest.raises(TypeError, match=r"jax.tree.map\(jnp.copy, tables\)"):
+            function(tables)
