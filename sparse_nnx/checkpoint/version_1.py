@@ -6,17 +6,22 @@ stack's key. `with_batched_tables` gives them the records that they would have t
 
 import dataclasses
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax.sharding import AbstractMesh
 
+from sparse_nnx._types import PyTree
 from sparse_nnx.checkpoint import files
 from sparse_nnx.checkpoint.files import Record
 from sparse_nnx.checkpoint.inventory import Item, Path
 from sparse_nnx.checkpoint.shards import Part
 from sparse_nnx.checkpoint.version_2 import PART_BYTES
+from sparse_nnx.specs.feature import FeatureSpec, list_tables
+from sparse_nnx.specs.stacking import auto_stack_tables
 from sparse_nnx.storage.array import FLOAT32
 from sparse_nnx.storage.slots import slots_of
 from sparse_nnx.storage.stack import Stack
@@ -92,11 +97,28 @@ class Reader:
                 yield Part(member, ids, storage.compact(packed, table.width))
 
 
+def _stacked_by_combiner(features: PyTree, shards: int) -> PyTree:
+    """Version 1 never put tables with different combiners in one stack."""
+    tables = list_tables(features).values()
+    mixed = {
+        t.setting_in_stack.stack_name for t in tables if t.combiner != t.stacked_table_spec.combiner
+    }
+
+    def unstacked(feature: FeatureSpec) -> FeatureSpec:
+        if feature.table_spec.setting_in_stack.stack_name not in mixed:
+            return feature
+        return dataclasses.replace(feature, table_spec=dataclasses.replace(feature.table_spec))
+
+    features = jax.tree.map(unstacked, features)
+    return auto_stack_tables(features, shards, activation_mem_bytes_limit=sys.maxsize)
+
+
 def _stacks_as_saved(item: Item, keys: set[str]) -> Sequence[Stack]:
     """The item's stacks as version 1 laid them out, for the shard count that `keys` show."""
     found = (re.search(r"@(\d+)x\d+x\d+-\w{8}$", key) for key in keys)
     shards = next((int(match[1]) for match in found if match), 1)
-    layout = Layout(layout_of(item.value).features, AbstractMesh((shards,), ("x",)), None, "xla")
+    features = _stacked_by_combiner(layout_of(item.value).features, shards)
+    layout = Layout(features, AbstractMesh((shards,), ("x",)), None, "xla")
     return [dataclasses.replace(stack, dtype=FLOAT32, tight=False) for stack in layout.stacks]
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
@@ -32,7 +33,7 @@ Limit = Callable[[str, int], int | None] | None
 _ACTIVATION_BYTES = 2 * 1024 * 1024
 _LONGEST_NAME = 50
 # What the tables of a stack have in common.
-_SHARED = ("optimizer", "combiner", "quantization_config", "dtype", "track_changes")
+_SHARED = ("optimizer", "quantization_config", "dtype", "track_changes")
 
 
 def _shards(global_device_count: int, num_sc_per_device: int) -> int:
@@ -112,17 +113,20 @@ def _place(
     return jax.tree.map(lambda feature: placed.get(feature.name, feature), features)
 
 
+def _check_alike(members: Sequence[TableSpec], fields: Sequence[str]) -> None:
+    for field, table in itertools.product(fields, members[1:]):
+        if getattr(table, field) != getattr(members[0], field):
+            raise ValueError(
+                f"Tables {members[0].name!r} and {table.name!r} differ in {field}, so they can't "
+                "share a stack. Stack them apart."
+            )
+
+
 def _check_members(name: str, members: Sequence[TableSpec], tables: dict[str, TableSpec]) -> None:
     names = [table.name for table in members]
     if not names or len(set(names)) < len(names):
         raise ValueError(f"A stack lists at least one table, and each only once; got {names}.")
-    for field in _SHARED:
-        for table in members[1:]:
-            if getattr(table, field) != getattr(members[0], field):
-                raise ValueError(
-                    f"Tables {names[0]!r} and {table.name!r} differ in {field}, so they can't "
-                    "share a stack. Stack them apart."
-                )
+    _check_alike(members, _SHARED)
     for table in filter(TableSpec.is_stacked, tables.values()):
         current = table.setting_in_stack.stack_name
         if table.name in names and current != name:
@@ -176,6 +180,7 @@ def stack_tables(
     members = [tables[table_name] for table_name in table_names]
     name = stack_name or _short_name(table_names)
     _check_members(name, members, tables)
+    _check_alike(members, ["combiner"])  # As in jax-tpu-embedding. The kernels don't need it.
     widths = sorted({round_up(table.embedding_dim, 8) for table in members})
     if len(widths) > 1:
         message = f"Stack {name!r} pads widths {widths} to the largest. Stack like widths together."
@@ -202,12 +207,17 @@ def stack_tables(
     return _place(features, stack, shards, num_sc_per_device)
 
 
-def _first_fit(features: PyTree, cost: Callable[[TableSpec], int], limit: int) -> list[list[str]]:
+def _first_fit(
+    features: PyTree,
+    kind: Callable[[TableSpec], Hashable],
+    cost: Callable[[TableSpec], int],
+    limit: int,
+) -> list[list[str]]:
     """Packs the unstacked tables of each kind into groups that cost at most `limit`."""
     kinds: dict[Hashable, list[tuple[list[str], list[int]]]] = {}
     for table in list_tables(features).values():
         if not table.is_stacked():
-            groups = kinds.setdefault(_kind(table), [])
+            groups = kinds.setdefault(kind(table), [])
             fits = (group for group in groups if sum(group[1]) + cost(table) <= limit)
             if (group := next(fits, None)) is None:
                 groups.append(group := ([], []))
@@ -251,7 +261,7 @@ def auto_stack_tables(
     def cost(table: TableSpec) -> int:
         return 4 * round_up(table.embedding_dim, 8) * samples[table.name]
 
-    for names in _first_fit(features, cost, limit):
+    for names in _first_fit(features, lambda table: (_kind(table), table.combiner), cost, limit):
         features = stack_tables(
             features,
             names,
@@ -301,7 +311,10 @@ def stack_for_mesh(features: Features, shards: int) -> Features:
     def local_rows(table: TableSpec) -> int:
         return round_up(table.vocabulary_size, 8 * shards) // shards
 
-    for names in _first_fit(features, local_rows, MAX_ROWS):
-        name = _free_name(features, _short_name(names))
-        features = stack_tables(features, names, shards, stack_name=name)
+    tables = list_tables(features)
+    for names in _first_fit(features, _kind, local_rows, MAX_ROWS):
+        name, members = _free_name(features, _short_name(names)), [tables[x] for x in names]
+        limits = {x: getattr(members[0], x) for x in CAPACITIES[:2] if not members[1:]}
+        stack = _describe(name, members, activation_mem_bytes_limit=_ACTIVATION_BYTES, **limits)
+        features = _place(features, stack, shards, 1)
     return features

@@ -17,6 +17,7 @@ from tests.helpers import (
     count_stacks,
     every_backend,
     feature,
+    holding,
     init,
     mesh_of,
     normal,
@@ -207,3 +208,11 @@ def test_names_of_stacks_and_tables_may_collide():
 def test_unlike_widths_warn():
     with pytest.warns(UserWarning, match="pads widths"):
         snx.stack_tables([feature("a"), feature("b", width=32)], ["a", "b"], 1)
+
+
+def test_combiners_do_not_split_a_stack():
+    weights, ids = normal(20, 4), np.array([[1, 2, -1]])
+    tables, _ = init(*(holding(weights, name=x, combiner=x) for x in ("sum", "mean")))
+    assert count_stacks(tables) == 1
+    total = weights[None, 1] + weights[None, 2]
+    assert_close(tables({"sum": ids, "mean": ids}), {"sum": total, "mean": total / 2})
