@@ -5,8 +5,8 @@ import typing
 
 from sparse_nnx import linen
 from sparse_nnx.autodiff.grad import grad, value_and_grad
-from sparse_nnx.autodiff.in_place import assert_in_place
 from sparse_nnx.checkpoint import restore, save
+from sparse_nnx.in_place.assertion import assert_in_place
 from sparse_nnx.inputs.bags import Bags, RaggedBags
 from sparse_nnx.inputs.hashing import hash_ids
 from sparse_nnx.inputs.keys import Keys

@@ -21,7 +21,7 @@ from sparse_nnx.ops import ordering
 from sparse_nnx.storage.stack import Stack
 from sparse_nnx.tables.access import stored_arrays
 from sparse_nnx.tables.grad import SparseGrad, make_grad
-from sparse_nnx.tables.layout import layout_of
+from sparse_nnx.tables.has_layout import layout_of
 from sparse_nnx.tables.tables import EmbeddingTables
 from sparse_nnx.tables.trees import is_tables
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sparse_nnx._types import PyTree
-from sparse_nnx.tables.layout import HasLayout, layout_of
+from sparse_nnx.tables.has_layout import HasLayout, layout_of
 
 
 def _is_equinox(x: object) -> bool:

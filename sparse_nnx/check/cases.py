@@ -21,7 +21,7 @@ from sparse_nnx.kernels.backend import Backend
 from sparse_nnx.kernels.rule import Rule
 from sparse_nnx.kernels.update import Update
 from sparse_nnx.storage.array import Storage
-from sparse_nnx.storage.slots import slot_specs
+from sparse_nnx.storage.row_optimizer import slot_specs
 from sparse_nnx.storage.stack import Table
 
 ROWS = 256

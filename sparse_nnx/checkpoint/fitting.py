@@ -16,7 +16,7 @@ from sparse_nnx.checkpoint.files import Record
 from sparse_nnx.checkpoint.inventory import Item, Path, is_key
 from sparse_nnx.checkpoint.matching import WARM_START, describe, show
 from sparse_nnx.inputs.counting import MOST
-from sparse_nnx.storage.slots import LAST_CHANGE, OWN_STEP, slots_of
+from sparse_nnx.storage.row_optimizer import LAST_CHANGE, OWN_STEP, slots_of
 from sparse_nnx.storage.stack import Stack, Table
 from sparse_nnx.tables.access import WEIGHTS
 

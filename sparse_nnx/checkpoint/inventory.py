@@ -13,7 +13,7 @@ from sparse_nnx.nn.variables import UNNAMED_TABLES, UnnamedTableState, Vocabular
 from sparse_nnx.storage.stack import Stack, Table
 from sparse_nnx.tables.access import Holder, StoredArray, arrays_of_stack, clocks_of, written_rows
 from sparse_nnx.tables.grad import SparseGrad
-from sparse_nnx.tables.layout import batch_shape_of, layout_of
+from sparse_nnx.tables.has_layout import batch_shape_of, layout_of
 from sparse_nnx.tables.state import OptimizerState
 from sparse_nnx.tables.tables import EmbeddingTables
 from sparse_nnx.vocabulary.vocabulary import Vocabulary, counters_of, settings_of, stored_buckets

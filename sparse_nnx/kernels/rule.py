@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from sparse_nnx._types import Arrays, Bounds, Hyperparameters
-from sparse_nnx.storage.slots import RowOptimizer, SlotSpec, slot_specs, slots_of
+from sparse_nnx.storage.row_optimizer import RowOptimizer, slot_specs, slots_of
+from sparse_nnx.storage.slots import SlotSpec
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,7 +13,7 @@ from sparse_nnx._types import Count, Flag, Hyperparameters, Rows
 from sparse_nnx.kernels.program import Program
 from sparse_nnx.kernels.rule import Rule
 from sparse_nnx.storage.array import BFLOAT16, Storage
-from sparse_nnx.storage.slots import Bookkeeping
+from sparse_nnx.storage.row_optimizer import Bookkeeping
 
 
 class Sorted(Protocol):

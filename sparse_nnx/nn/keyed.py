@@ -19,7 +19,7 @@ from sparse_nnx.nn.embed import Embed
 from sparse_nnx.nn.variables import VocabularyState
 from sparse_nnx.optim.base import OptimizerSpec
 from sparse_nnx.serving.top_k import Best, top_k
-from sparse_nnx.tables.layout import layout_of
+from sparse_nnx.tables.has_layout import layout_of
 from sparse_nnx.tables.state import OptimizerState
 from sparse_nnx.tables.tables import EmbeddingTables, find_table
 from sparse_nnx.vocabulary import vocabulary as vocabularies

@@ -15,7 +15,7 @@ from sparse_nnx.inputs.counting import saturating_sum
 from sparse_nnx.nn import whole_model
 from sparse_nnx.nn.tx_checks import is_trained
 from sparse_nnx.tables.grad import SparseGrad, check_grad
-from sparse_nnx.tables.layout import batch_shape_of, layout_of
+from sparse_nnx.tables.has_layout import batch_shape_of, layout_of
 from sparse_nnx.tables.state import (
     InvalidCounts,
     OptimizerState,

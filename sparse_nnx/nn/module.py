@@ -17,7 +17,8 @@ from jax.typing import DTypeLike
 from sparse_nnx._types import BackendName
 from sparse_nnx.nn import forwarding
 from sparse_nnx.nn.variables import UNNAMED_TABLES, variable_for
-from sparse_nnx.tables.layout import Layout, layout_of
+from sparse_nnx.tables.has_layout import layout_of
+from sparse_nnx.tables.layout import Layout
 from sparse_nnx.tables.loading import adopt_tables
 from sparse_nnx.tables.tables import EmbeddingTables
 

@@ -18,7 +18,7 @@ from sparse_nnx.nn.tx_checks import check_extra_arguments, checked_init, is_trai
 from sparse_nnx.nn.variables import TableState, UnnamedTableParam, UnnamedTableState
 from sparse_nnx.ops.processor import GradientProcessor
 from sparse_nnx.storage.slots import Initializer
-from sparse_nnx.tables.layout import layout_of
+from sparse_nnx.tables.has_layout import layout_of
 from sparse_nnx.tables.loading import adopt_state
 from sparse_nnx.tables.state import OptimizerState
 from sparse_nnx.tables.stepping import RateScale, Where, for_all

@@ -15,7 +15,7 @@ from sparse_nnx.nn import mixed, names
 from sparse_nnx.nn.tx_checks import checked_init
 from sparse_nnx.ops.processor import GradientProcessor
 from sparse_nnx.storage.slots import Initializer
-from sparse_nnx.tables.layout import layout_of
+from sparse_nnx.tables.has_layout import layout_of
 from sparse_nnx.tables.state import OptimizerState, next_step
 from sparse_nnx.tables.stepping import RateScale, Where, for_all
 from sparse_nnx.tables.tables import EmbeddingTables

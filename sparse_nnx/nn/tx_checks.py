@@ -14,7 +14,7 @@ import optax
 
 from sparse_nnx._types import PyTree
 from sparse_nnx.nn import whole_model
-from sparse_nnx.tables.layout import layout_of
+from sparse_nnx.tables.has_layout import layout_of
 from sparse_nnx.tables.trees import is_tables
 
 _RATE = "Keep it outside tx, and pass its factor as update(..., rate_scale=)"

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from sparse_nnx._types import PyTree
 from sparse_nnx.tables import copying, loading
-from sparse_nnx.tables.layout import layout_of
+from sparse_nnx.tables.has_layout import layout_of
 from sparse_nnx.tables.tables import EmbeddingTables
 from sparse_nnx.vocabulary import vocabulary
 from sparse_nnx.vocabulary.vocabulary import Vocabulary

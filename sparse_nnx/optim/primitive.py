@@ -13,7 +13,7 @@ from sparse_nnx.inputs.terms import Terms
 from sparse_nnx.kernels.registry import check_backend
 from sparse_nnx.ops.row_order import read_logical
 from sparse_nnx.ops.update import Controls, update
-from sparse_nnx.storage.slots import RowOptimizer
+from sparse_nnx.storage.row_optimizer import RowOptimizer
 from sparse_nnx.storage.stack import Stack, Table
 
 

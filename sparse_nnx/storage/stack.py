@@ -13,7 +13,7 @@ from sparse_nnx._types import AnyMesh, BackendName, Bounds, InvalidIds
 from sparse_nnx.storage.array import FLOAT32, Storage
 from sparse_nnx.storage.placement import Placement
 from sparse_nnx.storage.quantization import QuantizationConfig
-from sparse_nnx.storage.slots import Bookkeeping, RowOptimizer, slot_specs
+from sparse_nnx.storage.row_optimizer import Bookkeeping, RowOptimizer, slot_specs
 
 MAX_ROWS = 2**31 - 1
 MAX_SHARD_ROWS = 2**31 - 256

@@ -13,7 +13,7 @@ from sparse_nnx._arrays import once_if
 from sparse_nnx._types import Count, Stored
 from sparse_nnx.ops import row_order
 from sparse_nnx.ops.norms import table_of_row
-from sparse_nnx.storage.slots import LAST_CHANGE
+from sparse_nnx.storage.row_optimizer import LAST_CHANGE
 from sparse_nnx.storage.stack import Stack
 from sparse_nnx.tables.writes import Writes, replicated_zeros
 

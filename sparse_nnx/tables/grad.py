@@ -18,7 +18,8 @@ from sparse_nnx.ops.lookup import add_terms
 from sparse_nnx.ops.row_order import constant_array, read_logical
 from sparse_nnx.ops.rows import read_rows
 from sparse_nnx.storage.stack import Stack
-from sparse_nnx.tables.layout import HasLayout, Layout, layout_of
+from sparse_nnx.tables.has_layout import HasLayout, layout_of
+from sparse_nnx.tables.layout import Layout
 from sparse_nnx.tables.sealed import Seal, unseal
 
 _SEAL = Seal("sparse_nnx_ids", "SparseGrad ids: use snx.Optimizer, or tree.map with is_leaf")

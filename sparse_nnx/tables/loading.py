@@ -19,7 +19,8 @@ from sparse_nnx.ops.processor import GradientProcessor
 from sparse_nnx.storage.stack import Stack
 from sparse_nnx.tables.access import Holder
 from sparse_nnx.tables.clocks import Clocks
-from sparse_nnx.tables.layout import Layout, rebuilt
+from sparse_nnx.tables.has_layout import rebuilt
+from sparse_nnx.tables.layout import Layout
 from sparse_nnx.tables.state import OptimizerState
 from sparse_nnx.tables.tables import EmbeddingTables
 from sparse_nnx.tables.writes import Writes, keeps_marks

@@ -10,7 +10,8 @@ from jax.experimental import multihost_utils
 
 from sparse_nnx._types import Count, Key, Stored
 from sparse_nnx.inputs.batch import Batch
-from sparse_nnx.storage.slots import LAST_CHANGE, OWN_STEP, SlotSpec, StepSlot, slots_of
+from sparse_nnx.storage.row_optimizer import LAST_CHANGE, OWN_STEP, slots_of
+from sparse_nnx.storage.slots import SlotSpec, StepSlot
 from sparse_nnx.storage.stack import Stack, Table
 from sparse_nnx.tables.initialize import draw
 

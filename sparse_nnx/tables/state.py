@@ -20,7 +20,8 @@ from sparse_nnx.ops import by_id, checks, row_order
 from sparse_nnx.ops.checks import refuse_integers
 from sparse_nnx.ops.counts import count_ids
 from sparse_nnx.ops.processor import GradientProcessor
-from sparse_nnx.storage.slots import LAST_CHANGE, OWN_STEP, Initializer, slots_of
+from sparse_nnx.storage.row_optimizer import LAST_CHANGE, OWN_STEP, slots_of
+from sparse_nnx.storage.slots import Initializer
 from sparse_nnx.tables import initialize, slots_by_id, stepping
 from sparse_nnx.tables.clocks import LAST_STEP, Clocks, settle
 from sparse_nnx.tables.grad import (
@@ -31,7 +32,8 @@ from sparse_nnx.tables.grad import (
     terms_of,
     token_of,
 )
-from sparse_nnx.tables.layout import HasLayout, Layout, rebuilt
+from sparse_nnx.tables.has_layout import HasLayout, rebuilt
+from sparse_nnx.tables.layout import Layout
 from sparse_nnx.tables.new_rows import draw_rows
 from sparse_nnx.tables.stepping import RateScale, Where, as_flag
 from sparse_nnx.tables.tables import EmbeddingTables

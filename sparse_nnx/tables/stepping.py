@@ -20,7 +20,7 @@ from sparse_nnx.optim.base import OptimizerSpec
 from sparse_nnx.optim.scaling import scaled_hyperparameters
 from sparse_nnx.storage.array import BFLOAT16
 from sparse_nnx.storage.rounding import seed_of
-from sparse_nnx.storage.slots import Bookkeeping
+from sparse_nnx.storage.row_optimizer import Bookkeeping
 from sparse_nnx.storage.stack import Stack, Table
 
 Where: TypeAlias = Flag | Mapping[str, Flag]

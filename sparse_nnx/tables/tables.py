@@ -40,7 +40,8 @@ from sparse_nnx.storage.stack import Stack, Table
 from sparse_nnx.tables import copying, initialize
 from sparse_nnx.tables.callers import is_inside_ema, refuse_inside_apply_updates
 from sparse_nnx.tables.grad import SparseGrad, make_grad
-from sparse_nnx.tables.layout import HasLayout, Layout, rebuilt
+from sparse_nnx.tables.has_layout import HasLayout, rebuilt
+from sparse_nnx.tables.layout import Layout
 from sparse_nnx.tables.summary import summarize
 from sparse_nnx.tables.writes import Writes
 

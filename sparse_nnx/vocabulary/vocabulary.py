@@ -24,8 +24,9 @@ from sparse_nnx.ops import checks
 from sparse_nnx.ops.row_order import constant_array
 from sparse_nnx.storage.stack import MAX_ROWS, Stack, Table, count_shards
 from sparse_nnx.tables.access import StoredArray
-from sparse_nnx.tables.layout import mesh_for_pickle, table_axes, unpickled_mesh
 from sparse_nnx.tables.loading import to_state_dict
+from sparse_nnx.tables.pickling import mesh_for_pickle, unpickled_mesh
+from sparse_nnx.tables.stacks import table_axes
 from sparse_nnx.tables.writes import replicated_zeros
 from sparse_nnx.vocabulary import forms, gaps, operations
 from sparse_nnx.vocabulary.placing import ROWS_A_BUCKET, Counters

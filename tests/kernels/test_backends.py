@@ -24,7 +24,7 @@ from sparse_nnx.kernels.tpu import TpuBackend
 from sparse_nnx.kernels.update import Update
 from sparse_nnx.kernels.xla import XlaOnTpuBackend
 from sparse_nnx.storage.array import Storage
-from sparse_nnx.storage.slots import Bookkeeping
+from sparse_nnx.storage.row_optimizer import Bookkeeping
 from tests.helpers import BACKENDS, OPTIMIZERS, assert_close, normal
 from tests.kernels import cuda_host
 

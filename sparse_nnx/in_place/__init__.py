@@ -1,0 +1,1 @@
+"""`assert_in_place`: checks that a training step costs what its batch touches."""
