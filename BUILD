@@ -111,7 +111,7 @@ py_library(
     name = "test_library",
     testonly = True,
     srcs = glob([
-        "benchmarks/*.py",
+        "benchmarks/**/*.py",
         "tests/**/*.py",
     ]),
     data = glob([

@@ -16,10 +16,10 @@ import orbax.checkpoint as ocp
 from absl import app, flags, logging
 
 import sparse_nnx as snx
+from benchmarks.common.report import markdown
+from benchmarks.common.timing import peak_bytes, seconds
+from benchmarks.common.workloads import Workload
 from benchmarks.operations import init
-from benchmarks.report import markdown
-from benchmarks.timing import peak_bytes, seconds
-from benchmarks.workloads import Workload
 
 flags.DEFINE_string("directory", None, "Where to write. It needs room for the table and its slot.")
 flags.DEFINE_float("gib", 4, "The size of the table. Its slot is as large.")

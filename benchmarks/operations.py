@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import sparse_nnx as snx
-from benchmarks import report
-from benchmarks.jax_peers import SPECS, JaxContestant, features_of, name_of
-from benchmarks.timing import in_turns, peak_bytes, stepping
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.common import report
+from benchmarks.common.timing import in_turns, peak_bytes, stepping
+from benchmarks.common.workloads import WORKLOADS, Workload
+from benchmarks.step.jax_peers import SPECS, JaxContestant, features_of, name_of
 
 NAME = name_of(0)
 

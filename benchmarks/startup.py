@@ -11,10 +11,10 @@ from absl import app, flags
 from flax import nnx
 
 import sparse_nnx as snx
-from benchmarks.jax_peers import SPECS, features_of, loss_of, pure_step
-from benchmarks.report import markdown
-from benchmarks.timing import seconds
-from benchmarks.workloads import Workload
+from benchmarks.common.report import markdown
+from benchmarks.common.timing import seconds
+from benchmarks.common.workloads import Workload
+from benchmarks.step.jax_peers import SPECS, features_of, loss_of, pure_step
 
 flags.DEFINE_list("tables", ["260", "1000"], "How many tables a step has.")
 

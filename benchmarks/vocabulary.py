@@ -15,11 +15,11 @@ from absl import app, flags
 from flax import nnx
 
 import sparse_nnx as snx
-from benchmarks import report
-from benchmarks.jax_peers import SPECS
-from benchmarks.timing import in_turns, stepping
-from benchmarks.worker import Worker, alternate
-from benchmarks.workloads import FULL, Workload, key_of
+from benchmarks.common import report
+from benchmarks.common.timing import in_turns, stepping
+from benchmarks.common.workloads import FULL, Workload, key_of
+from benchmarks.step.jax_peers import SPECS
+from benchmarks.step.worker import Worker, alternate
 
 flags.DEFINE_string("torch_python", sys.executable, "A Python that has PyTorch and FBGEMM.")
 CAPACITY = 10**7

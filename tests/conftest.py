@@ -7,7 +7,7 @@ import os
 
 import pytest
 
-from benchmarks import tpu_target
+from benchmarks.tpu import target as tpu_target
 
 # Each case compiles a kernel's interpreter, which takes seconds.
 EMULATED = ["interpret", "tpu_on_host", "sparsecore_on_host", "xla_by_line"]

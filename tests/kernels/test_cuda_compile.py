@@ -6,7 +6,8 @@ import jax
 import pytest
 
 import sparse_nnx as snx
-from benchmarks import gpu_target, tpu_target
+from benchmarks import gpu as gpu_target
+from benchmarks.tpu import target as tpu_target
 from sparse_nnx.check import cases
 from sparse_nnx.kernels import cuda
 from sparse_nnx.kernels.cuda import nvrtc

@@ -3,7 +3,7 @@
 import jax
 import pytest
 
-from benchmarks import tpu_target
+from benchmarks.tpu import target as tpu_target
 from tests.helpers import train
 from tests.kernels import tpu_cases
 from tests.kernels.tpu_cases import CHIPS, every_rule

@@ -13,8 +13,9 @@ import re
 import jax
 import pytest
 
-from benchmarks import tpu_cost, tpu_lowering
-from benchmarks.tpu_count import KINDS
+from benchmarks.tpu import cost as tpu_cost
+from benchmarks.tpu import lowering as tpu_lowering
+from benchmarks.tpu.count import KINDS
 from sparse_nnx.storage.array import Storage
 from tests.helpers import feature, init
 from tests.kernels import tpu_cases

@@ -16,7 +16,8 @@ import pytest
 from flax import nnx
 
 import sparse_nnx as snx
-from benchmarks import tpu_lowering, tpu_target
+from benchmarks.tpu import lowering as tpu_lowering
+from benchmarks.tpu import target as tpu_target
 from sparse_nnx.check.cases import busy
 from tests.helpers import ADAGRAD, ADAM, OPTIMIZERS, feature, init, train
 

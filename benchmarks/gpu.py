@@ -1,6 +1,6 @@
 """Compiles for an NVIDIA card that is not there. It needs the `cuda-compiler` extra.
 
-python -m benchmarks.gpu_target
+python -m benchmarks.gpu
 
 That lists the launches and the temporary memory of DLRM's step on `cuda` and on `xla`, for an H100.
 """
@@ -14,9 +14,9 @@ import numpy as np
 from jax.experimental import topologies
 
 import sparse_nnx as snx
-from benchmarks import tpu_target
-from benchmarks.report import markdown
-from benchmarks.workloads import DLRM_BAGS, DLRM_ROWS
+from benchmarks.common.report import markdown
+from benchmarks.common.workloads import DLRM_BAGS, DLRM_ROWS
+from benchmarks.tpu import target as tpu_target
 
 CARDS = {"T4": 75, "A100": 80, "L4": 89, "H100": 90}
 _H100 = {

@@ -15,9 +15,10 @@ import sys
 import numpy as np
 from absl import app, flags, logging
 
-from benchmarks import properties, report, tuning
-from benchmarks.worker import Worker, alternate, rival
-from benchmarks.workloads import LARGE, OPTIMIZERS, QUICK, WIDER, WORKLOADS
+from benchmarks.common import report
+from benchmarks.common.workloads import LARGE, OPTIMIZERS, QUICK, WIDER, WORKLOADS
+from benchmarks.step import properties, tuning
+from benchmarks.step.worker import Worker, alternate, rival
 
 PEERS = ["fbgemm", "torch", "optax", "xla", "floor", "copy", "release"]
 EVERY = WORKLOADS | WIDER | LARGE

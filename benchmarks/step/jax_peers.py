@@ -10,7 +10,7 @@ import optax
 from flax import nnx
 
 import sparse_nnx as snx
-from benchmarks.workloads import EPSILON, FULL, PERIOD, RATE, key_of
+from benchmarks.common.workloads import EPSILON, FULL, PERIOD, RATE, key_of
 
 SPECS = {
     "sgd": snx.SGDOptimizerSpec(RATE),

@@ -1,12 +1,12 @@
 """Compiles the embeddings of MLPerf's DLRM-DCNv2 for a TPU pod slice. Nothing here runs on a TPU.
 
-python -m benchmarks.tpu_pod
+python -m benchmarks.tpu.pod
 """
 
 import math
 import time
 
-from benchmarks import tpu_target
+from benchmarks.tpu import target as tpu_target
 
 tpu_target.prepare()
 
@@ -15,9 +15,9 @@ import jax.numpy as jnp  # noqa: E402
 from absl import app  # noqa: E402
 
 import sparse_nnx as snx  # noqa: E402
-from benchmarks.jax_peers import features_of, name_of, pure_step  # noqa: E402
-from benchmarks.report import markdown  # noqa: E402
-from benchmarks.workloads import DLRM_BAGS, DLRM_ROWS, RATE, Workload  # noqa: E402
+from benchmarks.common.report import markdown  # noqa: E402
+from benchmarks.common.workloads import DLRM_BAGS, DLRM_ROWS, RATE, Workload  # noqa: E402
+from benchmarks.step.jax_peers import features_of, name_of, pure_step  # noqa: E402
 
 BATCH_PER_DEVICE = 256
 

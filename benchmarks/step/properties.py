@@ -2,8 +2,8 @@
 
 import dataclasses
 
-from benchmarks.worker import Worker, alternate, rival
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.common.workloads import WORKLOADS, Workload
+from benchmarks.step.worker import Worker, alternate, rival
 
 BASE = Workload(64, 4096, (20,))
 

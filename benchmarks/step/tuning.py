@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 from absl import app
 
-from benchmarks import report
-from benchmarks.worker import Worker
+from benchmarks.common import report
+from benchmarks.step.worker import Worker
 from sparse_nnx.kernels.cuda.tuning import ALTERNATIVES, VARIABLE, Tuning
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from benchmarks.workloads import EPSILON, FULL, PERIOD, RATE, key_of
+from benchmarks.common.workloads import EPSILON, FULL, PERIOD, RATE, key_of
 
 
 class TorchContestant:

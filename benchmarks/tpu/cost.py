@@ -1,6 +1,6 @@
 """Estimates the instruction bundles for each id in the TPU kernels. It needs no libtpu.
 
-python -m benchmarks.tpu_cost
+python -m benchmarks.tpu.cost
 
 The estimate is linear in four counts, and is fitted to loops whose bundles the real compiler
 reported for v6e. It knows nothing of memory latency.
@@ -20,10 +20,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 import sparse_nnx as snx
-from benchmarks import tpu_count, tpu_lowering
-from benchmarks.report import markdown
-from benchmarks.tpu_count import KINDS
-from benchmarks.workloads import WORKLOADS
+from benchmarks.common.report import markdown
+from benchmarks.common.workloads import WORKLOADS
+from benchmarks.tpu import count as tpu_count
+from benchmarks.tpu import lowering as tpu_lowering
+from benchmarks.tpu.count import KINDS
 from sparse_nnx.kernels.entries import Entries, SortedEntries, join, sort_by_row
 from sparse_nnx.kernels.pallas.launch import Launcher
 from sparse_nnx.kernels.registry import get_backend

@@ -11,6 +11,7 @@ import importlib
 import itertools
 import json
 import os
+import pathlib
 import resource
 import subprocess
 import sys
@@ -18,7 +19,7 @@ import time
 
 import numpy as np
 
-from benchmarks.workloads import Workload
+from benchmarks.common.workloads import Workload
 
 CALLS_IN_A_ROW = 50
 CONTESTANTS = {
@@ -44,7 +45,7 @@ class Server:
         module, class_name = CONTESTANTS[name]
         workload = Workload(**workload)
         try:
-            cls = getattr(importlib.import_module(f"benchmarks.{module}"), class_name)
+            cls = getattr(importlib.import_module(f"benchmarks.step.{module}"), class_name)
             self.contestant = cls(workload, optimizer, platform)
         except (ImportError, NotImplementedError) as reason:
             return {"absent": str(reason)}
@@ -135,8 +136,8 @@ class Worker:
             beside._process
             if beside is not None
             else subprocess.Popen(
-                [python, "-m", "benchmarks.worker", checkout],
-                cwd=os.path.dirname(os.path.dirname(os.path.abspath(__file__))),
+                [python, "-m", "benchmarks.step.worker", checkout],
+                cwd=pathlib.Path(__file__).resolve().parents[2],
                 env=os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | dict(environment),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

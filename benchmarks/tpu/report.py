@@ -1,6 +1,6 @@
 """What the TPU compiler says about our step and its peers. Nothing here runs on a TPU.
 
-    python -m benchmarks.tpu_report
+    python -m benchmarks.tpu.report
 
 jax-tpu-embedding is left out unless it is installed. Each compilation has a process of its own,
 since libtpu reads its flags once and that peer aborts on limits that it dislikes.
@@ -14,7 +14,7 @@ import subprocess
 import sys
 import time
 
-from benchmarks import tpu_target
+from benchmarks.tpu import target as tpu_target
 
 tpu_target.prepare()
 
@@ -24,9 +24,9 @@ import numpy as np  # noqa: E402
 from absl import app, flags  # noqa: E402
 
 import sparse_nnx as snx  # noqa: E402
-from benchmarks.jax_peers import features_of, pure_step  # noqa: E402
-from benchmarks.report import markdown  # noqa: E402
-from benchmarks.workloads import RATE, WORKLOADS  # noqa: E402
+from benchmarks.common.report import markdown  # noqa: E402
+from benchmarks.common.workloads import RATE, WORKLOADS  # noqa: E402
+from benchmarks.step.jax_peers import features_of, pure_step  # noqa: E402
 
 flags.DEFINE_list("chips", list(tpu_target.CHIPS), "Which chips to compile for.")
 flags.DEFINE_string("job", None, "Internal: one compilation, as JSON.")
@@ -155,7 +155,7 @@ def compile_step(name, chip, workload, parts):
 
 
 def in_process(*job):
-    command = [sys.executable, "-m", "benchmarks.tpu_report", "--job", json.dumps(job)]
+    command = [sys.executable, "-m", "benchmarks.tpu.report", "--job", json.dumps(job)]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         print(job, done.stderr[-1500:], file=sys.stderr)

@@ -1,0 +1,1 @@
+"""Times the training step against its peers, each in a process of its own."""

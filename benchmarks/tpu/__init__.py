@@ -1,0 +1,1 @@
+"""Lowers, costs and compiles programs for TPUs that are not there."""
