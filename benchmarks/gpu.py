@@ -7,10 +7,13 @@ That lists the launches and the temporary memory of DLRM's step on `cuda` and on
 
 import collections
 import functools
+import itertools
 import re
 
 import jax
 import numpy as np
+import optax
+from flax import nnx
 from jax.experimental import topologies
 
 import sparse_nnx as snx
@@ -129,6 +132,66 @@ def compiled_dlrm(backend, copies=1, devices=1, shrink=2, **options):
     )
 
 
+def compiled_model(backend, devices=8):
+    """A step of DLRM with its two stacks of dense layers, on a quarter of its tables."""
+    mesh, rule = mesh_of(devices), snx.RowwiseAdagradOptimizerSpec()
+    sizes = {
+        f"t{i}": own for i, own in enumerate(zip(DLRM_ROWS, DLRM_BAGS, strict=True)) if i % 4 == 0
+    }
+
+    def layers(*widths):
+        each = (
+            (nnx.Linear(*pair, rngs=nnx.Rngs(0)), nnx.relu) for pair in itertools.pairwise(widths)
+        )
+        return nnx.Sequential(*itertools.chain.from_iterable(each))
+
+    def make():
+        tables = [
+            snx.TableSpec(name=x, vocabulary_size=rows, embedding_dim=128, optimizer=rule)
+            for x, (rows, _) in sizes.items()
+        ]
+        features = [snx.FeatureSpec(name=table.name, table_spec=table) for table in tables]
+        model = nnx.Dict(
+            tables=snx.EmbedCollection(features, rngs=nnx.Rngs(0), mesh=mesh, backend=backend),
+            bottom=layers(13, 512, 256, 128),
+            top=layers(128 * (len(sizes) + 1), 1024, 1024, 512, 256, 1),
+        )
+        return model, snx.Optimizer(model, optax.sgd(0.1))
+
+    def step(model, optimizer, ids, dense):
+        def loss(model):
+            return model.top(
+                jax.numpy.concatenate([model.bottom(dense), *model.tables(ids).values()], 1)
+            ).mean()
+
+        optimizer.update(model, snx.grad(loss)(model))
+        return model, optimizer
+
+    def placed(x):
+        specs = x.partition_specs() if hasattr(x, "partition_specs") else None
+        return tpu_target.placed(x, mesh, specs)
+
+    both = jax.tree.map(
+        placed, jax.eval_shape(make), is_leaf=lambda x: hasattr(type(x), "partition_specs")
+    )
+    batch, split = 8192 * devices, jax.NamedSharding(mesh, jax.P("x"))
+    ids = {
+        x: jax.ShapeDtypeStruct((batch, n), np.int32, sharding=split) for x, (_, n) in sizes.items()
+    }
+    dense = jax.ShapeDtypeStruct((batch, 13), np.float32, sharding=split)
+    return tpu_target.compile_for(mesh, step, *both, ids, dense)
+
+
+def dense_work_during_exchanges(compiled) -> int:
+    """How many matrix products the schedule has between the start and the end of an exchange."""
+    running = products = 0
+    for line in compiled.as_text().split("\nENTRY")[1].splitlines():
+        if found := re.search(r" all-(?:to-all|gather)-(start|done)\(", line):
+            running += 1 if found[1] == "start" else -1
+        products += running > 0 and bool(re.search(r"cublas|%gemm_fusion\S* = ", line))
+    return products
+
+
 if __name__ == "__main__":
     rows = []
     forms = {
@@ -144,3 +207,12 @@ if __name__ == "__main__":
             [backend, str(26 * copies), form, f"{found.total()}: {kinds}", f"{temporary:.1f}"]
         )
     print(markdown(["backend", "features", "bags", "launches", "temporary MiB"], rows))
+    rows = []
+    for backend in ("cuda", "xla"):
+        found = launches(compiled := compiled_dlrm(backend, devices=8, shrink=1))
+        temporary = compiled.memory_analysis().temp_size_in_bytes / 2**20
+        overlapped = dense_work_during_exchanges(compiled_model(backend))
+        rows.append([backend, found.total(), f"{temporary:.0f}", overlapped])
+    print(
+        markdown(["on 8 cards", "launches", "temporary MiB", "products during an exchange"], rows)
+    )

@@ -4,6 +4,7 @@ JAX does the differentiating. An equation without a rule here gets its operands 
 so the result is right whatever the model does.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 
 from jax import Array
@@ -12,7 +13,7 @@ from jax.extend import core, source_info_util
 from sparse_nnx.autodiff import control_flow, loops, rules
 from sparse_nnx.autodiff.tracking import CALLS, Tracked, equations
 from sparse_nnx.autodiff.values import ZERO, StandIn, Value, Whole, build
-from sparse_nnx.ops.lookup import lookup
+from sparse_nnx.ops.lookup import joint_lookup, lookup
 from sparse_nnx.storage.stack import Stack
 
 _NESTED: dict[str, Callable[..., list[Value]]] = {
@@ -24,7 +25,7 @@ _NESTED: dict[str, Callable[..., list[Value]]] = {
 
 def _reads_table(eqn: core.JaxprEqn) -> bool:
     nested = (e for inner in core.jaxprs_in_params(eqn.params) for e in equations(inner))
-    return eqn.primitive is lookup.primitive or any(e.primitive is lookup.primitive for e in nested)
+    return any(joint_lookup.calls_in(each) for each in itertools.chain([eqn], nested))
 
 
 def _bind(eqn: core.JaxprEqn, args: Sequence[Value]) -> list[Value]:

@@ -345,7 +345,7 @@ def check_features(backend: Backend, width: int, features: int = 6, bags: int = 
 
 def check_sort_pairs(backend: Backend, bits: int, count: int) -> None:
     keys: PyTree = np.random.default_rng(0).integers(0, 2**bits, count, np.uint32)
-    (found,), order = jax.jit(lambda x: backend.sort_pairs([x], bits, jnp.arange(count)))(keys)
+    (found,), order, _ = jax.jit(lambda x: backend.sort_pairs([x], [bits], ()))(keys)
     np.testing.assert_array_equal(np.sort(order), np.arange(count))
     np.testing.assert_array_equal([found, keys[order]], [np.sort(keys)] * 2)
 

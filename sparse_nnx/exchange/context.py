@@ -6,14 +6,17 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.extend import core
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, PartitionSpec
-from jaxtyping import Shaped
+from jaxtyping import Int32, Shaped
 
 from sparse_nnx._types import Count, PyTree
 from sparse_nnx.kernels.backend import Backend
+from sparse_nnx.kernels.member import MemberBackend
+from sparse_nnx.kernels.registry import get_backend
 from sparse_nnx.storage.stack import Stack, count_shards
 
 Result = TypeVar("Result")
@@ -31,16 +34,28 @@ class Context:
     """The stack that an operation is being lowered for, and the devices that will run it.
 
     Attributes:
-      kernels: the backend for the platform being compiled for.
+      platform: what is being compiled for.
+      kernels: the backend for that platform.
       replicas: the mesh axes over which the batch is split and the table is not.
       batch_axes: how many the stored arrays have. `kernels` then work on one member of them.
     """
 
     stack: Stack
+    platform: str
     kernels: Backend
     mesh: AbstractMesh
     replicas: tuple[str, ...]
     batch_axes: int = 0
+
+    def for_stack(self, stack: Stack) -> "Context":
+        """The context of another stack on the same devices."""
+        kernels = get_backend(stack.backend, self.platform, stack.storage)
+        return dataclasses.replace(self, stack=stack, kernels=kernels)
+
+    @property
+    def backend(self) -> Backend:
+        """The kernels themselves, also where `kernels` wraps them for a member of an ensemble."""
+        return self.kernels.kernels if isinstance(self.kernels, MemberBackend) else self.kernels
 
     @property
     def stored_spec(self) -> PartitionSpec:
@@ -61,6 +76,11 @@ class Context:
     def devices(self) -> int:
         """How many devices share the batch."""
         return count_shards(self.mesh, self.axes)
+
+    @property
+    def copies(self) -> int:
+        """How many devices hold each shard."""
+        return count_shards(self.mesh, self.replicas)
 
     @property
     def batch_spec(self) -> PartitionSpec:
@@ -92,3 +112,19 @@ class Context:
     def swap(self, x: Shaped[Array, "shards ..."]) -> Shaped[Array, "shards ..."]:
         """Sends `x[i]` to shard `i`, and returns what each shard sent here."""
         return self.over(jax.lax.all_to_all, x, self.stack.axes, split_axis=0, concat_axis=0)
+
+    def from_shards(self, x: Shaped[Array, "n ..."]) -> Shaped[Array, "shards*n ..."]:
+        """The arrays of the devices that hold one copy of the stack, one after another."""
+        return self.over(jax.lax.all_gather, x, self.stack.axes, tiled=True)
+
+    def from_copies(self, x: Shaped[Array, "n ..."]) -> Shaped[Array, "copies*n ..."]:
+        """The arrays of the devices that hold this shard, one after another."""
+        return self.over(jax.lax.all_gather, x, self.replicas, tiled=True)
+
+    def batch_positions(self) -> Int32[np.ndarray, "copies shards"]:
+        """Which part of the batch each device has, by its copy of the stack and its shard."""
+        parts = np.arange(self.devices, dtype=np.int32).reshape(
+            [self.mesh.shape[a] for a in self.axes]
+        )
+        order = [self.axes.index(axis) for axis in (*self.replicas, *self.stack.axes)]
+        return parts.transpose(order).reshape(self.copies, self.stack.shards)

@@ -1,117 +1,160 @@
-"""Which shard holds a row, and a device's list of the distinct rows that it needs."""
+"""Chooses each feature's route, and the size of the buffers, from shapes alone."""
 
+import collections
 import dataclasses
+import enum
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import Array
-from jaxtyping import Int32
 
-from sparse_nnx._arrays import pad_to
 from sparse_nnx.inputs.batch import Batch
-from sparse_nnx.kernels.backend import Backend
-from sparse_nnx.kernels.entries import Entries, SortedEntries, join, run_numbers, run_starts
-from sparse_nnx.storage.stack import Stack
+from sparse_nnx.storage.array import FLOAT32, Storage
+from sparse_nnx.storage.stack import Stack, Table
 
-END = 2**31  # Above every hash.
+_POOLING_MARGIN = 1.25
+"""How many times cheaper pooling must be. Fetching is priced for uniform ids, and real ids repeat
+more than those, which only fetching gains from."""
+
+# The shares of a full buffer that may be sent. Each is at most 15% above the one before, but for
+# the first few, which are small anyway.
+_SHARES = (*(2 ** (-k / 3) for k in (9, 8, 7)), *(2 ** (-k / 5) for k in range(10, -1, -1)))
+_SMALLEST_SPLIT_WINDOW = 32  # In rows. A smaller buffer is sent whole.
 
 
-def round_size(stack: Stack, ids: int) -> int:
-    """How many rows a device with `ids` ids sends each shard in a round.
+class Route(enum.Enum):
+    """How a feature's rows and gradients travel. The value is what `summary` calls it."""
+
+    FETCH = "fetch"
+    """A device gets each distinct row from its owner, and sends back one summed gradient for it."""
+    POOL = "pool at the owners"
+    """Every owner gets all the ids, and sends one partial sum for each bag."""
+    DENSE = "dense gradient"
+    """For a small table that every device holds whole: they add up a gradient for all its rows."""
+
+
+class Load(NamedTuple):
+    """One device's part of a feature's batch.
+
+    Attributes:
+      ids, bags: how many of each it has.
+      words: how many int32 describe them, in ids, weights and offsets.
+      can_pool: whether the backend can serve the route `POOL` for it.
+    """
+
+    table: Table
+    ids: int
+    bags: int
+    words: int
+    can_pool: bool
+
+    @classmethod
+    def of(cls, batch: Batch, skips_padding: bool, sharers: int = 1) -> "Load":
+        """That of a flat batch, in whose buffer of ids `sharers` devices have their bags."""
+        words = 0 if sharers > 1 else sum(x.size for x in jax.tree.leaves(batch))
+        can_pool = skips_padding or batch.offsets is None
+        return cls(batch.table, -(-batch.ids.size // sharers), batch.count, words, can_pool)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The exchange of one stack.
+
+    Attributes:
+      routes: that of each feature.
+      window: how many distinct rows a device can ask of one shard in a round.
+      can_overflow: whether some ids would need more than one round.
+    """
+
+    routes: tuple[Route, ...]
+    window: int
+    can_overflow: bool
+
+
+def row_storage(stack: Stack) -> Storage:
+    """How rows travel: as they are stored or, under `exchange_dtype`, float32 ones in 16 bits."""
+    if stack.dtype != FLOAT32:
+        return stack.storage
+    return dataclasses.replace(stack.storage, dtype=stack.exchange_dtype)
+
+
+def row_bytes(stack: Stack) -> int:
+    """The size of a row on its way."""
+    storage = row_storage(stack)
+    return storage.compact_shape(1, storage.width)[1] * storage.dtype.itemsize
+
+
+def _expected_distinct(table: Table, ids: int) -> float:
+    return -table.rows * math.expm1(-ids / table.rows)
+
+
+def _fetch_bytes(stack: Stack, replicas: int, table: Table, ids: int) -> float:
+    gradient = 4 + stack.storage.width * stack.exchange_dtype.itemsize  # With the row's number.
+    a_row = (1 - 1 / stack.shards) * (row_bytes(stack) + gradient) + (replicas - 1) * gradient
+    return _expected_distinct(table, ids) * a_row
+
+
+def pool_bytes(stack: Stack, replicas: int, load: Load, trains: bool = True) -> int:
+    """What a device sends in a step for a feature whose route is `POOL`."""
+    sums = load.bags * load.table.width * stack.exchange_dtype.itemsize
+    if not trains:
+        return (stack.shards - 1) * (4 * load.words + sums)
+    return (stack.shards * replicas - 1) * (4 * load.words + sums) + (stack.shards - 1) * sums
+
+
+def dense_bytes(stack: Stack, replicas: int, table: Table) -> float:
+    """The same for a table whose route is `DENSE`: an all-reduce, with a flag for each row."""
+    return 2 * (1 - 1 / replicas) * table.rows * 4 * (stack.storage.width + 1)
+
+
+def _routes(stack: Stack, replicas: int, loads: Sequence[Load]) -> tuple[Route, ...]:
+    routes, pooled_bytes, fetched_ids = (
+        [],
+        collections.Counter[Table](),
+        collections.Counter[Table](),
+    )
+    for load in loads:
+        pooling = pool_bytes(stack, replicas, load)
+        fetching = _fetch_bytes(stack, replicas, load.table, load.ids)
+        if load.can_pool and _POOLING_MARGIN * pooling < fetching:
+            routes.append(Route.POOL)
+            pooled_bytes[load.table] += pooling
+        else:
+            routes.append(Route.FETCH)
+            fetched_ids[load.table] += load.ids
+
+    def is_dense(table: Table) -> bool:
+        sparse = pooled_bytes[table] + _fetch_bytes(stack, replicas, table, fetched_ids[table])
+        return stack.shards == 1 and dense_bytes(stack, replicas, table) < sparse
+
+    return tuple(
+        Route.DENSE if is_dense(x.table) else r for x, r in zip(loads, routes, strict=True)
+    )
+
+
+def window_for(stack: Stack, ids: float, most: int) -> int:
+    """Room for the rows that `ids` distinct ids ask of one shard, of which there are `most`.
 
     Six deviations above the mean take uniform ids in one round. Twice the mean is the limit, so
     that buffers do not grow with the number of devices.
     """
     mean = ids / stack.shards
-    size = min(ids, stack.shard_rows, math.ceil(min(mean + 6 * math.sqrt(mean), 2 * mean)))
+    size = min(most, math.ceil(min(mean + 6 * math.sqrt(mean), 2 * mean)))
     return max(1, min(size, stack.capacity or size))
 
 
-@dataclasses.dataclass(frozen=True)
-class RowHash:
-    """A bijection of local rows that spreads neighbours apart: times an odd number, modulo 2^bits.
-
-    An update's round covers a range of hashes. In ranges of plain rows, devices whose ids cluster
-    in different places would take turns instead of sending together.
-    """
-
-    bits: int
-
-    @classmethod
-    def of(cls, stack: Stack) -> "RowHash":
-        return cls((stack.shard_rows - 1).bit_length())
-
-    @property
-    def _factor(self) -> int:
-        return int(2**self.bits * 0.6180339887) | 1
-
-    def _times(self, x: jax.Array, factor: int) -> jax.Array:
-        return (x.astype(jnp.uint32) * jnp.uint32(factor)) & jnp.uint32(2**self.bits - 1)
-
-    def encode(self, rows: jax.Array) -> jax.Array:
-        return self._times(rows, self._factor)
-
-    def decode(self, hashes: jax.Array) -> jax.Array:
-        return self._times(hashes, pow(self._factor, -1, 2**self.bits)).astype(jnp.int32)
+def plan_for(stack: Stack, replicas: int, loads: Sequence[Load]) -> Plan:
+    """The plan for a stack that is repeated `replicas` times over the mesh."""
+    routes, ids = _routes(stack, replicas, loads), collections.Counter[Table]()
+    for load, route in zip(loads, routes, strict=True):
+        ids[load.table] += load.ids * (route is Route.FETCH)
+    most = sum(min(count, -(-table.rows // stack.shards)) for table, count in ids.items())
+    window = window_for(stack, sum(min(count, table.rows) for table, count in ids.items()), most)
+    return Plan(routes, window, window < most)
 
 
-def windows(x: Array, starts: Int32[Array, " shards"], size: int) -> Array:
-    """`x[start : start + size]` for each start, as slices. Past the end of `x` are any values."""
-    padded = pad_to(x, (len(x) + size,))
-    return jax.vmap(lambda start: jax.lax.dynamic_slice_in_dim(padded, start, size))(starts)
-
-
-@dataclasses.dataclass(frozen=True)
-class Routes:
-    """The distinct rows of a device's ids, in order of shard and then of hash.
-
-    Attributes:
-      order: the permutation that sorts the ids.
-      bags, weights: those of the sorted ids, with all the batches' bags in a row.
-      places: for each sorted id, the place of its row in `hashes`; -1 for padding.
-      hashes: the hash of each distinct row.
-      starts: `[shards + 1]`, where each shard's rows begin in `hashes`.
-    """
-
-    order: Array
-    bags: Array
-    weights: Array | None
-    places: Array
-    hashes: Array
-    starts: Array
-
-    def hashes_from(self, cursors: Int32[Array, " shards"], size: int) -> Array:
-        """`[shards, size]`: the hashes from each cursor on, and `END` past the shard's last row."""
-        left = (self.starts[1:] - cursors)[:, None] > jnp.arange(size, dtype=jnp.int32)[None]
-        return jnp.where(left, windows(self.hashes, cursors, size), jnp.uint32(END))
-
-    def sorted_entries(self) -> SortedEntries:
-        """The ids, with the places of their rows for rows."""
-        return SortedEntries(self.places, self.bags, self.weights)
-
-
-def find_routes(stack: Stack, kernels: Backend, batches: Sequence[Batch]) -> Routes:
-    """Deduplicates the ids of flat batches. A lookup and its update share this work."""
-    shards, row_hash = stack.shards, RowHash.of(stack)
-    local = [x.with_rows(stack.placement(x.table).row_of(x.ids), stack.shard_rows) for x in batches]
-    joined = join([*map(Entries.of, local)])
-    rows, count = joined.rows, len(joined.rows)
-    owners = [stack.placement(batch.table).shard_of(batch.ids.ravel()) for batch in batches]
-    owner = jnp.where(rows < 0, shards, jnp.concatenate(owners)).astype(jnp.uint32)
-    keys, bits = [owner, row_hash.encode(jnp.maximum(rows, 0))], shards.bit_length() + row_hash.bits
-    # A sort by one key compiles in a third of the time on TPU.
-    if one_key := bits <= 32:
-        keys = [(keys[0] << row_hash.bits) | keys[1]]
-    carried = jnp.arange(count, dtype=jnp.int32), joined.bag_of_entry(), joined.weights
-    keys, (order, bags, weights) = kernels.sort_pairs(keys, bits, carried)
-    is_first = run_starts(*keys)
-    number = run_numbers(is_first)
-    owner, hashes = (
-        (keys[0] >> row_hash.bits, keys[0] & (2**row_hash.bits - 1)) if one_key else keys
-    )
-    hashes = kernels.move(hashes, jnp.where(is_first, number, count))
-    firsts = jnp.searchsorted(owner, jnp.arange(shards + 1, dtype=jnp.uint32))
-    starts = jnp.append(number, number[-1] + 1)[firsts]
-    return Routes(order, bags, weights, jnp.where(owner < shards, number, -1), hashes, starts)
+def message_sizes(full: int, window: int) -> list[int]:
+    """The rising sizes, up to `full`, in which buffers of at most `window` rows may be sent."""
+    shares = _SHARES if window >= _SMALLEST_SPLIT_WINDOW else [1]
+    return sorted({math.ceil(full * share) for share in shares})

@@ -1,16 +1,19 @@
 """Splits a global batch evenly over the devices, whatever its size.
 
-A ragged buffer is split by id, so a bag's ids may lie on other devices than its result. A ring
-passes one device's worth of results along at a time, and no device holds them all.
+A ragged buffer can't be cut where its bags end, since that depends on its offsets. Where padding
+costs nothing, every device gets the whole buffer, and ignores the ids outside its own bags.
+Elsewhere the buffer is split by id, so a bag's ids may lie on other devices than its result. A ring
+then passes one device's worth of results along at a time, and no device holds them all.
 """
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import PartitionSpec
 from jaxtyping import Int32
 
 from sparse_nnx._arrays import pad_to, round_up, sum_segments
@@ -41,7 +44,15 @@ class SplitRagged:
     count: int = dataclasses.field(metadata={"static": True})
 
 
-Share: TypeAlias = Batch | SplitRagged
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SharedRagged:
+    """A ragged batch that every device has whole, with sound offsets, and as many bags for each."""
+
+    batch: Batch
+
+
+Share: TypeAlias = Batch | SplitRagged | SharedRagged
 
 
 def even_batch(context: Context, batch: Batch) -> Any:
@@ -49,6 +60,10 @@ def even_batch(context: Context, batch: Batch) -> Any:
     flat = batch.flat()
     if not context.splits_batch:
         return flat
+    if flat.offsets is not None and context.backend.skips_padding:
+        offsets = jnp.where(flat.has_sound_offsets(), flat.offsets, 0)
+        offsets = jnp.pad(offsets, (0, -flat.count % context.devices), mode="edge")
+        return SharedRagged(flat.replace(offsets=offsets))
     own = flat if flat.offsets is None else flat.unpooled(flat.factors())
     weights = None if own.weights is None else _pad(context, own.weights)
     own = own.replace(ids=_pad(context, own.ids, PADDING), weights=weights)
@@ -67,10 +82,20 @@ def even_terms(context: Context, terms: Terms) -> Terms:
     return Terms(tuple(sparse), terms.dense)
 
 
+def share_spec(context: Context, share: Share) -> PartitionSpec:
+    """How the arrays of a share are split over the devices."""
+    return PartitionSpec() if isinstance(share, SharedRagged) else context.batch_spec
+
+
 def terms_spec(context: Context, terms: Terms) -> Terms:
     """How `even_terms` are split: sparse ones as the batch is, and dense ones as the table is."""
-    specs: tuple = (context.batch_spec, context.stack.spec, jax.P())
-    return Terms(specs[0], tuple(DenseTerm(specs[1], specs[2], x.table) for x in terms.dense))
+    specs: tuple = (context.batch_spec, context.stack.spec, PartitionSpec())
+    return Terms(
+        tuple(
+            SparseTerm(cast(Batch, share_spec(context, x.batch)), specs[0]) for x in terms.sparse
+        ),
+        tuple(DenseTerm(specs[1], specs[2], x.table) for x in terms.dense),
+    )
 
 
 def _ring(
@@ -101,14 +126,18 @@ def _ring(
     return jax.lax.fori_loop(jnp.int32(0), jnp.int32(n), stop, (moving, staying))
 
 
-def local_batch(batch: Share) -> Batch:
+def local_batch(context: Context, share: Share) -> Batch:
     """What a device looks up of its share."""
-    return batch.each_id if isinstance(batch, SplitRagged) else batch
+    if not isinstance(share, SharedRagged):
+        return share.each_id if isinstance(share, SplitRagged) else share
+    count, offsets = share.batch.count // context.devices, cast(Array, share.batch.offsets)
+    first = context.index(context.axes) * count
+    return share.batch.replace(offsets=jax.lax.dynamic_slice_in_dim(offsets, first, count + 1))
 
 
 def local_result(context: Context, batch: Share, found: Rows) -> Rows:
     """A device's share of the result, from what it found for `local_batch`."""
-    if isinstance(batch, Batch):
+    if not isinstance(batch, SplitRagged):
         return found
 
     def add(total: Rows, _: None, bag: Array, due: Array) -> tuple[Rows, None]:

@@ -13,7 +13,7 @@ from sparse_nnx.in_place.filtered import trace_filtered
 from sparse_nnx.ops.by_id import set_by_id
 from sparse_nnx.ops.lookup import scatter
 from sparse_nnx.ops.rows import write_rows
-from sparse_nnx.ops.update import update
+from sparse_nnx.ops.update import joint_update
 from sparse_nnx.tables.access import Holder, StoredArray, stored_arrays
 from sparse_nnx.vocabulary.operations import admit, assign
 from sparse_nnx.vocabulary.vocabulary import Vocabulary, stored_buckets
@@ -61,8 +61,9 @@ def assert_in_place(
             "No argument of the step holds tables, so none can be updated in place. Pass them in "
             "and donate them, instead of closing over them."
         )
-    writers = [x.primitive for x in (update, scatter, write_rows, set_by_id, admit, assign)]
+    writers = [x.primitive for x in (scatter, write_rows, set_by_id, admit, assign)]
     stacks = {eqn.params["stack"] for eqn in eqns if eqn.primitive in writers}
+    stacks |= {stack for eqn in eqns for stack, _ in joint_update.calls_in(eqn)}
     written = [x for x in arrays if x.stack in stacks]
     problems = [
         f"The step does not donate {describe_array(x)}, so every call copies it whole. Add that "

@@ -8,7 +8,7 @@ from jax.extend import core
 from sparse_nnx.ops import lookup
 from sparse_nnx.ops.lookup import scatter
 from sparse_nnx.ops.rows import write_rows
-from sparse_nnx.ops.update import update
+from sparse_nnx.ops.update import joint_update
 from sparse_nnx.storage.stack import Stack
 from sparse_nnx.tables.access import WEIGHTS, StoredArray
 from sparse_nnx.vocabulary.vocabulary import BUCKETS
@@ -36,11 +36,9 @@ def dense_gradients(eqns: Sequence[core.JaxprEqn], allowed: Container[str]) -> I
                     "snx.grad, not nnx.grad or jax.grad, and apply no operation to tables' leaves."
                 )
             continue
-        tables = []
+        tables = [term.table for _, own in joint_update.calls_in(eqn) for term in own[1].dense]
         if eqn.primitive is write_rows.primitive and eqn.params["add"]:
             tables = [eqn.params["table"]]
-        elif eqn.primitive is update.primitive:
-            tables = [term.table for term in eqn.params["tree"].unflatten(eqn.invars)[1].dense]
         for table in tables:
             if table.name not in allowed:
                 yield (

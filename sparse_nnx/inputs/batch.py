@@ -173,21 +173,30 @@ class Batch:
         ids, weights = jax.tree.map(jnp.ravel, (rows.effective_ids(), rows.weights))
         return self.replace(ids=ids, weights=weights, offsets=offsets)
 
-    def factors(self) -> Float32[Array, "*leading n"] | None:
-        """What each id's row is multiplied by, or `None` for ones. A divisor of zero gives 0."""
-        divides = self.combiner in ("mean", "sqrtn")
-        if self.is_empty or (self.weights is None and not divides):
-            return None
+    def _valid_weights(self) -> Float32[Array, "*leading n"]:
         valid = self.valid()
-        given = self.weights
-        weights = valid.astype(COMPUTE_DTYPE) if given is None else jnp.where(valid, given, 0)
-        if not divides:
-            return weights
-        is_mean = self.combiner == "mean"
+        return (
+            valid.astype(COMPUTE_DTYPE)
+            if self.weights is None
+            else jnp.where(valid, self.weights, 0)
+        )
+
+    def bag_scales(self) -> Float32[Array, "*pooled 1"] | None:
+        """What the combiner multiplies each bag's sum by, or `None`. A divisor of zero gives 0."""
+        if self.combiner not in ("mean", "sqrtn"):
+            return None
+        weights, is_mean = self._valid_weights(), self.combiner == "mean"
         total = self.sum_bags((weights if is_mean else weights * weights)[..., None])
         safe = jnp.where(total == 0, 1.0, total)
-        scale = jnp.where(total == 0, 0.0, 1 / safe if is_mean else jax.lax.rsqrt(safe))
-        return weights * self.spread_bags(scale)[..., 0]
+        return jnp.where(total == 0, 0.0, 1 / safe if is_mean else jax.lax.rsqrt(safe))
+
+    def factors(self) -> Float32[Array, "*leading n"] | None:
+        """What each id's row is multiplied by, the combiner included, or `None` for ones."""
+        if self.is_empty:
+            return None
+        if (scales := self.bag_scales()) is None:
+            return None if self.weights is None else self._valid_weights()
+        return self._valid_weights() * self.spread_bags(scales)[..., 0]
 
     def unpooled(self, weights: Float32[Array, "*leading n"] | None = None) -> "Batch":
         """A bag for each id, with those weights."""

@@ -12,7 +12,7 @@ from jax import Array
 
 from sparse_nnx._types import Packed, PyTree, RowIndices, Rows, Stored
 from sparse_nnx.inputs.batch import Batch
-from sparse_nnx.kernels.backend import Backend, set_distinct
+from sparse_nnx.kernels.backend import Backend, SortedPairs, set_distinct
 from sparse_nnx.kernels.entries import (
     Entries,
     SortedEntries,
@@ -74,11 +74,12 @@ class TpuSuitedBackend(EntriesBackend):
         entries = join([*map(Entries.of, batches)])
         return SortedEntries(*sort_by_row(entries), unsorted=entries)
 
-    def sort_pairs(self, keys: Sequence[Array], bits: int, values: PyTree) -> tuple[PyTree, PyTree]:
-        operands, structure = jax.tree.flatten((keys, values))
-        return jax.tree.unflatten(
-            structure, jax.lax.sort(operands, num_keys=len(keys), is_stable=False)
-        )
+    def sort_pairs(self, keys: Sequence[Array], bits: Sequence[int], values: PyTree) -> SortedPairs:
+        order = jnp.arange(len(keys[0]), dtype=jnp.int32)
+        operands, structure = jax.tree.flatten((list(keys), order, values))
+        # With the position as the last key, equal ones keep their order.
+        found = jax.lax.sort(operands, num_keys=len(keys) + 1, is_stable=False)
+        return jax.tree.unflatten(structure, found)
 
     def move(self, values: Array, positions: Array) -> Array:
         return jax.lax.sort([positions, values], is_stable=False)[1]

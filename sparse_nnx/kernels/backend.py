@@ -3,11 +3,12 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import ClassVar, TypeAlias, TypeVar
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Int32
 
@@ -43,6 +44,7 @@ from sparse_nnx.storage.rounding import round_stochastically
 from sparse_nnx.storage.stack import MAX_ROWS
 
 Result = TypeVar("Result")
+SortedPairs: TypeAlias = tuple[Sequence[Array], Int32[Array, " n"], PyTree]
 
 
 def take_scalars(slot: Array, rows: RowIndices) -> Array:
@@ -81,13 +83,43 @@ def token_from_elements(arrays: Sequence[Array]) -> Token:
     return token
 
 
+def sort_in_passes(
+    sort_one: Callable[[Array, int], tuple[Array, Array]],
+    most_bits: int,
+    keys: Sequence[Array],
+    bits: Sequence[int],
+    values: PyTree,
+) -> SortedPairs:
+    """`Backend.sort_pairs`, from a stable sort by one key of at most `most_bits`.
+
+    `sort_one(key, bits)` gives the sorted key, and the position that each element came from.
+    """
+    if len(keys) == 1 and bits[0] <= most_bits:
+        key, order = sort_one(keys[0], bits[0])
+        return [key], order, jax.tree.map(lambda x: x[order], values)
+    order = jnp.arange(len(keys[0]), dtype=jnp.int32)
+    for key, width in reversed(list(zip(keys, bits, strict=True))):
+        step = -(-width // -(-width // most_bits))
+        for shift in range(0, width, step):
+            order = order[sort_one(key[order] >> shift & np.uint32(2**step - 1), step)[1]]
+    return [key[order] for key in keys], order, jax.tree.map(lambda x: x[order], values)
+
+
 class Backend(abc.ABC):
     """Operations on the stored arrays of one shard.
 
     Batches are flat and never empty, and arrive one by one, as users gave them. Id `i` of a batch
     is row `batch.table.offset + i` of the array. Arrays are updated in place when the caller's
     buffers allow it.
+
+    Attributes:
+      skips_padding: whether padding costs its kernels next to nothing. If not, they need as much
+        time and memory for it as for a row.
+      is_pinned: whether its kernels must keep the shapes that a TPU's compiler accepted.
     """
+
+    skips_padding: ClassVar[bool] = False
+    is_pinned: ClassVar[bool] = False
 
     @abc.abstractmethod
     def gather(
@@ -122,11 +154,20 @@ class Backend(abc.ABC):
         """A scalar that XLA can't compute before the arrays. See `ops.ordering`."""
         return token_from_elements(arrays)
 
-    def sort_pairs(self, keys: Sequence[Array], bits: int, values: PyTree) -> tuple[PyTree, PyTree]:
-        """Orders arrays by uint32 keys, most significant first, that have `bits` bits in all."""
-        position = jnp.arange(len(keys[0]), dtype=jnp.int32)
-        *keys, order = jax.lax.sort([*keys, position], num_keys=len(keys), is_stable=False)
-        return keys, jax.tree.map(lambda x: x[order], values)
+    def sort_pairs(self, keys: Sequence[Array], bits: Sequence[int], values: PyTree) -> SortedPairs:
+        """Sorts arrays by some keys. Equal ones keep their order.
+
+        Args:
+          keys: uint32 arrays, the most significant first.
+          bits: how many each key has.
+          values: arrays to move along with the keys.
+
+        Returns:
+          The sorted keys, the position that each came from, and the values in that order.
+        """
+        order = jnp.arange(len(keys[0]), dtype=jnp.int32)
+        *keys, order = jax.lax.sort([*keys, order], num_keys=len(keys), is_stable=True)
+        return keys, order, jax.tree.map(lambda x: x[order], values)
 
     def move(self, values: Array, positions: Int32[Array, " n"]) -> Array:
         """`result[positions[i]] = values[i]`, for positions from 0 up without gaps or repeats.

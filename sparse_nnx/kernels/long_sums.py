@@ -77,6 +77,8 @@ class _LongRuns(NamedTuple):
 class SequentialBackend(TpuSuitedBackend):
     """A backend whose kernels take sorted entries, and add them up one at a time."""
 
+    is_pinned = True
+
     @abc.abstractmethod
     def pool(
         self,

@@ -12,7 +12,7 @@ from jax import Array
 
 from sparse_nnx._types import Arrays, Count, Packed, PyTree, RowIndices, Rows, Stored
 from sparse_nnx.inputs.batch import Batch
-from sparse_nnx.kernels.backend import Backend
+from sparse_nnx.kernels.backend import Backend, SortedPairs
 from sparse_nnx.kernels.update import Gradient, Sorted, Update
 from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.quantization import QuantizationConfig
@@ -72,7 +72,7 @@ class MemberBackend(Backend):
     def sort(self, batches: Sequence[Batch]) -> Sorted:
         return self.kernels.sort(batches)
 
-    def sort_pairs(self, keys: Sequence[Array], bits: int, values: PyTree) -> tuple[PyTree, PyTree]:
+    def sort_pairs(self, keys: Sequence[Array], bits: Sequence[int], values: PyTree) -> SortedPairs:
         return self.kernels.sort_pairs(keys, bits, values)
 
     def move(self, values: Array, positions: Array) -> Array:

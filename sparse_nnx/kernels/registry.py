@@ -107,6 +107,12 @@ def is_float32_only(name: BackendName) -> bool:
     return name != "auto" and _REGISTRY[name].float32_only
 
 
+def exchange_traits(name: BackendName) -> tuple[bool, bool]:
+    """`skips_padding` and `is_pinned` of a backend, whose device need not be attached."""
+    kind = {"cpu": cpu.CpuBackend, "cuda": cuda.CudaBackend}.get(name, Backend)
+    return kind.skips_padding, is_float32_only(name)
+
+
 def check_storage(name: BackendName, storage: Storage) -> None:
     """Raises if a named backend does not serve tables of that type."""
     if is_float32_only(name) and storage.dtype != FLOAT32:
@@ -169,7 +175,8 @@ def get_backend(name: BackendName, platform: str, storage: Storage | None = None
 
 def platform_of(device: jax.Device) -> str:
     """The platform that programs for a device are lowered for. JAX calls any card a "gpu"."""
-    return "cuda" if "cuda" in device.client.platform_version.lower() else device.platform
+    is_card = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+    return "cuda" if is_card else device.platform
 
 
 def serving(device: jax.Device) -> list[BackendName]:

@@ -59,6 +59,7 @@ class Embed(linen.Module):
     promote_dtype: Callable[..., Any] = dtypes.promote_dtype
     track_changes: bool = False
     invalid_ids: InvalidIds = "nan"
+    exchange_dtype: DTypeLike | None = None
 
     def setup(self) -> None:
         def make() -> EmbeddingTables:
@@ -76,6 +77,7 @@ class Embed(linen.Module):
                 combiner=self.combiner,
                 track_changes=self.track_changes,
                 invalid_ids=self.invalid_ids,
+                exchange_dtype=self.exchange_dtype,
             )
 
         # Unlike `param`, `variable` does not trace the initializer again on every call.

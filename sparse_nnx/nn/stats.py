@@ -25,8 +25,8 @@ def _of_tables(grad: SparseGrad) -> dict[str, dict[str, Array]]:
     batches = collections.defaultdict(list)
     for term in terms.sparse:
         batches[term.table.name].append(term.batch)
-    for stack in layout.stacks:
-        squares, rows = squares_and_rows(stack, terms.of(stack.tables))
+    totals = squares_and_rows(layout.stacks, [terms.of(stack.tables) for stack in layout.stacks])
+    for stack, (squares, rows) in zip(layout.stacks, totals, strict=True):
         for i, table in enumerate(stack.tables):
             valid, invalid = count_ids(stack, batches[table.name])
             found[table.name] = {

@@ -4,14 +4,15 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
+from jax.sharding import PartitionSpec
 
 from sparse_nnx import _meshes
 from sparse_nnx._types import Aval
+from sparse_nnx.exchange import splitting
 from sparse_nnx.exchange.context import Context
 from sparse_nnx.inputs.batch import Batch, check_size
-from sparse_nnx.ops.operation import Operation, array_type
+from sparse_nnx.ops.operation import Operation, array_type, placeholder_for
 from sparse_nnx.storage.stack import Stack
 
 
@@ -21,9 +22,14 @@ def _types(stack: Stack, anchor: Aval, batches: Sequence[Batch]) -> list[Aval]:
 
 
 def _lower(context: Context, _: Array, batches: Sequence[Batch]) -> Array:
-    flat = [batch.flat() for batch in batches if not batch.is_empty]
-    check_size(sum(batch.ids.size for batch in flat))
-    return context.kernels.count(flat) if flat else jnp.zeros(2, jnp.int32)
+    shares = [splitting.even_batch(context, batch) for batch in batches if not batch.is_empty]
+    check_size(sum(batch.ids.size for batch in batches))
+
+    def on_device(shares: Sequence[Batch]) -> Array:
+        return context.over(jax.lax.psum, context.kernels.count(shares), context.axes)
+
+    count = context.per_device(on_device, (context.batch_spec,), PartitionSpec())
+    return count(shares) if shares else jnp.zeros(2, jnp.int32)
 
 
 _count = Operation("count", _types, _lower)
@@ -31,9 +37,14 @@ _count = Operation("count", _types, _lower)
 
 def count_ids(stack: Stack, batches: Sequence[Batch]) -> tuple[list[Array], list[Array]]:
     """Counts of the batches' valid ids, and of their invalid ones, for `saturating_sum`."""
-    if not batches or stack.mesh is not None or not _meshes.is_one_device(batches):
-        return [x.count_valid() for x in batches], [x.count_invalid() for x in batches]
-    # An operation finds its batch axes on a stored array. This one has none, so it gets a dummy.
-    anchor = np.zeros((1,) * stack.storage.rank, np.float32)
-    (counts,) = _count(stack, anchor, jax.lax.stop_gradient(batches))
-    return [counts[0]], [counts[1]]
+    mesh = _meshes.mesh_of(batches) if stack.mesh is None else stack.mesh
+    in_kernel: list[Batch] = []
+    in_xla: list[Batch] = []
+    for batch in batches:  # Devices can't split a ragged buffer and still check its offsets.
+        suits = not _meshes.manual_axes() and (mesh.size <= 1 or batch.offsets is None)
+        (in_kernel if suits else in_xla).append(batch)
+    valid, invalid = [x.count_valid() for x in in_xla], [x.count_invalid() for x in in_xla]
+    if not in_kernel:
+        return valid, invalid
+    (counts,) = _count(stack, placeholder_for(stack), jax.lax.stop_gradient(in_kernel))
+    return [*valid, counts[0]], [*invalid, counts[1]]

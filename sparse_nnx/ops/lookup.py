@@ -11,11 +11,15 @@ from jax.interpreters import ad, batching
 
 from sparse_nnx import _meshes
 from sparse_nnx._types import COMPUTE_DTYPE, Aval, PyTree, Rows, Stored
-from sparse_nnx.exchange import send, splitting
+from sparse_nnx.exchange import splitting
 from sparse_nnx.exchange.context import Context
+from sparse_nnx.exchange.gradients import Delivery
+from sparse_nnx.exchange.rows import Source, look_up
+from sparse_nnx.exchange.splitting import Share
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.terms import DenseTerm, SparseTerm, Terms
 from sparse_nnx.ops import checks
+from sparse_nnx.ops.joint import JointOperation, for_one_stack
 from sparse_nnx.ops.operation import (
     BatchDims,
     Linear,
@@ -38,38 +42,51 @@ def _lookup_types(stack: Stack, stored: Aval, batches: Sequence[Batch], primal: 
     ]
 
 
-def _lower_lookup(
-    context: Context, stored: Stored, batches: Sequence[Batch], primal: bool
-) -> list[Array]:
-    stack = context.stack
-    batches = batches if primal else [batch.without_nan() for batch in batches]
+def _shaped(context: Context, batch: Batch, rows: Rows | None) -> Array:
+    """A batch's result, from the rows that the devices found for it, if it has any ids."""
+    shape = batch.pooled_shape
+    if rows is None:
+        rows = jnp.zeros(shape, COMPUTE_DTYPE)
+    else:
+        rows = (rows[: math.prod(shape[:-1])] if context.splits_batch else rows).reshape(shape)
+    is_as_given = batch.ids.ndim == 1 and not (context.splits_batch or batch.is_empty)
+    if batch.offsets is None or batch.table.invalid_ids == "pad" or is_as_given:
+        return rows
+    # The kernels did not see these offsets, so they marked only the bags that got an id.
+    return jnp.where(batch.has_sound_offsets()[..., None, None], rows, jnp.nan)
 
-    def pool(stored: Stored, batches: Sequence[splitting.Share]) -> list[Rows]:
-        local = [splitting.local_batch(batch) for batch in batches]
-        found = send.fetch(context, stored, local, stack.quantization if primal else None)
-        return [
-            splitting.local_result(context, batch, rows)
-            for batch, rows in zip(batches, found, strict=True)
+
+def _lower_lookups(
+    contexts: Sequence[Context], each: Sequence[tuple[Stored, Sequence[Batch]]], primal: bool
+) -> list[list[Array]]:
+    context = contexts[0]
+    batches = [[x if primal else x.without_nan() for x in own] for _, own in each]
+    shares = {
+        i: [splitting.even_batch(contexts[i], x) for x in own if not x.is_empty]
+        for i, own in enumerate(batches)
+        if not all(x.is_empty for x in own)
+    }
+
+    def pool(stored: dict[int, Stored], shares: dict[int, list[Share]]) -> dict[int, list[Rows]]:
+        sources = [
+            Source(contexts[i], x, contexts[i].stack.quantization if primal else None)
+            for i, x in stored.items()
         ]
+        return {
+            i: [splitting.local_result(context, *pair) for pair in zip(own, found, strict=True)]
+            for (i, own), found in zip(
+                shares.items(), look_up(sources, list(shares.values())), strict=True
+            )
+        }
 
-    even = [splitting.even_batch(context, batch) for batch in batches if not batch.is_empty]
-    split_pool = context.per_device(
-        pool, (context.stored_spec, context.batch_spec), context.batch_spec
-    )
-    pooled = iter(split_pool(stored, even) if even else [])
-
-    def result(batch: Batch) -> Array:
-        shape = batch.pooled_shape
-        rows = jnp.zeros(shape, COMPUTE_DTYPE) if batch.is_empty else next(pooled)
-        if not batch.is_empty:
-            rows = (rows[: math.prod(shape[:-1])] if context.splits_batch else rows).reshape(shape)
-        is_as_given = batch.ids.ndim == 1 and not (context.splits_batch or batch.is_empty)
-        if batch.offsets is None or batch.table.invalid_ids == "pad" or is_as_given:
-            return rows
-        # The kernels did not see these offsets, so they marked only the bags that got an id.
-        return jnp.where(batch.has_sound_offsets()[..., None, None], rows, jnp.nan)
-
-    return [*map(result, batches)]
+    specs = {i: [splitting.share_spec(context, x) for x in own] for i, own in shares.items()}
+    split_pool = context.per_device(pool, (context.stored_spec, specs), context.batch_spec)
+    pooled = split_pool({i: each[i][0] for i in shares}, shares) if shares else {}
+    found = {i: iter(rows) for i, rows in pooled.items()}
+    return [
+        [_shaped(context, x, None if x.is_empty else next(found[i])) for x in own]
+        for i, own in enumerate(batches)
+    ]
 
 
 def _scatter_types(stack: Stack, stored: Aval, sparse: Sequence[SparseTerm]) -> list[Aval]:
@@ -80,26 +97,28 @@ def _scatter_types(stack: Stack, stored: Aval, sparse: Sequence[SparseTerm]) -> 
 def _lower_scatter(context: Context, stored: Stored, sparse: Sequence[SparseTerm]) -> Stored:
     checks.check_accumulates(context.stack)
 
-    def add(stored: Stored, batches: list[Batch], values: list[Rows]) -> Stored:
+    def add(context: Context, stored: Stored, batches: list[Batch], values: list[Rows]) -> Stored:
         kernels, storage = context.kernels, context.stack.storage
         return kernels.scatter_add(
             stored, storage, kernels.gradient(batches, values, storage.width)
         )
 
     def add_all(stored: Stored, terms: Terms) -> Stored:
-        return send.deliver(context, splitting.local_terms(context, terms), stored, add)
+        return Delivery([context], [terms]).fold(add, [stored])[0]
 
     spec, terms = context.stored_spec, splitting.even_terms(context, Terms(tuple(sparse)))
     in_specs = (spec, splitting.terms_spec(context, terms))
     return context.per_device(add_all, in_specs, spec)(stored, terms)
 
 
-lookup = Operation("lookup", _lookup_types, _lower_lookup, access="reads")
+lookup = Operation("lookup", _lookup_types, for_one_stack(_lower_lookups), access="reads")
 """`lookup(stack, stored, batches, primal=...)`: the pooled rows of each batch.
 
 For a padded batch of valid ids, that is `(table[ids] * weights[..., None]).sum(-2)`. With
 `primal`, values are quantized and invalid ids may read as NaN. A derivative's lookup does neither.
 """
+
+joint_lookup = JointOperation(lookup, _lower_lookups)
 
 scatter = Operation("scatter", _scatter_types, _lower_scatter, access="writes")
 """`scatter(stack, stored, sparse)`: a list of one, the stored array with the terms added."""

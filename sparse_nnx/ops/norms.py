@@ -2,28 +2,36 @@
 
 import dataclasses
 import functools
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import PartitionSpec
 from jaxtyping import Int32
 
 from sparse_nnx import _meshes
 from sparse_nnx._arrays import sum_segments
 from sparse_nnx._types import COMPUTE_DTYPE, Aval, RowIndices, Rows, Scalar
-from sparse_nnx.exchange import send, splitting
+from sparse_nnx.exchange import splitting
 from sparse_nnx.exchange.context import Context
+from sparse_nnx.exchange.gradients import Delivery
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.terms import SparseTerm, Terms
 from sparse_nnx.kernels.entries import range_of_row
 from sparse_nnx.ops import checks, processor
+from sparse_nnx.ops.joint import JointOperation, for_one_stack
 from sparse_nnx.ops.lookup import add_terms, count_once
-from sparse_nnx.ops.operation import Operation, array_type
+from sparse_nnx.ops.operation import Operation, array_type, placeholder_for
 from sparse_nnx.ops.processor import GradientClipConfig, Totals
 from sparse_nnx.ops.row_order import constant_array
 from sparse_nnx.storage.stack import Stack, Table
+
+Sums = TypeVar("Sums", Totals, tuple[Array, Array])
 
 
 def table_of_row(stack: Stack, rows: Int32[Array, "*n"]) -> Int32[Array, "*n"]:
@@ -47,21 +55,33 @@ def _merge(
     return rows, jnp.where(real, processor.clip_values(config, sums), 0.0)
 
 
-def totals_by_table(context: Context, config: GradientClipConfig, terms: Terms) -> Totals:
-    """The totals of each table's gradient over all shards, from this device's terms."""
-    widths = np.array([table.width for table in context.stack.tables], COMPUTE_DTYPE)
+def totals_by_table(
+    contexts: Sequence[Context], config: GradientClipConfig, delivery: Delivery
+) -> list[Totals]:
+    """For each stack, the totals of each table's gradient over all shards."""
 
-    def add(totals: Totals, batches: list[Batch], values: list[Rows]) -> Totals:
+    def add(context: Context, totals: Totals, batches: list[Batch], values: list[Rows]) -> Totals:
+        widths = np.array([table.width for table in context.stack.tables], COMPUTE_DTYPE)
         rows, x = _merge(context, config, batches, values)
         by_row = [y.sum(axis=1) for y in (x * x, jnp.abs(x), x, jnp.ones_like(x[:, :1]))]
-        table = table_of_row(context.stack, rows)
-        squares, magnitudes, signed, count = sum_segments(
-            jnp.stack(by_row, 1), table, len(widths)
-        ).T
+        by_table = sum_segments(
+            jnp.stack(by_row, 1), table_of_row(context.stack, rows), len(widths)
+        )
+        squares, magnitudes, signed, count = by_table.T
         return jax.tree.map(jnp.add, totals, Totals(squares, magnitudes, signed, count * widths))
 
-    totals = send.deliver(context, terms, Totals(*[jnp.zeros_like(widths)] * 4), add)
-    return context.over(jax.lax.psum, totals, context.stack.axes)
+    zeros = [Totals(*[jnp.zeros(len(x.stack.tables), COMPUTE_DTYPE)] * 4) for x in contexts]
+    return _over_shards(contexts[0], delivery.fold(add, zeros))
+
+
+def _over_shards(context: Context, totals: Sequence[Sums]) -> list[Sums]:
+    """Adds up the totals of several stacks over the shards, in one collective for each field."""
+    joined = jax.tree.map(lambda *xs: jnp.concatenate(xs), *totals)
+    joined = context.over(jax.lax.psum, joined, context.stack.axes)
+    ends = itertools.accumulate((len(own[0]) for own in totals), initial=0)
+    return [
+        jax.tree.map(operator.itemgetter(slice(*span)), joined) for span in itertools.pairwise(ends)
+    ]
 
 
 def process(
@@ -85,38 +105,38 @@ def _totals_types(stack: Stack, anchor: Aval, terms: Terms) -> list[Aval]:
     return [array_type(*place), array_type(*place, jnp.int32)]
 
 
-def _lower_totals(context: Context, _: Array, terms: Terms) -> tuple[Array, Array]:
-    stack = context.stack
-
+def _lower_totals(
+    contexts: Sequence[Context], each: Sequence[tuple[Array, Terms]]
+) -> list[tuple[Array, Array]]:
     def add(
-        totals: tuple[Array, Array], batches: list[Batch], values: list[Rows]
+        context: Context, totals: tuple[Array, Array], batches: list[Batch], values: list[Rows]
     ) -> tuple[Array, Array]:
-        gradient = context.kernels.gradient(batches, values, stack.storage.width)
-        found = context.kernels.norms(gradient, [table.offset for table in stack.tables])
+        gradient = context.kernels.gradient(batches, values, context.stack.storage.width)
+        found = context.kernels.norms(gradient, [table.offset for table in context.stack.tables])
         return totals[0] + found[0], totals[1] + found[1]
 
-    def on_device(terms: Terms) -> tuple[Array, Array]:
-        zeros = jnp.zeros(len(stack.tables), COMPUTE_DTYPE), jnp.zeros(len(stack.tables), jnp.int32)
-        totals = send.deliver(context, splitting.local_terms(context, terms), zeros, add)
-        return context.over(jax.lax.psum, totals, stack.axes)
+    def on_device(gradients: list[Terms]) -> list[tuple[Array, Array]]:
+        counts = [len(context.stack.tables) for context in contexts]
+        zeros = [(jnp.zeros(n, COMPUTE_DTYPE), jnp.zeros(n, jnp.int32)) for n in counts]
+        return _over_shards(contexts[0], Delivery(contexts, gradients).fold(add, zeros))
 
-    terms = splitting.even_terms(context, terms)
-    in_specs = (splitting.terms_spec(context, terms),)
-    return context.per_device(on_device, in_specs, PartitionSpec())(terms)
+    gradients = [
+        splitting.even_terms(x, terms) for x, (_, terms) in zip(contexts, each, strict=True)
+    ]
+    in_specs = ([*map(splitting.terms_spec, contexts, gradients)],)
+    return contexts[0].per_device(on_device, in_specs, PartitionSpec())(gradients)
 
 
-_totals = Operation("totals", _totals_types, _lower_totals)
+_totals = JointOperation(
+    Operation("totals", _totals_types, for_one_stack(_lower_totals)), _lower_totals
+)
 
 
-def squares_and_rows(stack: Stack, terms: Terms) -> list[Array]:
-    """For each of the stack's tables, its gradient's squared norm, and its distinct rows."""
+def squares_and_rows(stacks: Sequence[Stack], gradients: Sequence[Terms]) -> list[list[Array]]:
+    """For each stack: each of its tables' squared gradient norm, and number of distinct rows."""
     checks.check_vma()
-    # An operation finds its batch axes on a stored array. This one has none, so it gets a dummy.
-    anchor = jnp.zeros((1,) * stack.storage.rank, COMPUTE_DTYPE)
-    if isinstance(stack.mesh, Mesh) and not (stack.mesh.explicit_axes or _meshes.manual_axes()):
-        # No other operand need be on the mesh, and a jit must learn its devices somewhere.
-        anchor = jax.lax.with_sharding_constraint(anchor, jax.NamedSharding(stack.mesh, jax.P()))
-    return _totals(stack, anchor, count_once(stack, (), terms))
+    pairs = zip(stacks, gradients, strict=True)
+    return _totals(stacks, [(placeholder_for(x), count_once(x, (), terms)) for x, terms in pairs])
 
 
 def _compacted(table: Table, terms: Terms) -> tuple[Stack, Terms]:
@@ -152,11 +172,16 @@ def _differentiable_squares(stack: Stack, terms: Terms) -> Scalar:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def sum_of_squares(stack: Stack, terms: Terms) -> Scalar:
-    """The squared norm of a stack's gradient."""
-    return squares_and_rows(stack, terms)[0].sum()
+def sum_of_squares(stacks: tuple[Stack, ...], gradients: Sequence[Terms]) -> Scalar:
+    """The squared norm of the gradients of some stacks."""
+    return sum((own[0].sum() for own in squares_and_rows(stacks, gradients)), jnp.float32(0))
 
 
 @sum_of_squares.defjvp
-def _(stack: Stack, primals: tuple[Terms], tangents: tuple[Terms]) -> tuple[Scalar, Scalar]:
-    return jax.jvp(functools.partial(_differentiable_squares, stack), primals, tangents)
+def _(
+    stacks: tuple[Stack, ...], primals: tuple[Sequence[Terms]], tangents: tuple[Sequence[Terms]]
+) -> tuple[Scalar, Scalar]:
+    def total(gradients: Sequence[Terms]) -> Scalar:
+        return sum(map(_differentiable_squares, stacks, gradients), jnp.float32(0))
+
+    return jax.jvp(total, primals, tangents)

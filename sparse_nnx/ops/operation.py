@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, cast
 
 import jax
 from jax import Array
@@ -29,6 +29,7 @@ from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.inputs.terms import SparseTerm
 from sparse_nnx.kernels.member import MemberBackend
 from sparse_nnx.kernels.registry import get_backend
+from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.stack import MAX_ROWS, Stack
 
 Tangent: TypeAlias = Any
@@ -57,9 +58,28 @@ def array_type(
     )
 
 
+def placeholder_for(stack: Stack) -> Array:
+    """A first operand for an operation that takes no stored array. It carries the batch axes."""
+    zeros = jax.numpy.zeros((1,) * stack.storage.rank, COMPUTE_DTYPE)
+    if not isinstance(stack.mesh, Mesh) or stack.mesh.explicit_axes or _meshes.manual_axes():
+        return zeros
+    # No other operand need be on the mesh, and a jit must learn its devices somewhere.
+    return jax.lax.with_sharding_constraint(zeros, NamedSharding(stack.mesh, PartitionSpec()))
+
+
 def is_absent(x: Tangent) -> bool:
     """Whether a tangent is known to be zero."""
     return x is None or isinstance(x, ad.Zero)
+
+
+def _sharding_of_first(
+    first: Array, stack: Stack, storage: Storage | None = None, **_: object
+) -> NamedSharding:
+    """That of an operation's first operand: split as the stack is, unless it is a placeholder."""
+    storage, mesh = storage or stack.storage, cast(Mesh, stack.mesh)
+    is_stored = first.shape[-storage.rank] % stack.shards == 0
+    spec = stack.batched_spec(len(storage.batch_shape(first)))
+    return NamedSharding(mesh, spec if is_stored else PartitionSpec())
 
 
 def _holds_ids(x: object) -> bool:
@@ -124,7 +144,7 @@ class Operation:
     ) -> None:
         self.primitive = primitive = core.Primitive(f"sparse_nnx_{name}")
         primitive.multiple_results = True
-        self._lower, self._access = lower, access
+        self.name, self.types, self._lower, self._access = name, types, lower, access
         self._jitted = jax.jit(
             lambda flat, params: primitive.bind(*flat, **dict(params)), static_argnums=1
         )
@@ -146,8 +166,7 @@ class Operation:
             and not isinstance(flat[0], jax.core.Tracer)
             and not (mesh.explicit_axes or _meshes.manual_axes())
         ):  # A jit learns its devices from its arguments, and this one closed over the tables.
-            batch = static.get("storage", stack.storage).batch_shape(flat[0])
-            sharding = NamedSharding(mesh, stack.batched_spec(len(batch)))
+            sharding = _sharding_of_first(flat[0], stack, **static)
             flat[0] = jax.lax.with_sharding_constraint(flat[0], sharding)
         return self.primitive.bind(*flat, stack=stack, tree=tree, **static)
 
@@ -186,9 +205,7 @@ class Operation:
         stack = params["stack"]
         spans_devices = (len(x.devices()) > 1 for x in flat if isinstance(x, Array))
         if isinstance(stack.mesh, Mesh) and not any(spans_devices):  # As with a cotangent's zeros.
-            batch = params.get("storage", stack.storage).batch_shape(flat[0])
-            sharding = NamedSharding(stack.mesh, stack.batched_spec(len(batch)))
-            flat = jax.device_put(flat[0], sharding), *flat[1:]
+            flat = jax.device_put(flat[0], _sharding_of_first(flat[0], **params)), *flat[1:]
         with jax.disable_jit(False):
             return self._jitted(flat, tuple(params.items()))
 
@@ -206,10 +223,9 @@ class Operation:
         if mesh.explicit_axes:  # The code below states no shardings, so it is traced as if Auto.
             mesh = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
 
-        kernels = get_backend(
-            stack.backend, platform or ctx.module_context.platforms[0], stack.storage
-        )
-        context = Context(stack, kernels, mesh, replicas)
+        platform = platform or ctx.module_context.platforms[0]
+        kernels = get_backend(stack.backend, platform, stack.storage)
+        context = Context(stack, platform, kernels, mesh, replicas)
 
         def run(context: Context, flat: Sequence[Array]) -> list[Array]:
             return jax.tree.leaves(self._lower(context, *tree.unflatten(flat), **static))

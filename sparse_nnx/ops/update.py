@@ -1,5 +1,6 @@
 """A stack's update: each touched row's gradients are summed, and its rule runs on it once."""
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple, NoReturn
 
@@ -7,16 +8,18 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from sparse_nnx._types import Arrays, Aval, Count, Flag, Hyperparameters, Rows, Token
-from sparse_nnx.exchange import send, splitting
+from sparse_nnx.exchange import splitting
 from sparse_nnx.exchange.context import Context
+from sparse_nnx.exchange.gradients import Delivery, rows_batch
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.terms import Terms
 from sparse_nnx.kernels.program import compile_rule
 from sparse_nnx.kernels.rule import Rule
 from sparse_nnx.kernels.update import Update
 from sparse_nnx.ops import checks, norms, ordering, processor
+from sparse_nnx.ops.joint import JointOperation, for_one_stack
 from sparse_nnx.ops.operation import Operation
-from sparse_nnx.ops.processor import GradientClipConfig
+from sparse_nnx.ops.processor import GradientClipConfig, Totals
 from sparse_nnx.storage.array import BFLOAT16
 from sparse_nnx.storage.rounding import bfloat16_bounds
 from sparse_nnx.storage.stack import Stack, Table
@@ -71,45 +74,58 @@ def _only(
     return [own(batches[i]) for i in kept], [values[i] for i in kept]
 
 
-def _lower_update(
-    context: Context,
-    arrays: Arrays,
-    terms: Terms,
-    controls: Controls,
+class _Progress(NamedTuple):
+    """What one stack's update carries through the rounds of the exchange."""
+
+    arrays: Arrays
+    controls: Controls
+    totals: Totals | None
+
+
+def _apply(
     config: GradientClipConfig | None,
-) -> Arrays:
-    stack = context.stack
+    context: Context,
+    progress: _Progress,
+    batches: list[Batch],
+    values: list[Rows],
+) -> _Progress:
+    """Runs the stack's rule on some rows of its shard, given their whole gradient."""
+    stack, (arrays, controls, totals) = context.stack, progress
+    if config is not None:
+        rows, processed = norms.process(context, config, totals, batches, values)
+        batches, values = [rows_batch(context, rows)], [processed]
+    enabled = controls.where & ordering.always_true(controls.token)
+    has_new_rows = True if controls.has_new_rows is None else controls.has_new_rows
+    rules = _rules(stack, controls.hyperparameters)
+    for rule, tables in rules:
+        own = (batches, values) if len(rules) == 1 else _only(stack, tables, batches, values)
+        if own[0]:
+            gradient = context.kernels.gradient(*own, rule.width)
+            scalars = controls.hyperparameters, enabled, controls.seed, has_new_rows
+            arrays = context.kernels.update(arrays, Update(stack.storage, gradient, rule, *scalars))
+    return progress._replace(arrays=arrays)
 
-    def on_device(arrays: Arrays, terms: Terms, controls: Controls) -> Arrays:
-        enabled = controls.where & ordering.always_true(controls.token)
-        rules = _rules(stack, controls.hyperparameters)
-        terms, totals = splitting.local_terms(context, terms), None
+
+def _lower_updates(
+    contexts: Sequence[Context],
+    each: Sequence[tuple[Arrays, Terms, Controls]],
+    config: GradientClipConfig | None,
+) -> list[Arrays]:
+    def on_device(
+        arrays: list[Arrays], gradients: list[Terms], controls: list[Controls]
+    ) -> list[Arrays]:
+        delivery = Delivery(contexts, gradients)
+        totals: Sequence[Totals | None] = [None] * len(contexts)
         if config is not None and processor.needs_totals(config):
-            totals = norms.totals_by_table(context, config, terms)
+            totals = norms.totals_by_table(contexts, config, delivery)
+        start = [*map(_Progress, arrays, controls, totals)]
+        return [x.arrays for x in delivery.fold(functools.partial(_apply, config), start)]
 
-        def apply(arrays: Arrays, batches: list[Batch], values: list[Rows]) -> Arrays:
-            if config is not None:
-                rows, processed = norms.process(context, config, totals, batches, values)
-                batches, values = [send.rows_batch(context, rows)], [processed]
-            for rule, tables in rules:
-                own = (
-                    (batches, values) if len(rules) == 1 else _only(stack, tables, batches, values)
-                )
-                if own[0]:
-                    gradient = context.kernels.gradient(*own, rule.width)
-                    scalars = controls.hyperparameters, enabled, controls.seed
-                    is_new = True if controls.has_new_rows is None else controls.has_new_rows
-                    arrays = context.kernels.update(
-                        arrays, Update(stack.storage, gradient, rule, *scalars, is_new)
-                    )
-            return arrays
-
-        return send.deliver(context, terms, arrays, apply)
-
-    terms = splitting.even_terms(context, terms)
-    in_specs = (context.stored_spec, splitting.terms_spec(context, terms), PartitionSpec())
-    return context.per_device(on_device, in_specs, context.stored_spec)(
-        tuple(arrays), terms, controls
+    arrays, gradients, controls = ([own[i] for own in each] for i in range(3))
+    gradients, spec = [*map(splitting.even_terms, contexts, gradients)], contexts[0].stored_spec
+    in_specs = (spec, [*map(splitting.terms_spec, contexts, gradients)], PartitionSpec())
+    return contexts[0].per_device(on_device, in_specs, spec)(
+        [*map(tuple, arrays)], gradients, controls
     )
 
 
@@ -125,11 +141,13 @@ def _update_types(
     return list(arrays)
 
 
-update = Operation("update", _update_types, _lower_update, access="writes")
+update = Operation("update", _update_types, for_one_stack(_lower_updates), access="writes")
 """`update(stack, (weights, *slots), terms, controls, config=...)`: the new weights and slots.
 
 `config` holds the stages of a `GradientProcessor`, or is `None`.
 """
+
+joint_update = JointOperation(update, _lower_updates)
 
 
 def _refuse_derivative(*_: object, **__: object) -> NoReturn:

@@ -11,7 +11,7 @@ from sparse_nnx import _checks
 from sparse_nnx._types import ArrayInput, Bounds, Combiner, InvalidIds
 from sparse_nnx.optim.base import OptimizerSpec
 from sparse_nnx.specs.initializers import Pretrained, ScaledNormal
-from sparse_nnx.storage.array import INTEGER_BITS, TABLE_TYPES
+from sparse_nnx.storage.array import BFLOAT16, FLOAT32, INTEGER_BITS, TABLE_TYPES
 from sparse_nnx.storage.quantization import QuantizationConfig
 from sparse_nnx.storage.slots import Initializer
 from sparse_nnx.storage.stack import MAX_ROWS, MAX_WIDTH
@@ -37,6 +37,15 @@ def checked_dtype(owner: str, dtype: DTypeLike) -> np.dtype:
             f"{owner}: a table is stored as float32, bfloat16, int8 or int4, not {np.dtype(dtype)}."
         )
     return np.dtype(dtype)
+
+
+def _bfloat16_or_none(owner: str, field: str, dtype: DTypeLike | None) -> np.dtype | None:
+    """A type that is float32 unless it is bfloat16. `None` stands for float32."""
+    if dtype is not None and np.dtype(dtype) not in (FLOAT32, BFLOAT16):
+        raise ValueError(
+            f"{owner}: {field} must be jnp.bfloat16 or jnp.float32, not {np.dtype(dtype)}."
+        )
+    return None if dtype is None or np.dtype(dtype) == FLOAT32 else BFLOAT16
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -91,6 +100,8 @@ class TableSpec:
       weight_bounds: `(low, high)`, either of which may be `None`; clips a row after its update.
       dtype: float32, or bfloat16, whose updates round stochastically. A frozen table may also be
         int8 or int4, as `astype` gives.
+      exchange_dtype: `jnp.bfloat16` sends rows, pooled sums and gradients between devices in 16
+        bits. By default nothing is rounded on the way.
       track_changes: record when each row last changed, for `changed_rows`. It costs 8 bytes a row.
       invalid_ids: what becomes, under `jit`, of an id that is neither -1 nor in the table. With
         `"nan"` its row or its bag reads as NaN, and its step changes nothing but the counter
@@ -115,6 +126,7 @@ class TableSpec:
     quantization_config: QuantizationConfig | None = None
     weight_bounds: Bounds | None = None
     dtype: DTypeLike = np.float32
+    exchange_dtype: DTypeLike | None = None
     track_changes: bool = False
     invalid_ids: InvalidIds = "nan"
     # `dataclasses.replace` passes no `InitVar` on, so it gives an unstacked spec, not a stale one.
@@ -162,6 +174,9 @@ class TableSpec:
         if not isinstance(self.quantization_config, QuantizationConfig | None):
             raise TypeError(f"{owner}: quantization_config must be a QuantizationConfig or None.")
         object.__setattr__(self, "dtype", checked_dtype(owner, self.dtype))
+        object.__setattr__(
+            self, "exchange_dtype", _bfloat16_or_none(owner, "exchange_dtype", self.exchange_dtype)
+        )
         if self.dtype in INTEGER_BITS and self.optimizer is not None:
             raise ValueError(
                 f"{owner}: an {self.dtype} table can't be trained. Train it in float32 or bfloat16 "

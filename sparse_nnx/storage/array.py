@@ -1,6 +1,7 @@
 """The description of a stored array. Only this file knows how rows become stored bytes."""
 
 import dataclasses
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from sparse_nnx._arrays import pad_to, round_up
 from sparse_nnx._types import Aval, Packed, Stored
 from sparse_nnx.storage.slots import SlotSpec
 
+AnyArray = TypeVar("AnyArray", np.ndarray, Array)
 LANES = 128
 FLOAT32, BFLOAT16 = np.dtype(np.float32), np.dtype(jnp.bfloat16)
 INTEGER_BITS = {np.dtype(jnp.int8): 8, np.dtype(jnp.int4): 4}
@@ -164,15 +166,16 @@ class Storage:
         scale = jnp.where(is_finite, scale, np.nan)
         return jnp.concatenate([words, scale.view(np.uint32), low.view(np.uint32)], axis=1)
 
-    def compact(self, packed: np.ndarray, width: int) -> np.ndarray:
-        """Of packed rows on the host, the elements that a table of that width needs.
+    def compact(self, packed: AnyArray, width: int) -> AnyArray:
+        """Of packed rows, the elements that a table of that width needs.
 
         The result does not depend on the stride or on the stack, and is what checkpoints hold.
         """
         if self.per_row or not self.bits:
             return packed if self.per_row else packed[:, :width]
         factors = packed[:, self.code_words : self.code_words + 2]
-        return np.concatenate([packed[:, : -(-width * self.bits // 32)], factors], axis=1)
+        join: Any = np.concatenate if isinstance(packed, np.ndarray) else jnp.concatenate
+        return join([packed[:, : -(-width * self.bits // 32)], factors], axis=1)
 
     def compact_shape(self, rows: int, width: int) -> tuple[int, ...]:
         return self.decoded_shape(rows, -(-width * self.bits // 32) + 2 if self.bits else width)

@@ -59,6 +59,7 @@ class Stack:
       optimizer: `None` if the tables are frozen.
       capacity: the most rows that one device may send another in a round of the exchange.
       dtype, tight: how the weights are stored, as for `Storage.of_width`.
+      exchange_dtype: the type in which sums and gradients travel between devices.
       tracks_changes, counts_own_steps: which hidden slots it has, as for `Bookkeeping`.
       catches_up: whether the rule decays a row for the steps since its slot `last_step`.
       skips_zero_gradients: whether a dense gradient leaves its rows of zeros untouched.
@@ -74,6 +75,7 @@ class Stack:
     axes: tuple[str, ...] = ()
     dtype: np.dtype = FLOAT32
     tight: bool = False
+    exchange_dtype: np.dtype = FLOAT32
     tracks_changes: bool = False
     counts_own_steps: bool = False
     catches_up: bool = False

@@ -15,7 +15,7 @@ from sparse_nnx.specs.feature import FeatureSpec, list_features, list_tables
 from sparse_nnx.specs.initializers import Pretrained, ScaledNormal
 from sparse_nnx.specs.stacking import stack_for_mesh, with_fields
 from sparse_nnx.specs.table import TableSpec
-from sparse_nnx.storage.array import INTEGER_BITS
+from sparse_nnx.storage.array import FLOAT32, INTEGER_BITS
 from sparse_nnx.storage.slots import Initializer
 from sparse_nnx.storage.stack import Stack, Table, count_shards
 from sparse_nnx.tables.pickling import fingerprint_of, mesh_for_pickle, picklable, unpickled_mesh
@@ -176,6 +176,7 @@ def _describe(stack: Stack) -> str:
     options = {
         "quantization": stack.quantization,
         "capacity": stack.capacity,
+        "exchange_dtype": None if stack.exchange_dtype == FLOAT32 else stack.exchange_dtype,
         "track_changes": stack.tracks_changes or None,
     }
     given = "".join(f", {name} {value}" for name, value in options.items() if value is not None)

@@ -9,7 +9,7 @@ from sparse_nnx._types import AnyMesh, AxisNames, BackendName
 from sparse_nnx.kernels.registry import check_storage
 from sparse_nnx.optim.adam import AdamWOptimizerSpec
 from sparse_nnx.specs.table import CAPACITIES, TableSpec
-from sparse_nnx.storage.array import BFLOAT16
+from sparse_nnx.storage.array import BFLOAT16, FLOAT32
 from sparse_nnx.storage.rounding import bfloat16_bounds
 from sparse_nnx.storage.stack import MAX_ROWS, MAX_SHARD_ROWS, Stack, Table, count_shards
 
@@ -66,6 +66,7 @@ def make_stack(
         backend=backend,
         dtype=np.dtype(tables[0].dtype),
         tight=tight,
+        exchange_dtype=np.dtype(tables[0].exchange_dtype or FLOAT32),
         tracks_changes=bool(tables[0].track_changes),
         counts_own_steps=spec.optimizer is not None and spec.optimizer.corrects_bias(),
         skips_zero_gradients=spec.optimizer is not None and spec.optimizer.replaces_rows(),

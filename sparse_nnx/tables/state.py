@@ -377,6 +377,7 @@ def apply_update(
         token_of(grad),
         tables._writes,
     )
+    due = {}
     for i, stack in enumerate(state._layout.stacks):
         if keeps_marks(stack):
             names = [LAST_CHANGE] * stack.tracks_changes + [LAST_STEP] * stack.catches_up
@@ -393,18 +394,11 @@ def apply_update(
             slots[i] |= settled
         if stack.optimizer is not None and (own := terms.of(stack.tables)):
             arrays = [stored[i], *(slots[i][name] for name in stack.slot_storages)]
-            stored[i], *new = stepping.step_stack(
-                stack,
-                arrays,
-                own,
-                state.step,
-                taken,
-                rate_scale,
-                token,
-                config,
-                clocks[i].has_new_rows,
-            )
-            slots[i] = dict(zip(stack.slot_storages, new, strict=True))
+            due[i] = stepping.StackStep(stack, arrays, own, clocks[i].has_new_rows)
+    stepped = stepping.step_stacks(list(due.values()), state.step, taken, rate_scale, token, config)
+    for i, (weights, *new) in zip(due, stepped, strict=True):
+        stored[i] = weights
+        slots[i] = dict(zip(due[i].stack.slot_storages, new, strict=True))
     # Ids that cancel a step are counted whatever `where` is, since their NaN may have set it.
     others = jnp.where(taken, saturating_add(invalid.padded, writes.invalid_count), 0)
     total = saturating_add(state.invalid_ids, saturating_add(invalid.fatal, others))

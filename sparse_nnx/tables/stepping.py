@@ -1,9 +1,9 @@
 """One stack's part of a training step, and the controls that a caller has over it."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import TypeAlias, cast
+import itertools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias, cast
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -15,7 +15,7 @@ from sparse_nnx.inputs.terms import DenseTerm, SparseTerm, Terms
 from sparse_nnx.ops import checks
 from sparse_nnx.ops.lookup import count_once
 from sparse_nnx.ops.processor import GradientClipConfig
-from sparse_nnx.ops.update import Controls, update
+from sparse_nnx.ops.update import Controls, joint_update
 from sparse_nnx.optim.base import OptimizerSpec
 from sparse_nnx.optim.scaling import scaled_hyperparameters
 from sparse_nnx.storage.array import BFLOAT16
@@ -101,31 +101,49 @@ def _hyperparameters(stack: Stack, step: Count, scale: ArrayLike) -> tuple[Array
     return *map(jnp.asarray, scalars), *[step + 1] * isinstance(stack.rule, Bookkeeping)
 
 
-def step_stack(
-    stack: Stack,
-    arrays: Sequence[Stored],
-    terms: Terms,
+class StackStep(NamedTuple):
+    """A stack's part of a step: its weights and slots, its gradient, and `Clocks.has_new_rows`."""
+
+    stack: Stack
+    arrays: Sequence[Stored]
+    terms: Terms
+    has_new_rows: Count | None
+
+
+def _launches(
+    own: StackStep, step: Count, where: Bool[Array, ""], rate_scale: RateScale, token: Token
+) -> Iterator[tuple[Terms, Controls]]:
+    """A stack's updates: one, and another for each table that has a rate of its own."""
+    stack, spec = own.stack, cast(OptimizerSpec, own.stack.optimizer)
+    for storage, x in zip([stack.storage, *stack.slot_storages.values()], own.arrays, strict=True):
+        checks.check_stored(stack, storage, x)
+    seed = seed_of(step) if stack.dtype == BFLOAT16 else jnp.int32(0)
+    has_new_rows = None if own.has_new_rows is None else own.has_new_rows > 0
+    for tables, scale in _by_scale(stack, rate_scale):
+        if terms := own.terms.of(tables):
+            scalars, enabled = _hyperparameters(stack, step, scale), where
+            if spec.replaces_rows():
+                enabled &= spec.get_learning_rate(step) * scale != 0
+            controls = Controls(scalars, enabled, token, seed, has_new_rows)
+            yield count_once(stack, own.arrays[0], terms), controls
+
+
+def step_stacks(
+    stacks: Sequence[StackStep],
     step: Count,
     where: Bool[Array, ""],
     rate_scale: RateScale,
     token: Token,
     config: GradientClipConfig | None,
-    has_new_rows: Count | None,
-) -> Sequence[Stored]:
-    """The stack's new weights and slots. Tables with a rate of their own take one more launch."""
-    for storage, x in zip([stack.storage, *stack.slot_storages.values()], arrays, strict=True):
-        checks.check_stored(stack, storage, x)
-    spec = cast(OptimizerSpec, stack.optimizer)
-    seed = seed_of(step) if stack.dtype == BFLOAT16 else jnp.int32(0)
-    for tables, scale in _by_scale(stack, rate_scale):
-        if own := terms.of(tables):
-            scalars, enabled = _hyperparameters(stack, step, scale), where
-            if spec.replaces_rows():
-                enabled &= spec.get_learning_rate(step) * scale != 0
-            is_new = None if has_new_rows is None else has_new_rows > 0
-            controls = Controls(scalars, enabled, token, seed, is_new)
-            with jax.named_scope(f"update[{stack.label}]"):
-                arrays = update(
-                    stack, arrays, count_once(stack, arrays[0], own), controls, config=config
-                )
+) -> list[Sequence[Stored]]:
+    """The new weights and slots of each stack."""
+    arrays = [own.arrays for own in stacks]
+    for turn in itertools.zip_longest(
+        *(_launches(x, step, where, rate_scale, token) for x in stacks)
+    ):
+        due = [i for i, launch in enumerate(turn) if launch is not None]
+        operands = [(arrays[i], *turn[i]) for i in due]
+        updated = joint_update([stacks[i].stack for i in due], operands, config=config)
+        for i, new in zip(due, updated, strict=True):
+            arrays[i] = new
     return arrays

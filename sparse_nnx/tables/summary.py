@@ -1,10 +1,14 @@
 """A readable account of a layout."""
 
+import itertools
 import math
+from collections.abc import Mapping
 
 import jax
 
-from sparse_nnx.kernels.registry import resolve
+from sparse_nnx.exchange.traffic import StackBatches, count_traffic
+from sparse_nnx.inputs.batch import Batch
+from sparse_nnx.kernels.registry import exchange_traits, platform_of, resolve
 from sparse_nnx.specs.feature import list_features
 from sparse_nnx.storage.stack import Stack
 from sparse_nnx.tables.layout import Layout
@@ -33,15 +37,40 @@ def _describe(stack: Stack, copies: int) -> str:
     )
 
 
+def _platform(layout: Layout) -> str:
+    if isinstance(layout.mesh, jax.sharding.Mesh):
+        return platform_of(layout.mesh.devices.flat[0])
+    return platform_of(jax.devices()[0])
+
+
+def describe_exchange(layout: Layout, batches: Mapping[str, Batch]) -> str:
+    """The bytes that a device sends in a step on some flat batches, and the route of each."""
+    meshes = (getattr(getattr(x, "sharding", None), "mesh", None) for x in jax.tree.leaves(batches))
+    mesh = layout.mesh or next(filter(None, meshes), jax.sharding.get_abstract_mesh())
+    if mesh.size <= 1:
+        return "  exchange: none, on one device"
+    stacks, names = [], []
+    for stack in layout.stacks:
+        own = {name: x for name, x in batches.items() if x.table in stack.tables and not x.is_empty}
+        backend = resolve(layout.backend, _platform(layout), stack.storage)
+        stacks.append(StackBatches(stack, list(own.values()), *exchange_traits(backend)))
+        names += own
+    routes, sent = count_traffic(stacks, mesh.size)
+    are_shapes = any(isinstance(x.ids, jax.ShapeDtypeStruct) for x in batches.values())
+    amount = f"{'at most ' * are_shapes}{format_bytes(sent)} ({sent:,} bytes)"
+    lines = [f"  exchange: each of {mesh.size} devices sends {amount} in a step"]
+    lines += [
+        f"    {name}: {x.value}" for name, x in zip(names, itertools.chain(*routes), strict=True)
+    ]
+    return "\n".join(lines)
+
+
 def summarize(layout: Layout, copies: int) -> str:
     """One line for the whole, one for each stack and one for each table.
 
     `copies` is the size of the batch axes.
     """
-    platform = jax.default_backend()
-    if isinstance(layout.mesh, jax.sharding.Mesh):
-        platform = layout.mesh.devices.flat[0].platform
-    backend = resolve(layout.backend, platform, layout.stacks[0].storage)
+    backend = resolve(layout.backend, _platform(layout), layout.stacks[0].storage)
     first = layout.stacks[0]
     where = f"{first.shards} shards over {', '.join(first.axes)}" if first.axes else "not sharded"
     lines = [

@@ -31,7 +31,7 @@ from sparse_nnx.inputs.prepare import make_batch, total_invalid
 from sparse_nnx.inputs.terms import SparseTerm, Terms
 from sparse_nnx.kernels.registry import check_backend
 from sparse_nnx.ops import by_id, checks, ordering, row_order
-from sparse_nnx.ops.lookup import lookup
+from sparse_nnx.ops.lookup import joint_lookup, lookup
 from sparse_nnx.serving.convert import convert
 from sparse_nnx.serving.top_k import Best, top_k
 from sparse_nnx.specs.feature import FeatureSpec, list_tables
@@ -42,7 +42,7 @@ from sparse_nnx.tables.callers import is_inside_ema, refuse_inside_apply_updates
 from sparse_nnx.tables.grad import SparseGrad, make_grad
 from sparse_nnx.tables.has_layout import HasLayout, rebuilt
 from sparse_nnx.tables.layout import Layout
-from sparse_nnx.tables.summary import summarize
+from sparse_nnx.tables.summary import describe_exchange, summarize
 from sparse_nnx.tables.writes import Writes
 
 Combiners: TypeAlias = Combiner | Mapping[str, Combiner] | None
@@ -283,9 +283,28 @@ class EmbeddingTables(HasLayout):
         writes = Writes.specs(self._layout, len(self._batch_shape))
         return type(self)(self._layout, tuple(specs), writes)  # type: ignore[arg-type]
 
-    def summary(self) -> str:
-        """The stacks, with their tables, bytes per device, padding and backend."""
-        return summarize(self._layout, math.prod(self._batch_shape))
+    def summary(self, ids: Mapping[str, Ids] | None = None) -> str:
+        """Describes the stacks: their tables, bytes on each device, padding and backend.
+
+        Args:
+          ids: a batch, as for a call, or the same with `jax.ShapeDtypeStruct`s for arrays. With it,
+            the text also has each feature's route between the devices, and the bytes that a device
+            sends in a step under `jit`. For values those are exact. For shapes they are the most,
+            unless ids crowd onto a shard.
+
+        Returns:
+          Several lines of text.
+        """
+        text = summarize(self._layout, math.prod(self._batch_shape))
+        if ids is None:
+            return text
+
+        def flat(ids: Mapping[str, Ids]) -> dict[str, Batch]:
+            return {k: _linear(x).flat() for k, x in self._batches(ids, None, strict=False).items()}
+
+        are_shapes = any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(ids))
+        batches = jax.eval_shape(flat, ids) if are_shapes else flat(ids)
+        return f"{text}\n{describe_exchange(self._layout, batches)}"
 
     def __getitem__(self, _: object) -> NoReturn:
         raise TypeError("Tables are stored packed. Read one as an array with get_table().")
@@ -339,12 +358,14 @@ class EmbeddingTables(HasLayout):
         keys_by_stack: dict[int, list[str]] = {}
         for key, batch in batches.items():
             keys_by_stack.setdefault(self._layout.locate(batch.table.name)[0], []).append(key)
-        outputs = {}
-        for index, keys in sorted(keys_by_stack.items()):
-            stack, stored = self._layout.stacks[index], self._stored[index]
-            checks.check_stored(stack, stack.storage, stored)
-            with jax.named_scope(f"lookup[{stack.label}]"):
-                pooled = lookup(stack, stored, [_linear(batches[key]) for key in keys], primal=True)
+        outputs, stacks, operands = {}, [], []
+        for index, keys in (groups := sorted(keys_by_stack.items())):
+            stacks.append(stack := self._layout.stacks[index])
+            checks.check_stored(stack, stack.storage, self._stored[index])
+            operands.append((self._stored[index], [_linear(batches[key]) for key in keys]))
+        for (_, keys), pooled in zip(
+            groups, joint_lookup(stacks, operands, primal=True), strict=True
+        ):
             for key, x in zip(keys, pooled, strict=True):
                 x = pool_maxima(batches[key], x) if batches[key].combiner == "max" else x
                 shape = _output_shape(self._layout.feature(key), batches[key])

@@ -67,8 +67,12 @@ def _squares(x: EmbeddingTables | SparseGrad | Array) -> Scalar:
     if x._batch_shape:
         return jax.vmap(_squares)(x).sum()
     terms = terms_of(as_sparse(x))
-    trained = [(stack, terms.of(stack.tables)) for stack in x._layout.stacks if stack.optimizer]
-    return sum((sum_of_squares(stack, own) for stack, own in trained if own), COMPUTE_DTYPE(0))
+    trained = {
+        stack: own
+        for stack in x._layout.stacks
+        if stack.optimizer and (own := terms.of(stack.tables))
+    }
+    return sum_of_squares(tuple(trained), list(trained.values()))
 
 
 def global_norm(grads: PyTree) -> Scalar:

@@ -90,14 +90,14 @@ def test_a_thousand_ids_on_one_shard(name):
 
 def test_keys_too_wide_for_one_word():
     """Two tables whose stacked ids overflow 32 bits, with the exchange's two-key sort."""
-    from sparse_nnx.exchange.plan import RowHash, find_routes
+    from sparse_nnx.exchange.distinct import RowHash, find_distinct
     from sparse_nnx.inputs.batch import Batch
     from sparse_nnx.kernels.xla import XlaOnTpuBackend
 
     features = [feature(name, 2**31 - 1, 1) for name in "ab"]
     (stack,) = jax.eval_shape(lambda: init(*features, mesh=mesh_of(8))[0])._layout.stacks
     ids = np.array([[2**31 - 2], [7], [-1], [7]], np.int32)
-    routes = find_routes(
+    routes = find_distinct(
         stack, XlaOnTpuBackend(), [Batch(jnp.array(ids), None, None, x) for x in stack.tables]
     )
     rows, starts = RowHash.of(stack).decode(routes.hashes).tolist(), routes.starts.tolist()
@@ -296,7 +296,7 @@ def test_a_step_is_in_place_and_gathers_nothing():
     snx.assert_in_place(step, *both, *batch)
     text = step.lower(*both, *batch).compile().as_text()
     assert " all-to-all(" in text and " all-gather(" not in text
-    assert text.count('"sparse_nnx_sort"') == 2  # One for the routes, and one for the rule.
+    assert text.count('"sparse_nnx_sort"') <= 5  # To deduplicate, then to sum and to update, twice.
 
 
 @pytest.mark.parametrize("inside", [False, True])

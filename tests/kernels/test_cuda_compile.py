@@ -123,3 +123,12 @@ def test_a_keyed_step_copies_neither_table_nor_vocabulary(backend):
     args = tpu_target.placed(tpu_cases.keyed_arguments(backend), mesh := gpu_target.mesh_of())
     memory = tpu_target.compile_for(mesh, tpu_cases.keyed_step, *args).memory_analysis()
     assert memory.alias_size_in_bytes > (2 * 256 + 23) * 10**7 and memory.temp_size_in_bytes < 10**8
+
+
+def test_dlrm_on_eight_cards_takes_under_a_gibibyte():
+    compiled = gpu_target.compiled_dlrm("cuda", devices=8, shrink=1)
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**30
+
+
+def test_dense_work_overlaps_the_exchange():
+    assert gpu_target.dense_work_during_exchanges(gpu_target.compiled_model("cuda")) > 0

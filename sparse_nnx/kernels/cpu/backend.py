@@ -13,7 +13,7 @@ from jaxtyping import Float32, Int32, UInt32
 from sparse_nnx._types import COMPUTE_DTYPE, Arrays, Count, Packed, PyTree, RowIndices, Rows, Stored
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.keys import Keys
-from sparse_nnx.kernels.backend import Backend
+from sparse_nnx.kernels.backend import Backend, SortedPairs, sort_in_passes
 from sparse_nnx.kernels.cpu.assemble import assemble
 from sparse_nnx.kernels.native import COMBINERS
 from sparse_nnx.kernels.program import Program
@@ -68,6 +68,8 @@ def _gradient_operands(gradient: Gradient) -> tuple[list[Array], np.ndarray]:
 class CpuBackend(Backend):
     """Each operation is one call, whatever the number of batches."""
 
+    skips_padding = True
+
     def as_one_shard(self, stored: Stored, batch_axes: int) -> Stored:
         return stored  # The kernels see plain memory, and XLA copies what is reshaped for them.
 
@@ -112,12 +114,12 @@ class CpuBackend(Backend):
         ]
         return _Sorted(*jax.ffi.ffi_call("sparse_nnx_sort", types)(*operands, groups=described))
 
-    def sort_pairs(self, keys: Sequence[Array], bits: int, values: PyTree) -> tuple[PyTree, PyTree]:
-        if len(keys) > 1 or bits > 30:
-            return super().sort_pairs(keys, bits, values)
-        entries = self.sort([Batch.of_rows(keys[0].astype(jnp.int32), 2**bits, 1)]).entries
-        order = entries[:, 1].astype(jnp.int32)
-        return [entries[:, 0]], jax.tree.map(lambda x: x[order], values)
+    def sort_pairs(self, keys: Sequence[Array], bits: Sequence[int], values: PyTree) -> SortedPairs:
+        def sort_one(key: Array, bits: int) -> tuple[Array, Array]:
+            entries = self.sort([Batch.of_rows(key.astype(jnp.int32), 2**bits, 1)]).entries
+            return entries[:, 0], entries[:, 1].astype(jnp.int32)
+
+        return sort_in_passes(sort_one, 30, keys, bits, values)
 
     def sum_runs(self, gradient: Gradient) -> Rows:
         rows, bags, weights, _ = gradient.entries

@@ -12,7 +12,7 @@ from jax import Array
 from sparse_nnx._types import COMPUTE_DTYPE, Arrays, Count, Flag, PyTree, Rows, Stored, Token
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.keys import Keys
-from sparse_nnx.kernels.backend import Backend
+from sparse_nnx.kernels.backend import Backend, SortedPairs, sort_in_passes
 from sparse_nnx.kernels.cuda import launcher, nvrtc, source
 from sparse_nnx.kernels.cuda.features import Features
 from sparse_nnx.kernels.cuda.launcher import Field, InPlace
@@ -56,6 +56,8 @@ class CudaBackend(Backend):
     Attributes:
       compile: turns a text into what the driver loads: an image for each kind of card.
     """
+
+    skips_padding = True
 
     compile: Callable[[str], Sequence[bytes]] = nvrtc.for_attached_cards
     tuning: Tuning = dataclasses.field(default_factory=Tuning.from_environment)
@@ -105,12 +107,13 @@ class CudaBackend(Backend):
     def sort(self, batches: Sequence[Batch]) -> SortedEntries:
         return self._sorter.sort(self._sorter.make_entries(batches))
 
-    def sort_pairs(self, keys: Sequence[Array], bits: int, values: PyTree) -> tuple[PyTree, PyTree]:
-        if len(keys) > 1:
-            return super().sort_pairs(keys, bits, values)
-        pairs = keys[0].view(jnp.int32), jnp.arange(len(keys[0]), dtype=jnp.int32)
-        found, order, *_ = self._sorter.sort(Unsorted(pairs, bits))
-        return [found.view(jnp.uint32)], jax.tree.map(lambda x: x[order], values)
+    def sort_pairs(self, keys: Sequence[Array], bits: Sequence[int], values: PyTree) -> SortedPairs:
+        def sort_one(key: Array, bits: int) -> tuple[Array, Array]:
+            pairs = key.view(jnp.int32), jnp.arange(len(key), dtype=jnp.int32)
+            found, order, *_ = self._sorter.sort(Unsorted(pairs, bits))
+            return found.view(jnp.uint32), order
+
+        return sort_in_passes(sort_one, 32, keys, bits, values)
 
     def _for_each_row(
         self,

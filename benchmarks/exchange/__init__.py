@@ -1,0 +1,1 @@
+"""Counts and times the exchange between devices, on the shapes of MLPerf's DLRM-DCNv2."""

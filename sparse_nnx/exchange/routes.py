@@ -1,0 +1,176 @@
+"""The exchange of ids, with which both a lookup and an update begin.
+
+It reads no table and no gradient, so XLA may overlap it with dense work. An update repeats exactly
+the operations of its lookup, and XLA runs them once for both: the ids travel once.
+
+Everything here runs on one device's share of the batch.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float32, Int32, UInt32
+
+from sparse_nnx._types import Count, Rows
+from sparse_nnx.exchange import splitting
+from sparse_nnx.exchange.context import Context
+from sparse_nnx.exchange.distinct import END, Distinct, RowHash, find_distinct, with_indices
+from sparse_nnx.exchange.messages import Collective, send_together
+from sparse_nnx.exchange.plan import Load, Plan, Route, plan_for
+from sparse_nnx.exchange.splitting import Share, SharedRagged
+from sparse_nnx.inputs.batch import Batch
+from sparse_nnx.storage.stack import Table
+
+
+class Feature(NamedTuple):
+    """One batch on its way.
+
+    Attributes:
+      position: its index among the batches that the caller gave.
+      batch: this device's bags, with the combiner `"sum"`.
+      scales: what the real combiner multiplies each bag's sum by, or `None`.
+      everyones: if it is pooled at the owners, the bags of all the shards' devices, by device.
+      is_shared: whether `everyones` is instead the whole batch, which every device has.
+    """
+
+    position: int
+    route: Route
+    batch: Batch
+    scales: Float32[Array, "bags 1"] | None
+    everyones: Batch | None = None
+    is_shared: bool = False
+
+    def scaled(self, by_bag: Rows) -> Rows:
+        return by_bag if self.scales is None else by_bag * self.scales
+
+
+@dataclasses.dataclass(frozen=True)
+class Routes:
+    """Where one stack's ids go.
+
+    Attributes:
+      distinct: the rows of the features that are fetched, or `None` if none is.
+      requests: the rows of this shard that each device asks for in the first round, then -1s.
+      longest: the most distinct rows that any device needs from any one shard.
+      first_left_out: for each shard, the least hash that some device can't fit in the first round.
+    """
+
+    context: Context
+    plan: Plan
+    features: Sequence[Feature]
+    distinct: Distinct | None = None
+    requests: Int32[Array, "shards window"] | None = None
+    longest: Count | None = None
+    first_left_out: UInt32[Array, " shards"] | None = None
+
+    def taking(self, route: Route) -> list[Feature]:
+        return [feature for feature in self.features if feature.route is route]
+
+    @property
+    def first_cursors(self) -> Int32[Array, " shards"]:
+        """For each shard, the index of the first distinct row that it owns."""
+        assert self.distinct is not None
+        return self.distinct.starts[:-1]
+
+    @property
+    def used_rows(self) -> Count:
+        """How many rows of the first round's buffers some device fills."""
+        assert self.longest is not None
+        return jnp.minimum(self.longest, self.plan.window)
+
+    def wanted(self, cursors: Int32[Array, " shards"]) -> Int32[Array, "shards window"]:
+        """The rows to ask each shard for, from its cursor on."""
+        assert self.distinct is not None
+        hashes = self.distinct.hashes_from(cursors, self.plan.window)
+        rows = RowHash.of(self.context.stack).decode(hashes)
+        return jnp.where(hashes == jnp.uint32(END), -1, rows)
+
+    def next_hashes(self, cursors: Int32[Array, " shards"]) -> UInt32[Array, " shards"]:
+        """For each shard, the hash of the first row that does not fit such a round."""
+        assert self.distinct is not None
+        return self.distinct.hashes_from(cursors + self.plan.window, 1)[:, 0]
+
+    def in_buffer(self, cursors: Int32[Array, " shards"]) -> list[Batch]:
+        """The fetched batches, with ids that index the buffer of such a round."""
+        assert self.distinct is not None
+        indices = self.distinct.indices_in_buffer(cursors, self.plan.window)
+        indices = self.context.kernels.move(indices, self.distinct.order)
+        batches = [feature.batch for feature in self.taking(Route.FETCH)]
+        return with_indices(batches, indices, self.context.stack.shards * self.plan.window)
+
+
+def owned_part(context: Context, batch: Batch) -> Batch:
+    """A flat batch of this shard's rows, in which every other id is padding."""
+    stack, flat = context.stack, batch.flat()
+    rows = stack.placement(batch.table).rows_in(context.index(stack.axes), flat.ids)
+    return flat.replace(ids=rows, table=Table.of_array(stack.shard_rows, batch.table.width))
+
+
+def _planned(context: Context, shares: Sequence[Share]) -> Routes:
+    # The order of a gradient's terms may differ from that of its lookup.
+    local = [splitting.local_batch(context, share) for share in shares]
+    order = sorted(range(len(local)), key=lambda i: (local[i].table.offset, local[i].ids.shape))
+    is_shared = [isinstance(share, SharedRagged) for share in shares]
+    loads = [
+        Load.of(local[i], context.backend.skips_padding, context.devices if is_shared[i] else 1)
+        for i in order
+    ]
+    plan, features = plan_for(context.stack, context.copies, loads), []
+    for i, route in zip(order, plan.routes, strict=True):
+        batch, scales = local[i].replace(combiner="sum"), local[i].bag_scales()
+        whole = (
+            cast(SharedRagged, shares[i]).batch
+            if is_shared[i]
+            else jax.tree.map(lambda x: x[None], batch)
+        )
+        everyones = whole.replace(combiner="sum").without_nan() if route is Route.POOL else None
+        features.append(Feature(i, route, batch, scales, everyones, is_shared[i]))
+    routes = Routes(context, plan, features)
+    if not (fetched := [feature.batch for feature in routes.taking(Route.FETCH)]):
+        return routes
+    return dataclasses.replace(
+        routes, distinct=find_distinct(context.stack, context.kernels, fetched)
+    )
+
+
+def gather_pooled_ids(collective: Collective, stacks: Sequence[Routes]) -> list[Routes]:
+    """The routes, with the ids of more devices in each feature's `everyones`."""
+    own = [[None if x.is_shared else x.everyones for x in routes.features] for routes in stacks]
+    return [
+        dataclasses.replace(
+            routes,
+            features=[
+                x._replace(everyones=new or x.everyones)
+                for x, new in zip(routes.features, gathered, strict=True)
+            ],
+        )
+        for routes, gathered in zip(stacks, send_together(collective, own), strict=True)
+    ]
+
+
+def find_routes(contexts: Sequence[Context], shares: Sequence[Sequence[Share]]) -> list[Routes]:
+    """Plans the exchange of some stacks on one mesh, and sends their ids, in three collectives."""
+    context = contexts[0]
+    stacks = gather_pooled_ids(context.from_shards, [*map(_planned, contexts, shares)])
+    fetching = {i: routes for i, routes in enumerate(stacks) if routes.distinct is not None}
+    if not fetching:
+        return stacks
+    requests = send_together(context.swap, [x.wanted(x.first_cursors) for x in fetching.values()])
+
+    def extremes(routes: Routes) -> Array:
+        """Numbers of which the greatest is wanted. Complements stand for the least hashes."""
+        longest = jnp.diff(cast(Distinct, routes.distinct).starts).max().astype(jnp.uint32)
+        return jnp.append(~routes.next_hashes(routes.first_cursors), longest)
+
+    agreed = context.over(
+        jax.lax.pmax, jnp.stack([*map(extremes, fetching.values())]), context.axes
+    )
+    for (i, routes), own, found in zip(fetching.items(), requests, agreed, strict=True):
+        stacks[i] = dataclasses.replace(
+            routes, requests=own, longest=found[-1].astype(jnp.int32), first_left_out=~found[:-1]
+        )
+    return stacks
