@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import jax
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from sparse_nnx._types import AnyMesh, Aval, AxisNames, AxisSpec, PyTree
 
@@ -81,3 +82,36 @@ def on_any(flag: jax.Array, axes: Iterable[str]) -> jax.Array:
     """Whether a boolean is true on any device along some manual axes."""
     differing = tuple(sorted(varying(flag).intersection(axes)))
     return jax.lax.psum(flag.astype("int32"), differing) > 0 if differing else flag
+
+
+def mesh_for_pickle(mesh: AnyMesh | None) -> tuple:
+    """The arguments of `unpickled_mesh`. Devices can't be pickled."""
+    axes = None if mesh is None else (mesh.axis_sizes, mesh.axis_names, mesh.axis_types)
+    return axes, mesh.device_ids if isinstance(mesh, Mesh) else None
+
+
+def unpickled_mesh(
+    axes: tuple[tuple[int, ...], tuple[str, ...], tuple[AxisType, ...]] | None,
+    device_ids: np.ndarray | None,
+) -> AnyMesh | None:
+    """On a machine without the mesh's devices, the mesh comes back abstract."""
+    if axes is not None and device_ids is not None:
+        devices = {device.id: device for device in jax.devices()}
+        if devices.keys() >= set(device_ids.flat):
+            return Mesh(np.vectorize(devices.get)(device_ids), *axes[1:])
+    return None if axes is None else AbstractMesh(*axes)
+
+
+def table_axes(mesh: AnyMesh | None, axis_name: AxisNames) -> tuple[str, ...]:
+    if mesh is None:
+        if axis_name is not None:
+            raise ValueError(f"axis_name={axis_name!r} needs a mesh. Pass mesh= as well.")
+        return ()
+    if not isinstance(mesh, Mesh | AbstractMesh):
+        raise TypeError(f"mesh must be a jax.sharding.Mesh, got {mesh!r}.")
+    if axis_name is None:
+        return tuple(mesh.axis_names)
+    axes = (axis_name,) if isinstance(axis_name, str) else tuple(axis_name)
+    if not set(axes) <= set(mesh.axis_names):
+        raise ValueError(f"axis_name={axis_name!r} is not among the mesh's {mesh.axis_names}.")
+    return axes

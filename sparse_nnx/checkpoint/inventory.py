@@ -10,8 +10,8 @@ from flax import nnx
 
 from sparse_nnx._types import AnyMesh, PyTree
 from sparse_nnx.nn.variables import UNNAMED_TABLES, UnnamedTableState, VocabularyState
-from sparse_nnx.storage.stack import Stack, Table
-from sparse_nnx.tables.access import Holder, StoredArray, arrays_of_stack, clocks_of, written_rows
+from sparse_nnx.storage.stack import Stack, StoredArray, Table
+from sparse_nnx.tables.access import Holder, arrays_of_stack, clocks_of, written_rows
 from sparse_nnx.tables.grad import SparseGrad
 from sparse_nnx.tables.has_layout import batch_shape_of, layout_of
 from sparse_nnx.tables.state import OptimizerState

@@ -20,8 +20,8 @@ from sparse_nnx.checkpoint.shards import Builder, Part
 from sparse_nnx.ops.checks import refuse_not_finite
 from sparse_nnx.storage.row_optimizer import LAST_CHANGE, OWN_STEP, slots_of
 from sparse_nnx.storage.slots import StepSlot
-from sparse_nnx.storage.stack import Stack, Table
-from sparse_nnx.tables.access import WRITTEN, Holder, StoredArray, state_with, tables_with
+from sparse_nnx.storage.stack import Stack, StoredArray, Table
+from sparse_nnx.tables.access import WRITTEN, Holder, state_with, tables_with
 from sparse_nnx.tables.clocks import Clocks
 from sparse_nnx.tables.slots_by_id import step_of_new_rows
 from sparse_nnx.vocabulary.vocabulary import BUCKETS, Vocabulary, reopened, settings_of

@@ -15,8 +15,7 @@ from sparse_nnx.checkpoint.files import Generation, Record
 from sparse_nnx.checkpoint.inventory import Item, Path, is_key
 from sparse_nnx.checkpoint.shards import Part
 from sparse_nnx.storage.array import Storage
-from sparse_nnx.storage.stack import Table
-from sparse_nnx.tables.access import StoredArray
+from sparse_nnx.storage.stack import StoredArray, Table
 
 PART_BYTES = 16 * 2**20
 

@@ -14,7 +14,8 @@ from sparse_nnx.ops.by_id import set_by_id
 from sparse_nnx.ops.lookup import scatter
 from sparse_nnx.ops.rows import write_rows
 from sparse_nnx.ops.update import joint_update
-from sparse_nnx.tables.access import Holder, StoredArray, stored_arrays
+from sparse_nnx.storage.stack import StoredArray
+from sparse_nnx.tables.access import Holder, stored_arrays
 from sparse_nnx.vocabulary.operations import admit, assign
 from sparse_nnx.vocabulary.vocabulary import Vocabulary, stored_buckets
 

@@ -19,7 +19,7 @@ from jaxtyping import Shaped
 
 from sparse_nnx import _meshes
 from sparse_nnx._arrays import pad_to, round_up
-from sparse_nnx._types import ArrayInput, Count, PyTree, Stored
+from sparse_nnx._types import AnyMesh, ArrayInput, Count, PyTree, Stored
 from sparse_nnx.ops import checks
 from sparse_nnx.ops.rows import read_rows, write_rows
 from sparse_nnx.storage.array import BFLOAT16, Storage
@@ -184,3 +184,13 @@ def write_logical(
     )
     rows = keep_in_bounds(rows, table.bounds, storage.dtype)
     return write_rows(stack, stored, rows, table=table, storage=storage, add=False)[0]
+
+
+def replicated_zeros(
+    mesh: AnyMesh | None, shape: tuple[int, ...] = (), dtype: type = np.int32
+) -> Array:
+    """Zeros on every device of a mesh."""
+    if mesh is None or _meshes.manual_axes():
+        return jnp.zeros(shape, dtype)
+    everywhere = jax.NamedSharding(mesh, PartitionSpec())
+    return jax.jit(jnp.copy, out_shardings=everywhere)(np.zeros(shape, dtype))

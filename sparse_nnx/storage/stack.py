@@ -4,12 +4,13 @@ import dataclasses
 import functools
 import hashlib
 import math
+from typing import NamedTuple
 
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from sparse_nnx._arrays import round_up
-from sparse_nnx._types import AnyMesh, BackendName, Bounds, InvalidIds
+from sparse_nnx._types import AnyMesh, BackendName, Bounds, InvalidIds, Stored
 from sparse_nnx.storage.array import FLOAT32, Storage
 from sparse_nnx.storage.placement import Placement
 from sparse_nnx.storage.quantization import QuantizationConfig
@@ -151,3 +152,12 @@ class Stack:
 def count_shards(mesh: AnyMesh | None, axes: tuple[str, ...]) -> int:
     """The number of devices along `axes`."""
     return 1 if mesh is None else math.prod(mesh.shape[axis] for axis in axes)
+
+
+class StoredArray(NamedTuple):
+    """A stack's weights, under the name `WEIGHTS`, or one of its slots."""
+
+    stack: Stack
+    name: str
+    storage: Storage
+    value: Stored

@@ -1,13 +1,11 @@
 """How the layers above read and replace the arrays inside tables and optimizer states."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from jax import Array
 
-from sparse_nnx._types import Stored
-from sparse_nnx.storage.array import Storage
-from sparse_nnx.storage.stack import Stack
+from sparse_nnx.storage.stack import StoredArray
 from sparse_nnx.tables.clocks import Clocks
 from sparse_nnx.tables.state import OptimizerState
 from sparse_nnx.tables.tables import EmbeddingTables
@@ -16,15 +14,6 @@ from sparse_nnx.tables.writes import MARKS, Writes
 WEIGHTS, WRITTEN = "weights", "written"
 Holder: TypeAlias = EmbeddingTables | OptimizerState
 """Either of the pytrees that hold stored arrays."""
-
-
-class StoredArray(NamedTuple):
-    """A stack's weights, under the name `WEIGHTS`, or one of its slots."""
-
-    stack: Stack
-    name: str
-    storage: Storage
-    value: Stored
 
 
 def arrays_of_stack(holder: Holder, index: int) -> list[StoredArray]:

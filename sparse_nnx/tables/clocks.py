@@ -13,9 +13,10 @@ from sparse_nnx._arrays import once_if
 from sparse_nnx._types import Count, Stored
 from sparse_nnx.ops import row_order
 from sparse_nnx.ops.norms import table_of_row
+from sparse_nnx.ops.row_order import replicated_zeros
 from sparse_nnx.storage.row_optimizer import LAST_CHANGE
 from sparse_nnx.storage.stack import Stack
-from sparse_nnx.tables.writes import Writes, replicated_zeros
+from sparse_nnx.tables.writes import Writes
 
 LAST_STEP = "last_step"
 """The slot from which AdamW's `catch_up` counts the steps that a row has missed."""

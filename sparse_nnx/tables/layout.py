@@ -9,6 +9,7 @@ import cloudpickle
 import jax
 import numpy as np
 
+from sparse_nnx._meshes import mesh_for_pickle, table_axes, unpickled_mesh
 from sparse_nnx._types import AnyMesh, AxisNames, BackendName, PyTree
 from sparse_nnx.kernels.registry import check_backend, platform_for
 from sparse_nnx.specs.feature import FeatureSpec, list_features, list_tables
@@ -18,8 +19,8 @@ from sparse_nnx.specs.table import TableSpec
 from sparse_nnx.storage.array import FLOAT32, INTEGER_BITS
 from sparse_nnx.storage.slots import Initializer
 from sparse_nnx.storage.stack import Stack, Table, count_shards
-from sparse_nnx.tables.pickling import fingerprint_of, mesh_for_pickle, picklable, unpickled_mesh
-from sparse_nnx.tables.stacks import make_stack, table_axes
+from sparse_nnx.tables.pickling import fingerprint_of, picklable
+from sparse_nnx.tables.stacks import make_stack
 
 
 def _released(feature: FeatureSpec) -> FeatureSpec:

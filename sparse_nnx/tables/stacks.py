@@ -3,30 +3,14 @@
 from collections.abc import Sequence
 
 import numpy as np
-from jax.sharding import AbstractMesh, Mesh
 
-from sparse_nnx._types import AnyMesh, AxisNames, BackendName
+from sparse_nnx._types import AnyMesh, BackendName
 from sparse_nnx.kernels.registry import check_storage
 from sparse_nnx.optim.adam import AdamWOptimizerSpec
 from sparse_nnx.specs.table import CAPACITIES, TableSpec
 from sparse_nnx.storage.array import BFLOAT16, FLOAT32
 from sparse_nnx.storage.rounding import bfloat16_bounds
 from sparse_nnx.storage.stack import MAX_ROWS, MAX_SHARD_ROWS, Stack, Table, count_shards
-
-
-def table_axes(mesh: AnyMesh | None, axis_name: AxisNames) -> tuple[str, ...]:
-    if mesh is None:
-        if axis_name is not None:
-            raise ValueError(f"axis_name={axis_name!r} needs a mesh. Pass mesh= as well.")
-        return ()
-    if not isinstance(mesh, Mesh | AbstractMesh):
-        raise TypeError(f"mesh must be a jax.sharding.Mesh, got {mesh!r}.")
-    if axis_name is None:
-        return tuple(mesh.axis_names)
-    axes = (axis_name,) if isinstance(axis_name, str) else tuple(axis_name)
-    if not set(axes) <= set(mesh.axis_names):
-        raise ValueError(f"axis_name={axis_name!r} is not among the mesh's {mesh.axis_names}.")
-    return axes
 
 
 def make_stack(

@@ -20,6 +20,7 @@ from sparse_nnx.ops import by_id, checks, row_order
 from sparse_nnx.ops.checks import refuse_integers
 from sparse_nnx.ops.counts import count_ids
 from sparse_nnx.ops.processor import GradientProcessor
+from sparse_nnx.ops.row_order import replicated_zeros
 from sparse_nnx.storage.row_optimizer import LAST_CHANGE, OWN_STEP, slots_of
 from sparse_nnx.storage.slots import Initializer
 from sparse_nnx.tables import initialize, slots_by_id, stepping
@@ -37,7 +38,7 @@ from sparse_nnx.tables.layout import Layout
 from sparse_nnx.tables.new_rows import draw_rows
 from sparse_nnx.tables.stepping import RateScale, Where, as_flag
 from sparse_nnx.tables.tables import EmbeddingTables
-from sparse_nnx.tables.writes import keeps_marks, replicated_zeros
+from sparse_nnx.tables.writes import keeps_marks
 
 _Static = tuple[Layout, GradientProcessor | None]
 

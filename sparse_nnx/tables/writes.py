@@ -7,34 +7,23 @@ update moves it into the state.
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
 from jaxtyping import Float32
 
-from sparse_nnx import _meshes
-from sparse_nnx._types import AnyMesh, Count, Stored
+from sparse_nnx._types import Count, Stored
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.prepare import total_invalid
 from sparse_nnx.ops import by_id, row_order
+from sparse_nnx.ops.row_order import replicated_zeros
 from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.stack import Stack, Table
 from sparse_nnx.tables.layout import Layout
 
 MARKS = Storage(1, 1, per_row=True)
 """How a stack's marks are stored."""
-
-
-def replicated_zeros(
-    mesh: AnyMesh | None, shape: tuple[int, ...] = (), dtype: type = np.int32
-) -> Array:
-    """Zeros on every device of a mesh."""
-    if mesh is None or _meshes.manual_axes():
-        return jnp.zeros(shape, dtype)
-    everywhere = jax.NamedSharding(mesh, PartitionSpec())
-    return jax.jit(jnp.copy, out_shardings=everywhere)(np.zeros(shape, dtype))
 
 
 def keeps_marks(stack: Stack) -> bool:

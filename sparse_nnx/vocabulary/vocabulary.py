@@ -14,6 +14,7 @@ from jaxtyping import Bool, Int32
 
 from sparse_nnx import _checks, _meshes
 from sparse_nnx._arrays import round_up
+from sparse_nnx._meshes import mesh_for_pickle, table_axes, unpickled_mesh
 from sparse_nnx._types import PADDING, AnyMesh, ArrayInput, AxisNames, BackendName, Count, Stored
 from sparse_nnx.inputs.bags import Ids
 from sparse_nnx.inputs.batch import check_size
@@ -21,13 +22,9 @@ from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.inputs.prepare import make_batch
 from sparse_nnx.kernels.buckets import PLACES, WIDTH
 from sparse_nnx.ops import checks
-from sparse_nnx.ops.row_order import constant_array
-from sparse_nnx.storage.stack import MAX_ROWS, Stack, Table, count_shards
-from sparse_nnx.tables.access import StoredArray
+from sparse_nnx.ops.row_order import constant_array, replicated_zeros
+from sparse_nnx.storage.stack import MAX_ROWS, Stack, StoredArray, Table, count_shards
 from sparse_nnx.tables.loading import to_state_dict
-from sparse_nnx.tables.pickling import mesh_for_pickle, unpickled_mesh
-from sparse_nnx.tables.stacks import table_axes
-from sparse_nnx.tables.writes import replicated_zeros
 from sparse_nnx.vocabulary import forms, gaps, operations
 from sparse_nnx.vocabulary.placing import ROWS_A_BUCKET, Counters
 
