@@ -54,8 +54,8 @@ def finding():
             yield "That / FBGEMM's `zero_collision_hash`", times[0] / times[1], "1"
 
 
-def training(distribution):
-    """Each step's keys are 1% new, so there are more batches than steps."""
+def training(distribution, new):
+    """The share `new` of each step's keys is new, so there are more batches than steps."""
     known = int(FULL * CAPACITY)
     workload, rng = Workload(64, 4096, (20,), distribution, (known,)), np.random.default_rng(0)
     options = {"optimizer": SPECS["adagrad"], "combiner": "sum", "rngs": nnx.Rngs(0)}
@@ -67,7 +67,7 @@ def training(distribution):
     batches = [(x[0].ids, jnp.asarray(y[0])) for x, y in workload.batches()]
 
     def with_new_keys(ids, grads):
-        numbers = np.where(rng.random(ids.shape) < 0.01, rng.integers(known, 2**62, ids.shape), ids)
+        numbers = np.where(rng.random(ids.shape) < new, rng.integers(known, 2**62, ids.shape), ids)
         return jax.device_put(snx.as_keys(key_of(numbers))), grads
 
     def step(both, ids, grads):
@@ -78,21 +78,26 @@ def training(distribution):
         optimizer.update(model, gradient)
         return both, loss
 
-    fresh = [with_new_keys(*x) for x in itertools.islice(itertools.cycle(batches), 1000)]
+    fresh = [
+        with_new_keys(*x)
+        for x in itertools.islice(itertools.cycle(batches), 1000 if new < 0.1 else 110)
+    ]
     steps = [
         stepping(step, (model, snx.Optimizer(model, optax.sgd(0.1))), own)
         for model, own in ((keyed, fresh), (plain, jax.device_put(batches)))
     ]
-    times = in_turns(*steps)
+    times = in_turns(*steps, turn=0.2 if new < 0.1 else 0.1)
     yield (
-        f"A `KeyedEmbed` step with 1% new keys / an `Embed` step, {distribution}",
+        f"A `KeyedEmbed` step with {new:.0%} new keys / an `Embed` step, {distribution}",
         times[0] / times[1],
         "2",
     )
 
 
 def main(_):
-    print(report.figures([*filling(), *finding(), *training("uniform"), *training("zipf")]))
+    cases = itertools.product(("uniform", "zipf"), (0.01, 0.2))
+    steps = [figure for case in cases for figure in training(*case)]
+    print(report.figures([*filling(), *finding(), *steps]))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,8 @@ from sparse_nnx.in_place.assertion import assert_in_place
 from sparse_nnx.inputs.bags import Bags, RaggedBags
 from sparse_nnx.inputs.hashing import hash_ids
 from sparse_nnx.inputs.keys import Keys
-from sparse_nnx.nn.embed import Embed, EmbedCollection
+from sparse_nnx.nn.collection import EmbedCollection
+from sparse_nnx.nn.embed import Embed
 from sparse_nnx.nn.keyed import KeyedEmbed
 from sparse_nnx.nn.optimizer import Optimizer
 from sparse_nnx.nn.stats import stats
@@ -47,6 +48,7 @@ from sparse_nnx.specs.table import (
 )
 from sparse_nnx.storage.quantization import QuantizationConfig
 from sparse_nnx.storage.slots import SlotSpec
+from sparse_nnx.tables.from_columns import from_columns
 from sparse_nnx.tables.grad import SparseGrad
 from sparse_nnx.tables.state import OptimizerState
 from sparse_nnx.tables.tables import EmbeddingTables
@@ -99,6 +101,7 @@ __all__ = [
     "auto_stack_tables",
     "clip_by_global_norm",
     "dense_only",
+    "from_columns",
     "global_norm",
     "grad",
     "hash_ids",

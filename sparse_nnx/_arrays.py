@@ -1,10 +1,11 @@
 """Small operations on sizes and arrays that every layer uses."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float, Int32
 
@@ -76,3 +77,18 @@ def first_true(
     """Where a mask's next `count` true elements are, and then `n`. `totals` is its running sum."""
     wanted = skipped + jnp.arange(1, count + 1, dtype=jnp.int32)
     return jnp.searchsorted(totals, wanted).astype(jnp.int32)
+
+
+def in_few_sizes(ids: np.ndarray, most: int) -> Iterator[np.ndarray]:
+    """Ids in parts, padded with -1 to 256, 4,096 or `most`, so that few programs are compiled."""
+    for start in range(0, len(ids), most):
+        part = ids[start : start + most]
+        size = next(min(size, most) for size in (256, 4096, most) if size >= len(part))
+        yield np.pad(part, (0, size - len(part)), constant_values=-1)
+
+
+def over_members(function: Callable[..., PyTree], batch_axes: int) -> Callable[..., PyTree]:
+    """Maps a function over the leading axes that `vmap` gave its arguments, as in an ensemble."""
+    for _ in range(batch_axes):
+        function = jax.vmap(function)
+    return function

@@ -10,6 +10,7 @@ import functools
 import numbers
 import types
 from collections.abc import Hashable, Mapping
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -25,7 +26,7 @@ def _cell_value(cell: types.CellType) -> object:
         return None
 
 
-def fingerprint(x: object, depth: int = 0) -> Hashable:
+def fingerprint(x: Any, depth: int = 0) -> Hashable:
     """Equal for functions with the same code and the same numbers, in closures and defaults.
 
     Other objects that they hold count by their type.
@@ -51,5 +52,7 @@ def fingerprint(x: object, depth: int = 0) -> Hashable:
     if isinstance(x, Mapping):
         return inside(*x.items())
     if dataclasses.is_dataclass(x):
-        return type(x), inside(*(getattr(x, field.name, None) for field in dataclasses.fields(x)))
-    return type(x)
+        return cast(Hashable, type(x)), inside(
+            *(getattr(x, field.name, None) for field in dataclasses.fields(x))
+        )
+    return cast(Hashable, type(x))

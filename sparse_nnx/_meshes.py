@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from sparse_nnx._types import AnyMesh, Aval, AxisNames, AxisSpec, PyTree
@@ -115,3 +116,13 @@ def table_axes(mesh: AnyMesh | None, axis_name: AxisNames) -> tuple[str, ...]:
     if not set(axes) <= set(mesh.axis_names):
         raise ValueError(f"axis_name={axis_name!r} is not among the mesh's {mesh.axis_names}.")
     return axes
+
+
+def ids_of_all_hosts(ids: np.ndarray, source: jax.Array) -> np.ndarray:
+    """The sorted ids that the hosts found, each in its own shards of `source`."""
+    if not getattr(source, "is_fully_addressable", True):
+        most = int(multihost_utils.process_allgather(np.int32(len(ids))).max())
+        ids = multihost_utils.process_allgather(
+            np.pad(ids, (0, most + 1 - len(ids)), constant_values=-1)
+        )
+    return np.sort(ids[ids >= 0])

@@ -21,7 +21,7 @@ PACKAGE = ROOT / "sparse_nnx"
 SOURCES = sorted(PACKAGE.rglob("*.py"))
 LAYERS = """
     _types _checks _functions _compat _arrays _meshes storage inputs kernels exchange ops serving
-    optim specs tables vocabulary autodiff in_place nn linen checkpoint __init__ check examples
+    optim specs vocabulary tables autodiff in_place nn linen checkpoint __init__ check examples
 """.split()
 PUBLIC = """
     AdagradMomentumOptimizerSpec AdagradOptimizerSpec AdamOptimizerSpec AdamWOptimizerSpec Bags
@@ -30,8 +30,8 @@ PUBLIC = """
     LaPropOptimizerSpec LazyAdamMode Optimizer OptimizerSpec OptimizerState QuantizationConfig
     RaggedBags RestoreArgs RowIdInitializer RowwiseAdagradOptimizerSpec SGDOptimizerSpec SaveArgs
     SlotSpec SparseAdamConfig SparseGrad StackedTableSpec TableSettingInStack TableSpec Vocabulary
-    as_keys assert_in_place auto_stack_tables clip_by_global_norm dense_only global_norm grad
-    hash_ids linen
+    as_keys assert_in_place auto_stack_tables clip_by_global_norm dense_only from_columns
+    global_norm grad hash_ids linen
     prepare_feature_specs_for_training restore save stack_tables stats sum_grads value_and_grad
 """.split()
 

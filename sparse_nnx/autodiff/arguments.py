@@ -9,6 +9,7 @@ from flax import nnx
 
 from sparse_nnx._types import PyTree
 from sparse_nnx.autodiff.trainable import trainable
+from sparse_nnx.vocabulary.key_map import KeyMap
 
 Argnum: TypeAlias = int | nnx.DiffState
 Argnums: TypeAlias = Argnum | Sequence[Argnum]
@@ -92,5 +93,8 @@ def differentiate(
             full[i] = tree.unflatten([next(numbers) if is_number else x for x, is_number in marked])
         return f(*full[:-1], **full[-1])
 
+    # A vocabulary's arrays are integers, inside tables that are differentiated as a whole.
+    if any(isinstance(x, KeyMap) for x in jax.tree.leaves(args, lambda x: isinstance(x, KeyMap))):
+        options["allow_int"] = True
     argnums = chosen if isinstance(argnums, Sequence) else chosen[0]
     return nnx.value_and_grad(whole, argnums=argnums, **options)(*args, kwargs)

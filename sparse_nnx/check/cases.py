@@ -354,16 +354,18 @@ def check_probe(backend: Backend) -> None:
     """Keys in their first bucket, in their second, and in neither. Low halves repeat."""
     rng, storage = np.random.default_rng(0), Storage.of_width(buckets.WIDTH)
     storage = dataclasses.replace(storage, dtype=np.dtype(np.int32))
-    content = np.zeros((8, 4, buckets.PLACES), np.int32)  # Low, high, state and time.
+    content = np.zeros((8, 4, buckets.CELLS), np.int32)  # Low, high, state and time.
     content[:, 0] = rng.integers(0, 3, content[:, 0].shape)
     content[:, 1] = rng.permutation(content[:, 1].size).reshape(8, -1)
     content[:, 2] = rng.integers(-2, 9, content[:, 2].shape)
-    bucket, slot = rng.integers(0, 8, 90), rng.integers(0, buckets.PLACES, 90)
+    bucket, slot = rng.integers(0, 8, 90), rng.integers(0, buckets.CELLS, 90)
     other = (bucket + 1) % 8
     rows = np.choose(np.arange(90) % 3, [[bucket, other], [other, bucket], [other, other * 0 - 1]])
     low, high, states, _ = content[bucket, :, slot].T
     states = np.where(np.arange(90) % 3 < 2, states, 0)
-    probe = jax.jit(lambda x, rows, keys: backend.probe(x, storage, rows, keys, jnp.int32(7)))
+    probe = jax.jit(
+        lambda x, rows, keys: backend.probe(x, storage, rows, keys, jnp.full(90, 7, jnp.int32))
+    )
     stamped, found = probe(
         content.reshape(storage.shape(8)).copy(), rows.T.astype(np.int32), Keys(low, high)
     )

@@ -17,7 +17,7 @@ import xxhash
 from etils import epath
 
 FORMAT = "sparse_nnx"
-VERSION = 2
+VERSION = 3
 MANIFEST = "manifest.json"
 DRAFT = "manifest.json.new"
 MAX_MANIFEST_BYTES = 2**28

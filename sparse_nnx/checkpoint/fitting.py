@@ -17,8 +17,7 @@ from sparse_nnx.checkpoint.inventory import Item, Path, is_key
 from sparse_nnx.checkpoint.matching import WARM_START, describe, show
 from sparse_nnx.inputs.counting import MOST
 from sparse_nnx.storage.row_optimizer import LAST_CHANGE, OWN_STEP, slots_of
-from sparse_nnx.storage.stack import Stack, Table
-from sparse_nnx.tables.access import WEIGHTS
+from sparse_nnx.storage.stack import WEIGHTS, Stack, Table
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +53,7 @@ class Judge:
             raise ValueError(f"{problem}. {fix}, or {WARM_START}.")
         logging.warning("%s: %s.", problem, outcome)
 
-    def _is_there(self, item: Item, name: str, record: Record | None) -> bool:
+    def is_there(self, item: Item, name: str, record: Record | None) -> bool:
         if record is None:
             self.misfit(
                 f"The checkpoint does not hold {describe(item.kind, name)}", "it starts new"
@@ -70,7 +69,7 @@ class Judge:
     def table(
         self, item: Item, name: str, stack: Stack, table: Table, record: Record | None
     ) -> Fit:
-        if not self._is_there(item, name, record) or record is None:
+        if not self.is_there(item, name, record) or record is None:
             return Fit({}, 0)
         if item.kind == "state":
             return self._state(name, stack, table, record)
@@ -123,18 +122,23 @@ class Judge:
         tracked = {LAST_CHANGE: changes} if stack.tracks_changes and changes else {}
         return Fit((saved if has_rule else {}) | tracked, min(rows, table.rows), has_rule)
 
-    def vocabulary(self, item: Item, record: Record | None) -> bool:
-        """Whether to restore a vocabulary."""
-        (name,), capacity = item.names, item.value.capacity
-        if not self._is_there(item, name, record) or record is None:
-            return False
-        saved = record["capacity"]
-        problem = f"Vocabulary {name!r} has capacity {capacity:,}, but was saved with {saved:,}"
-        if capacity < saved:
-            raise ValueError(f"{problem}. It can't shrink, since keys keep their rows: raise it.")
-        if capacity > saved:
-            self.misfit(problem, "its keys keep their rows")
-        return True
+    def keys(self, item: Item, name: str, capacity: int, record: Record | None) -> Record | None:
+        """The record of the keys to restore, for a keyed table or a vocabulary that was saved."""
+        if record is None or not self.is_there(item, name, record):
+            return None
+        if "keys" not in record:
+            problem = f"The checkpoint does not hold {describe('vocabulary', name)}"
+            self.misfit(problem, "it starts new")
+            return None
+        if (saved := record["keys"]["capacity"]) != capacity:
+            problem = f"Vocabulary {name!r} has capacity {capacity:,}, but was saved with {saved:,}"
+            kept = (
+                "its keys keep their rows"
+                if capacity > saved
+                else "the most recently seen keys stay"
+            )
+            self.misfit(problem, kept)
+        return record["keys"]
 
     def counters(
         self, item: Item, records: Sequence[Record | None], fits: Sequence[Fit]

@@ -2,21 +2,22 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 from flax import nnx
 
 from sparse_nnx._types import AnyMesh, PyTree
-from sparse_nnx.nn.variables import UNNAMED_TABLES, UnnamedTableState, VocabularyState
+from sparse_nnx.nn.variables import UNNAMED_TABLES, UnnamedTableState
 from sparse_nnx.storage.stack import Stack, StoredArray, Table
 from sparse_nnx.tables.access import Holder, arrays_of_stack, clocks_of, written_rows
 from sparse_nnx.tables.grad import SparseGrad
 from sparse_nnx.tables.has_layout import batch_shape_of, layout_of
 from sparse_nnx.tables.state import OptimizerState
 from sparse_nnx.tables.tables import EmbeddingTables
-from sparse_nnx.vocabulary.vocabulary import Vocabulary, counters_of, settings_of, stored_buckets
+from sparse_nnx.vocabulary.key_map import KeyMap
+from sparse_nnx.vocabulary.vocabulary import Vocabulary, key_map_of
 
 _SPARSE = EmbeddingTables | OptimizerState | SparseGrad | Vocabulary
 Path = tuple[str, ...]
@@ -41,20 +42,18 @@ class Item:
     Attributes:
       path: where it is in the tree.
       alias: for the table of an unnamed `Embed`, that module's path within its model, which
-        is empty if it is the model. A vocabulary goes by the name of its table, or by its path.
-      has_table: whether it is the vocabulary of a `KeyedEmbed`.
+        is empty if it is the model. A vocabulary that stands alone goes by its path.
     """
 
     path: Path
     value: Any
     alias: str | None = None
-    has_table: bool = False
 
     @functools.cached_property
     def stacks(self) -> tuple[Stack, ...]:
         """Those that it stores. A dense leaf has none."""
         if isinstance(self.value, Vocabulary):
-            return (settings_of(self.value).stack,)
+            return (key_map_of(self.value)[0].space.buckets,)
         return layout_of(self.value).stacks if isinstance(self.value, Holder) else ()
 
     @property
@@ -69,7 +68,7 @@ class Item:
     @property
     def batch_shape(self) -> tuple[int, ...]:
         if isinstance(self.value, Vocabulary):
-            return self.stacks[0].storage.batch_shape(self.arrays(0)[0].value)
+            return key_map_of(self.value)[0].batch_shape
         return batch_shape_of(self.value)
 
     @property
@@ -78,21 +77,36 @@ class Item:
 
     def tables(self) -> list[tuple[str, int, Stack, Table]]:
         """Each table's name in a checkpoint, with its stack's index, its stack and its place."""
+        if isinstance(self.value, Vocabulary):  # It may be one of several that share their arrays.
+            return [
+                (
+                    cast(str, self.alias),
+                    0,
+                    self.stacks[0],
+                    self.stacks[0].tables[key_map_of(self.value)[1]],
+                )
+            ]
         return [
             (self.alias or t.name, i, s, t) for i, s in enumerate(self.stacks) for t in s.tables
         ]
 
     def arrays(self, index: int) -> list[StoredArray]:
-        """What it stores for a stack: the weights, the slots, or the buckets."""
+        """What it stores for a stack: the weights or the slots."""
         if isinstance(self.value, Vocabulary):
-            return [stored_buckets(self.value)]
+            return []
         written = written_rows(self.value, index) if self.kind == "table" else []
         return [*arrays_of_stack(self.value, index), *written]
 
+    def vocabulary(self, table: Table) -> tuple[KeyMap, int] | None:
+        """The map that holds the keys of one of its tables, if any, and their index there."""
+        if isinstance(self.value, Vocabulary):
+            return key_map_of(self.value)
+        if self.kind == "table" and layout_of(self.value).is_keyed(table.name):
+            return key_map_of(self.value.vocabulary(table.name))
+        return None
+
     def facts(self) -> dict[str, object]:
         """What the manifest holds of it besides arrays."""
-        if isinstance(self.value, Vocabulary):
-            return {"capacity": self.value.capacity, "counters": counters_of(self.value).tolist()}
         counters = (
             ("step", "invalid_ids")
             if self.kind == "state"
@@ -145,7 +159,6 @@ class Inventory:
                     root + path + _names(k),
                     x,
                     _alias(holder, path, x, _names(k)),
-                    isinstance(holder, VocabularyState),
                 )
                 for k, x in leaves
             ]
@@ -170,8 +183,6 @@ class Inventory:
 
 
 def _alias(holder: object, path: Path, value: object, below: Path) -> str | None:
-    if isinstance(holder, VocabularyState):
-        return holder.get_metadata()["table"] or "/".join(path[:-1])
     if isinstance(value, Vocabulary):
         return "/".join(path + below)
     if isinstance(holder, UnnamedTableState):  # The optimizer keys it by its table's path.

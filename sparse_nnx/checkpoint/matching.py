@@ -40,7 +40,7 @@ class _Records:
 
     def in_place(self, root: Path, item: Item, name: str) -> Record | None:
         """The table's record, if it was saved just where it is now, below `root`."""
-        here = {} if item.has_table else self._by_place.get((item.kind, root + item.path), {})
+        here = self._by_place.get((item.kind, root + item.path), {})
         if item.alias is not None and len(here) == 1:
             return next(iter(here.values()))
         return here.get(name)
@@ -67,31 +67,13 @@ class _Records:
             )
         return named[0]
 
-    def beside(
-        self, root: Path, item: Item, table: Sequence[Record | None] | None
-    ) -> Record | None:
-        """A `KeyedEmbed`'s vocabulary. Keys mean nothing without their rows, so it goes with those.
-
-        `table` has the record of its table, or is `None` if `like` holds the vocabulary alone.
-        """
-        if table is not None and table[0] is None:
-            return None
-        path = (*table[0]["path"][:-1], item.path[-1]) if table and table[0] else root + item.path
-        return next(iter(self._by_place.get((item.kind, path), {}).values()), None)
-
     def below(self, root: Path, items: Sequence[Item], leaves: Sequence[Path]) -> Matches:
         placed = [{name: self.in_place(root, x, name) for name in x.names} for x in items]
         taken = {id(record) for records in placed for record in records.values()}
         tables = [
-            []
-            if item.has_table
-            else [x or self.by_name(item, name, taken) for name, x in own.items()]
+            [x or self.by_name(item, name, taken) for name, x in own.items()]
             for item, own in zip(items, placed, strict=True)
         ]
-        by_path = {item.path: own for item, own in zip(items, tables, strict=True)}
-        for item, own in zip(items, tables, strict=True):
-            if item.has_table:
-                own.append(self.beside(root, item, by_path.get((*item.path[:-1], "embedding"))))
         return tables, [self.dense.get(root + path) for path in leaves]
 
 

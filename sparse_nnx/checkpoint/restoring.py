@@ -1,10 +1,10 @@
 """Restoring."""
 
-import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
 import numpy as np
@@ -16,26 +16,24 @@ from sparse_nnx.checkpoint.files import Record
 from sparse_nnx.checkpoint.fitting import Fit, Judge
 from sparse_nnx.checkpoint.hosts import Hosts
 from sparse_nnx.checkpoint.inventory import Inventory, Item
-from sparse_nnx.checkpoint.shards import Builder, Part
+from sparse_nnx.checkpoint.shards import Builder, Part, on_every_device
+from sparse_nnx.checkpoint.upgrade_from_2 import with_keys_in_their_tables
+from sparse_nnx.checkpoint.vocabularies import Moves, SavedKeys, read_key_map
 from sparse_nnx.ops.checks import refuse_not_finite
+from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.row_optimizer import LAST_CHANGE, OWN_STEP, slots_of
 from sparse_nnx.storage.slots import StepSlot
-from sparse_nnx.storage.stack import Stack, StoredArray, Table
-from sparse_nnx.tables.access import WRITTEN, Holder, state_with, tables_with
+from sparse_nnx.storage.stack import WRITTEN, Stack, StoredArray, Table
+from sparse_nnx.tables.access import state_with, tables_with, with_keys
 from sparse_nnx.tables.clocks import Clocks
+from sparse_nnx.tables.has_layout import layout_of
 from sparse_nnx.tables.slots_by_id import step_of_new_rows
-from sparse_nnx.vocabulary.vocabulary import BUCKETS, Vocabulary, reopened, settings_of
+from sparse_nnx.vocabulary.key_map import KeyMap
+from sparse_nnx.vocabulary.vocabulary import Vocabulary, key_map_of
 
 Reader: TypeAlias = version_1.Reader | version_2.Reader
 _STEPS_A_PART = 2**22
 _MOST_ATTEMPTS = 100
-
-
-def _everywhere(mesh: AnyMesh | None, value: np.ndarray) -> jax.Array:
-    if not isinstance(mesh, jax.sharding.Mesh):
-        return jax.numpy.array(value)
-    sharding = jax.NamedSharding(mesh, jax.P())
-    return jax.make_array_from_callback(value.shape, sharding, lambda _: np.array(value))
 
 
 def _finite(table: Table, parts: Iterator[Part]) -> Iterator[Part]:
@@ -55,11 +53,90 @@ def _steps(ids: range, steps: np.ndarray) -> Iterator[Part]:
             yield Part(member, some, np.full(len(some), step, np.int32))
 
 
+def _has_beyond(capacity: int, ids: range) -> bool:
+    return ids[-1] >= capacity
+
+
+def _move_rows(
+    builder: Builder, table: Table, source: Storage, parts: Iterator[Part], moves: Moves
+) -> None:
+    """Writes the rows of the keys that a smaller capacity gives other rows."""
+    for member, ids, rows in parts:
+        sources, targets = moves[member]
+        index, rest = np.divmod(sources - ids.start, ids.step)
+        is_here = (rest == 0) & (index >= 0) & (index < len(ids))
+        builder.write_at(table, source, member, targets[is_here], rows[index[is_here]])
+
+
+class _Incomplete(NamedTuple):
+    """A value with vocabularies. `complete()` needs every host, so none may have failed before."""
+
+    complete: Callable[[], Any]
+
+
+def _saved_keys(reader: Reader, item: Item, name: str, record: Record) -> SavedKeys:
+    return SavedKeys(cast(version_2.Reader, reader), record, math.prod(item.batch_shape), name)
+
+
+def _plan_keys(
+    reader: Reader, judge: Judge, item: Item, records: Sequence[Record | None]
+) -> Callable[[], Callable[[], KeyMap]] | None:
+    """How to read the vocabularies of an item, if it has any."""
+    like, saved, is_whole = None, {}, True
+    for (name, _, _, table), record in zip(item.tables(), records, strict=True):
+        if vocabulary := item.vocabulary(table):
+            like, index = vocabulary
+            if keys := judge.keys(item, name, like.space.entries[index].capacity, record):
+                saved[index] = _saved_keys(reader, item, name, keys)
+            is_whole &= keys is not None
+    if like is None:
+        return None
+    if not is_whole:
+        fitting.check_concrete(item.path, like.arrays.buckets)
+    return functools.partial(read_key_map, like, saved, None if is_whole else like)
+
+
+def _moves(
+    reader: Reader, manifest: Record, item: Item, records: Sequence[Record | None]
+) -> dict[str, Moves]:
+    """For each keyed table that shrinks, the rows that move. A state goes by its table's keys."""
+    found = {}
+    for (name, _, _, table), record in zip(item.tables(), records, strict=True):
+        if (
+            record
+            and record.get("rows", 0) > table.rows
+            and layout_of(item.value).is_keyed(table.name)
+        ):
+            alike = [
+                x
+                for x in manifest["tables"]
+                if "keys" in x
+                and (x["name"], x["keys"]["capacity"]) == (record["name"], record["rows"])
+            ]
+            nearness = [len(os.path.commonprefix([x["path"], record["path"]])) for x in alike]
+            if alike:
+                keys = alike[int(np.argmax(nearness))]["keys"]
+                found[table.name] = _saved_keys(reader, item, name, keys).cells_for(table.rows)[1]
+    return found
+
+
+def _plan_vocabulary(
+    reader: Reader, judge: Judge, item: Item, record: Record | None
+) -> Callable[[], Any]:
+    if not judge.is_there(item, item.names[0], record):
+        return lambda: jax.tree.map(functools.partial(fitting.kept, item.path), item.value)
+    read = cast(Callable[[], Callable[[], KeyMap]], _plan_keys(reader, judge, item, [record]))
+    return lambda: _Incomplete(
+        functools.partial(lambda keys: Vocabulary(keys(), key_map_of(item.value)[1]), read())
+    )
+
+
 def _restore_array(
     reader: Reader,
     item: Item,
     array: StoredArray,
     fits: dict[str, tuple[str, Fit]],
+    moves: Mapping[str, Moves],
     step: np.ndarray,
 ) -> Stored:
     """A stack's weights, or a slot. `fits` has each table's name in the checkpoint, and its fit."""
@@ -84,10 +161,32 @@ def _restore_array(
             builder.write(
                 table, source, _finite(table, parts) if storage.bits and not source.bits else parts
             )
+            if table.name in moves:
+                wants = functools.partial(_has_beyond, table.rows)
+                _move_rows(
+                    builder,
+                    table,
+                    source,
+                    reader.rows(saved, len(moves[table.name]), wants, what),
+                    moves[table.name],
+                )
         if counts_steps:  # Rows without a record count from now, and new ones as reset now.
             builder.write(table, storage, _steps(range(0 if saved else fit.rows), step))
             new = step + np.int32(step_of_new_rows(slot, 0))
-            builder.write(table, storage, _steps(range(fit.rows, table.rows), new))
+            has_no_keys = slot == LAST_CHANGE and layout_of(item.value).is_keyed(table.name)
+            builder.write(
+                table, storage, _steps(range(fit.rows, table.rows), new * (not has_no_keys))
+            )
+            for member, (_, targets) in enumerate(
+                moves.get(table.name, ()) if slot == LAST_CHANGE else ()
+            ):
+                builder.write_at(
+                    table,
+                    storage,
+                    member,
+                    targets,
+                    np.full(len(targets), new.flat[member], np.int32),
+                )
         if (
             slot == OWN_STEP
         ):  # Rows whose moments start anew, later than step 0, count for themselves.
@@ -97,8 +196,8 @@ def _restore_array(
 
 
 def _plan_holder(
-    reader: Reader, judge: Judge, item: Item, records: Sequence[Record | None]
-) -> Callable[[], Holder]:
+    reader: Reader, manifest: Record, judge: Judge, item: Item, records: Sequence[Record | None]
+) -> Callable[[], Any]:
     tables = item.tables()
     fits = [
         judge.table(item, name, stack, table, record)
@@ -115,7 +214,7 @@ def _plan_holder(
     }
 
     def filled(value: ArrayInput, dtype: type) -> jax.Array:
-        return _everywhere(item.mesh, np.full(item.batch_shape, value, dtype))
+        return on_every_device(item.mesh, np.full(item.batch_shape, value, dtype))
 
     def clocks_for(index: int, stack: Stack) -> Clocks:
         own = [
@@ -132,43 +231,30 @@ def _plan_holder(
             for table, fit, x in own
         )
         return Clocks(
-            _everywhere(item.mesh, np.stack(paused, axis=-1)) if stack.catches_up else None,
+            on_every_device(item.mesh, np.stack(paused, axis=-1)) if stack.catches_up else None,
             filled(has_new_rows, np.int32) if stack.counts_own_steps else None,
         )
 
-    def read() -> Holder:
+    read_keys = _plan_keys(reader, judge, item, records)
+
+    def read() -> Any:
+        moves = _moves(reader, manifest, item, records)
         step = counters[0] if counters else np.zeros(())
         arrays = [
-            {x.name: _restore_array(reader, item, x, by_table, step) for x in item.arrays(index)}
+            {
+                x.name: _restore_array(reader, item, x, by_table, moves, step)
+                for x in item.arrays(index)
+            }
             for index in range(len(item.stacks))
         ]
         if not counters:
             invalid = max(np.max((x or {}).get("invalid_writes", 0)) for x in records)
-            return tables_with(item.value, arrays, lambda x: filled(x, np.float32), invalid)
+            tables = tables_with(item.value, arrays, lambda x: filled(x, np.float32), invalid)
+            keys = read_keys and read_keys()
+            return _Incomplete(lambda: with_keys(tables, keys())) if keys else tables
         clocks = [clocks_for(index, stack) for index, stack in enumerate(item.stacks)]
-        step, invalid = (_everywhere(item.mesh, x) for x in counters)
-        return state_with(item.value, arrays, step=step, invalid_ids=invalid, clocks=clocks)
-
-    return read
-
-
-def _plan_vocabulary(
-    reader: Reader, judge: Judge, item: Item, record: Record | None
-) -> Callable[[], Vocabulary]:
-    """It is read with the capacity that was saved. `restore` then completes it."""
-    if not judge.vocabulary(item, record) or record is None:
-        return lambda: jax.tree.map(functools.partial(fitting.kept, item.path), item.value)
-    settings = dataclasses.replace(settings_of(item.value), capacity=record["capacity"])
-
-    def read() -> Vocabulary:
-        stack, what = settings.stack, matching.describe(item.kind, item.names[0])
-        builder, table = Builder(stack, stack.storage, item.batch_shape, None), stack.tables[0]
-        wants, members = functools.partial(builder.wants, table), math.prod(item.batch_shape)
-        builder.write(
-            table, stack.storage, reader.rows(record["arrays"][BUCKETS], members, wants, what)
-        )
-        counters = _everywhere(item.mesh, np.array(record["counters"], np.int32))
-        return Vocabulary(settings, builder.finish(), counters)
+        steps, invalid = (on_every_device(item.mesh, x) for x in counters)
+        return state_with(item.value, arrays, step=steps, invalid_ids=invalid, clocks=clocks)
 
     return read
 
@@ -195,6 +281,8 @@ def _read(
         manifest = version_1.with_batched_tables(manifest, items, reader)
     else:
         reader = version_2.Reader(files.Generation(folder / manifest["data"], manifest["nonce"]))
+        if manifest["version"] == 2:
+            manifest = with_keys_in_their_tables(manifest, reader)
     tables, leaves = matching.match(manifest, items, strict)
     judge, remaining = Judge(strict), iter(leaves)
     meshes = [mesh, *(item.mesh for item in items if item.stacks)]
@@ -203,7 +291,7 @@ def _read(
         if item.kind == "vocabulary":
             plans.append(_plan_vocabulary(reader, judge, item, records[0]))
         elif item.stacks:
-            plans.append(_plan_holder(reader, judge, item, records))
+            plans.append(_plan_holder(reader, manifest, judge, item, records))
         elif item.dense_leaves():
             plans.append(_plan_dense(reader, judge, item, next(remaining), meshes))
         else:
@@ -247,9 +335,8 @@ def restore_on(hosts: Hosts, path: epath.PathLike, like: PyTree, strict: bool) -
             f"The checkpoint at {path} was replaced during each of {_MOST_ATTEMPTS} restores. Save "
             "less often, or keep a history with Orbax's CheckpointManager."
         )
-    for i, item in enumerate(inventory.items):  # This needs every host, so none may have failed.
-        if item.kind == "vocabulary":
-            values[i] = reopened(values[i], settings_of(item.value))
+    with jax.set_mesh(None):
+        values = [x.complete() if isinstance(x, _Incomplete) else x for x in values]
     return inventory.rebuild(values)
 
 

@@ -1,6 +1,7 @@
 """Moves parts between the host and the shards of a stored array. No device waits for another."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -11,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from sparse_nnx._types import Bounds, Count, Stored
+from sparse_nnx._types import AnyMesh, Bounds, Count, RowIndices, Stored
 from sparse_nnx.inputs.batch import check_size
 from sparse_nnx.kernels import cpu
 from sparse_nnx.kernels.member import MemberBackend
@@ -20,6 +21,8 @@ from sparse_nnx.kernels.xla import XlaBackend
 from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.rounding import keep_in_bounds
 from sparse_nnx.storage.stack import Stack, Table
+
+_CLEARED_BYTES = 2**24
 
 
 class Part(NamedTuple):
@@ -74,18 +77,16 @@ def _put(
     bounds: Bounds | None,
     shard: Stored,
     rows: Array,
-    place: Array,
+    first_of_member: Count,
+    where: RowIndices,
 ) -> Stored:
     """Writes compacted rows, converting them if their type is another."""
-    first_of_member, first, step, count = place
     if source.kind == target.kind:
         packed = target.expand(rows)
     else:
         packed = target.pack(
             keep_in_bounds(source.unpack(source.expand(rows)), bounds, target.dtype)
         )
-    index = jnp.arange(len(rows), dtype=jnp.int32)
-    where = jnp.where(index < count, first + step * index, -1)
     in_cpp = platform == "cpu" and not cpu.problem()
     kernels = cpu.CpuBackend() if in_cpp else XlaBackend.for_platform(platform)
     if batch := target.batch_shape(shard):
@@ -108,7 +109,7 @@ class Builder:
     ) -> None:
         """`start` has the values of the rows that will not be written. By default they are zero."""
         check_size(math.prod(batch) * stack.shard_rows - 1)
-        self._stack, self._storage = stack, storage
+        self._stack, self._storage, self._members = stack, storage, math.prod(batch)
         self._shape = batch + storage.shape(stack.shards * stack.shard_rows)
         self._sharding, own_shape = None, batch + storage.shape(stack.shard_rows)
         if stack.mesh is not None and not isinstance(stack.mesh, Mesh):
@@ -143,24 +144,54 @@ class Builder:
         for part in parts:
             for i, number in enumerate(self._numbers):
                 own = common(part.ids, self._stack.placement(table).ids_in(number))
-                if part.ids[own]:
-                    self._write(i, table, source, Part(part.member, part.ids[own], part.rows[own]))
+                if ids := part.ids[own]:
+                    own_ids = np.arange(ids.start, ids.stop, ids.step)
+                    self._write(i, table, source, part.member, own_ids, part.rows[own])
 
-    def _write(self, i: int, table: Table, source: Storage, part: Part) -> None:
-        rows, targets = part.rows, self._stack.placement(table).rows_of(part.ids)
-        if missing := _power_of_two(len(rows)) - len(rows):
-            rows = np.pad(rows, [(0, missing), (0, 0)][: rows.ndim])
-        place = np.array(
-            [part.member * self._stack.shard_rows, targets.start, targets.step, len(targets)],
-            np.int32,
+    def write_at(
+        self, table: Table, source: Storage, member: int, ids: np.ndarray, rows: np.ndarray
+    ) -> None:
+        """The same for distinct ids in any order."""
+        order = np.argsort(ids)
+        owners = self._stack.placement(table).shard_of(ids[order])
+        for i, number in enumerate(self._numbers):
+            if (own := order[owners == number]).size:
+                self._write(i, table, source, member, ids[own], rows[own])
+
+    def clear(self, table: Table) -> None:
+        """Fills a table with zeros."""
+        size = max(1, _CLEARED_BYTES // self._storage.nbytes(1))
+        zeros = np.zeros(
+            self._storage.compact_shape(min(size, table.rows), table.width), self._storage.dtype
+        )
+        for member, start in itertools.product(range(self._members), range(0, table.rows, size)):
+            ids = range(start, min(start + size, table.rows))
+            self.write(table, self._storage, [Part(member, ids, zeros[: len(ids)])])
+
+    def _write(
+        self, i: int, table: Table, source: Storage, member: int, ids: np.ndarray, rows: np.ndarray
+    ) -> None:
+        missing = _power_of_two(len(rows)) - len(rows)
+        rows = np.pad(rows, [(0, missing), (0, 0)][: rows.ndim]) if missing else rows
+        targets = self._stack.placement(table).row_of(ids).astype(np.int32)
+        where = (
+            np.int32(member * self._stack.shard_rows),
+            np.pad(targets, (0, missing), constant_values=-1),
         )
         (device,) = self._shards[i].devices()
         shard = self._shards[i].block_until_ready()  # Or parts would pile up in the device's queue.
         self._shards[i] = _put(
-            device.platform, source, self._storage, table.bounds, shard, rows, place
+            device.platform, source, self._storage, table.bounds, shard, rows, *where
         )
 
     def finish(self) -> Stored:
         if self._sharding is None:
             return self._shards[0]
         return jax.make_array_from_single_device_arrays(self._shape, self._sharding, self._shards)
+
+
+def on_every_device(mesh: AnyMesh | None, value: np.ndarray) -> jax.Array:
+    if not isinstance(mesh, jax.sharding.Mesh):
+        return jax.numpy.array(value)
+    sharding = jax.NamedSharding(mesh, jax.P())
+    return jax.make_array_from_callback(value.shape, sharding, lambda _: np.array(value))

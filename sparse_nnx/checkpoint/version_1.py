@@ -24,8 +24,7 @@ from sparse_nnx.specs.feature import FeatureSpec, list_tables
 from sparse_nnx.specs.stacking import auto_stack_tables
 from sparse_nnx.storage.array import FLOAT32
 from sparse_nnx.storage.row_optimizer import slots_of
-from sparse_nnx.storage.stack import Stack
-from sparse_nnx.tables.access import WEIGHTS
+from sparse_nnx.storage.stack import WEIGHTS, Stack
 from sparse_nnx.tables.has_layout import layout_of
 from sparse_nnx.tables.layout import Layout
 

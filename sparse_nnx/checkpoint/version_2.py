@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,8 @@ from sparse_nnx.checkpoint.inventory import Item, Path, is_key
 from sparse_nnx.checkpoint.shards import Part
 from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.stack import StoredArray, Table
+from sparse_nnx.vocabulary.key_map import BUCKETS, KeyMap
+from sparse_nnx.vocabulary.space import Counters
 
 PART_BYTES = 16 * 2**20
 
@@ -40,7 +42,8 @@ def _parts(saved: Record, members: int, first: int) -> Iterator[tuple[str, int, 
 def part_names(manifest: Record) -> Iterator[str]:
     """The name of every part that a manifest's records describe, on all hosts."""
     for record in manifest["tables"]:
-        for saved in record["arrays"].values():
+        buckets = [record["keys"][BUCKETS]] if "keys" in record else []
+        for saved in (*record["arrays"].values(), *buckets):
             for first in range(saved["shards"]):
                 yield from (name for name, *_ in _parts(saved, math.prod(record["batch"]), first))
     for data in (record["data"] for record in manifest["dense"] if "data" in record):
@@ -75,7 +78,22 @@ class Contents:
             record["arrays"] = {x.name: self._rows(x, table) for x in item.arrays(index)}
             if item.kind == "state":
                 record["optimizer"] = stack.optimizer.short_name() if stack.optimizer else None
+            if vocabulary := item.vocabulary(table):
+                record["keys"] = self._keys(*vocabulary)
             yield record | facts | item.clocks(index, table)
+
+    def _keys(self, keys: KeyMap, index: int) -> Record:
+        """A vocabulary. All else that it holds follows from its buckets."""
+        counters = Counters.of(cast(jax.Array, np.asarray(keys.arrays.counters)))._asdict()
+        return {
+            "capacity": keys.space.entries[index].capacity,
+            "counters": {
+                name: x[..., index].tolist()
+                for name, x in counters.items()
+                if name != "trained_step"
+            },
+            BUCKETS: self._rows(keys.stored_buckets, keys.space.buckets.tables[index]),
+        }
 
     def _rows(self, array: StoredArray, table: Table) -> Record:
         stack, _, storage, value = array

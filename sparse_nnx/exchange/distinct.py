@@ -14,8 +14,10 @@ from sparse_nnx._types import INVALID, PADDING, PyTree
 from sparse_nnx.inputs.batch import Batch, check_size
 from sparse_nnx.kernels.backend import Backend
 from sparse_nnx.kernels.entries import run_numbers, run_starts
+from sparse_nnx.storage.array import AnyArray
 from sparse_nnx.storage.stack import Stack, Table
 
+_FEW_SHARDS = 16  # Comparing with so many is faster, on a TPU, than a gather of single elements.
 END = 2**31  # Above every hash.
 
 
@@ -37,10 +39,10 @@ class RowHash:
     def _factor(self) -> int:
         return int(2**self.bits * 0.6180339887) | 1
 
-    def _times(self, x: jax.Array, factor: int) -> jax.Array:
+    def _times(self, x: AnyArray, factor: int) -> AnyArray:
         return (x.astype(np.uint32) * np.uint32(factor)) & np.uint32(2**self.bits - 1)
 
-    def encode(self, rows: jax.Array) -> jax.Array:
+    def encode(self, rows: AnyArray) -> AnyArray:
         return self._times(rows, self._factor)
 
     def decode(self, hashes: jax.Array) -> jax.Array:
@@ -83,7 +85,11 @@ class Distinct:
 
         An id whose row is not in the buffer is padding.
         """
-        rank = self.numbers - cursors.at[self.owners].get(mode="clip")
+        if len(cursors) <= _FEW_SHARDS:
+            is_owner = self.owners[:, None] == jnp.arange(len(cursors), dtype=jnp.int32)[None]
+            rank = self.numbers - jnp.where(is_owner, cursors[None], 0).sum(axis=1, dtype=jnp.int32)
+        else:
+            rank = self.numbers - cursors.at[self.owners].get(mode="clip")
         index = jnp.where((rank >= 0) & (rank < window), self.owners * window + rank, PADDING)
         return jnp.where(self.numbers < 0, self.numbers, index)
 
@@ -116,7 +122,7 @@ def find_distinct(
         hashed = jnp.where(is_row, row_hash.encode(placement.row_of(ids)), ids != PADDING)
         return [(owner << row_hash.bits) | hashed] if is_one_key else [owner, hashed]
 
-    keys = [*map(jnp.concatenate, zip(*map(keys_of, batches), strict=True))]
+    keys: Sequence[Array] = [*map(jnp.concatenate, zip(*map(keys_of, batches), strict=True))]
     check_size(count := len(keys[0]))
     widths = [bits] if is_one_key else [shards.bit_length(), row_hash.bits]
     keys, order, payload = kernels.sort_pairs(keys, widths, payload)
@@ -126,9 +132,7 @@ def find_distinct(
         (keys[0] >> row_hash.bits, keys[0] & (2**row_hash.bits - 1)) if is_one_key else keys
     )
     owners, shard_numbers = owners.astype(jnp.int32), jnp.arange(shards + 1, dtype=jnp.int32)
-    firsts = jnp.searchsorted(
-        owners, shard_numbers, method="scan_unrolled" if shards > 16 else "compare_all"
-    )
+    firsts = jnp.searchsorted(owners, shard_numbers, method="scan_unrolled")
     return Distinct(
         order,
         owners,

@@ -80,11 +80,17 @@ def _fetch(sources: Sequence[Source], stacks: Sequence[Routes]) -> list[list[Row
 def _partial_sums(source: Source, features: Sequence[Feature]) -> list[Array]:
     """For each pooled feature, `[shards, bags, width]`: this shard's part of each device's bags."""
     context, stack = source.context, source.context.stack
-    owned = [owned_part(context, cast(Batch, feature.everyones)) for feature in features]
-    found = context.kernels.gather(source.stored, stack.storage, owned, source.quantization)
+
+    def pool(batches: Sequence[Batch]) -> list[Rows]:
+        owned = [owned_part(context, batch) for batch in batches]
+        return context.kernels.gather(source.stored, stack.storage, owned, source.quantization)
+
+    everyones = [cast(Batch, feature.everyones) for feature in features]
+    # Where padding takes memory, one device's bags are pooled at a time.
+    found = pool(everyones) if context.backend.skips_padding else jax.lax.map(pool, everyones)
 
     def by_device(feature: Feature, sums: Rows) -> Array:
-        sums = sums.astype(stack.exchange_dtype).reshape(-1, feature.batch.count, sums.shape[1])
+        sums = sums.astype(stack.exchange_dtype).reshape(-1, feature.batch.count, sums.shape[-1])
         positions = context.batch_positions()
         if not feature.is_shared or np.array_equal(positions, [range(stack.shards)]):
             return sums

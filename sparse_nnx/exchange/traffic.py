@@ -148,7 +148,7 @@ def _pinned_bytes(fetch: _Fetch, replicas: int, trains: bool) -> int:
 
 def count_traffic(
     stacks: Sequence[StackBatches], devices: int
-) -> tuple[list[Sequence[Route]], int]:
+) -> tuple[list[tuple[Route, ...]], int]:
     """The route of each batch of each stack, and the bytes that a device sends for all of them.
 
     Where the batches are only shapes, every buffer of the first round is taken to be full.

@@ -16,14 +16,17 @@ from sparse_nnx.ops.rows import write_rows
 from sparse_nnx.ops.update import joint_update
 from sparse_nnx.storage.stack import StoredArray
 from sparse_nnx.tables.access import Holder, stored_arrays
+from sparse_nnx.vocabulary.key_map import KeyMap
 from sparse_nnx.vocabulary.operations import admit, assign
-from sparse_nnx.vocabulary.vocabulary import Vocabulary, stored_buckets
+from sparse_nnx.vocabulary.vocabulary import Vocabulary
 
 
 def _stored(tree: PyTree) -> Iterator[StoredArray]:
     for x in jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, Holder | Vocabulary)):
         if isinstance(x, Holder | Vocabulary):
-            yield from stored_arrays(x) if isinstance(x, Holder) else [stored_buckets(x)]
+            yield from stored_arrays(x) if isinstance(x, Holder) else ()
+            nodes = jax.tree.leaves(x, is_leaf=lambda x: isinstance(x, KeyMap))
+            yield from (keys.stored_buckets for keys in nodes if isinstance(keys, KeyMap))
 
 
 def assert_in_place(
@@ -65,6 +68,9 @@ def assert_in_place(
     writers = [x.primitive for x in (scatter, write_rows, set_by_id, admit, assign)]
     stacks = {eqn.params["stack"] for eqn in eqns if eqn.primitive in writers}
     stacks |= {stack for eqn in eqns for stack, _ in joint_update.calls_in(eqn)}
+    stacks |= {
+        stack for eqn in eqns if eqn.params.get("reset") for stack in eqn.params["reset"].stacks
+    }
     written = [x for x in arrays if x.stack in stacks]
     problems = [
         f"The step does not donate {describe_array(x)}, so every call copies it whole. Add that "

@@ -5,13 +5,11 @@ from collections.abc import Container, Iterator, Sequence
 
 from jax.extend import core
 
-from sparse_nnx.ops import lookup
-from sparse_nnx.ops.lookup import scatter
+from sparse_nnx.ops.lookup import lookup, scatter
 from sparse_nnx.ops.rows import write_rows
 from sparse_nnx.ops.update import joint_update
-from sparse_nnx.storage.stack import Stack, StoredArray
-from sparse_nnx.tables.access import WEIGHTS
-from sparse_nnx.vocabulary.vocabulary import BUCKETS
+from sparse_nnx.storage.stack import WEIGHTS, Stack, StoredArray
+from sparse_nnx.vocabulary.key_map import BUCKETS
 
 _XLA_TYPES = {"float32": "f32", "bfloat16": "bf16", "int32": "s32", "uint32": "u32"}
 

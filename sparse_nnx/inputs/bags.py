@@ -29,7 +29,9 @@ def _as_leaves(x: ArrayInput, fill: int) -> ArrayInput:
         return type(x)(_as_leaves(item, fill) for item in x)
     if isinstance(x, np.ma.MaskedArray) and x.dtype.kind in "iuf":
         is_unsigned = x.dtype.kind == "u" and np.ma.is_masked(x)  # It can't hold -1.
-        x = (x.astype(np.int64) if is_unsigned else x).filled(fill if np.ma.is_masked(x) else 0)
+        x = np.ma.filled(
+            x.astype(np.int64) if is_unsigned else x, fill if np.ma.is_masked(x) else 0
+        )
     return WideIds.around(x)
 
 
@@ -105,7 +107,7 @@ class Bags:
         [[4, 2], [-1, -1], [7, -1]]
         """
         lists, weights = (x.to_pylist() if hasattr(x, "to_pylist") else x for x in (lists, weights))  # type: ignore[assignment, union-attr]
-        bags = [_items(bag) for bag in lists]
+        bags = [items_of(bag) for bag in lists]
         lengths = np.array([len(bag) for bag in bags], int)
         longest = int(lengths.max(initial=0))
         width = max(longest, 1) if width is None else width
@@ -126,7 +128,7 @@ class Bags:
             ids[filled] = _as_int32([i for bag in bags for i in bag[:width]])
         if weights is None:
             return cls(to_keys(ids) if has_keys else ids)
-        factors = [_items(bag) for bag in weights]
+        factors = [items_of(bag) for bag in weights]
         if [len(bag) for bag in factors] != lengths.tolist():
             raise ValueError(
                 "weights must hold one number for each id, in lists as long as theirs."
@@ -148,7 +150,7 @@ def _as_int32(ids: Sequence[object]) -> np.ndarray:
     return flat
 
 
-def _items(bag: ArrayInput) -> Sequence[Any]:
+def items_of(bag: ArrayInput) -> Sequence[Any]:
     """A bag's items, with `None` for missing ones. A missing bag has none."""
     if isinstance(bag, Keys | np.ndarray) and not bag.shape and np.asarray(bag) == PADDING:
         return cast(Sequence[Any], bag.reshape(1)[:0])  # What `as_keys` or `hash_ids` made of None.

@@ -46,8 +46,8 @@ def _array(owner: str, what: str, x: ArrayInput) -> _AnyArray:
 def integers(owner: str, what: str, x: ArrayInput) -> _AnyArray:
     if isinstance(x, Keys):
         raise TypeError(
-            f"{owner}: these are keys, not rows. Look them up in a snx.KeyedEmbed, or pass "
-            "vocabulary.find(keys)."
+            f"{owner}: these are keys, not rows. Look them up in a snx.KeyedEmbed or a table with "
+            "keyed=True, or pass the rows that `find` gives for them."
         )
     x = _array(owner, what, x)
     if not jnp.issubdtype(x.dtype, jnp.integer):

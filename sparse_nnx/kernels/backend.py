@@ -16,7 +16,6 @@ from sparse_nnx import _meshes
 from sparse_nnx._arrays import sum_segments
 from sparse_nnx._types import (
     Arrays,
-    Count,
     Packed,
     PyTree,
     RowIndices,
@@ -26,7 +25,7 @@ from sparse_nnx._types import (
 )
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.keys import Keys
-from sparse_nnx.kernels import buckets
+from sparse_nnx.kernels import buckets, cells
 from sparse_nnx.kernels.entries import (
     SortedEntries,
     distinct_rows,
@@ -268,17 +267,26 @@ class Backend(abc.ABC):
         return self.write_packed(stored, storage, rows, new[order])
 
     def probe(
-        self, stored: Stored, storage: Storage, rows: Array, keys: Keys, now: Count | None = None
+        self, stored: Stored, storage: Storage, rows: Array, keys: Keys, now: Array | None = None
     ) -> tuple[Stored, Array]:
         """Seeks each key in its two `rows` of a vocabulary's buckets, of which -1 is none.
 
-        Returns the buckets, in which the keys' times are `now` if that is given, and their states.
+        Returns the buckets and the keys' states. If `now` is given, which has a time for each key,
+        the cells that are found get those times.
         """
         states, index = self.finished(
             rows,
             lambda: buckets.search(self.read_packed(stored, storage, rows.ravel()), rows, keys),
         )
         return stored if now is None else buckets.stamp(stored, rows, index, now), states
+
+    def choose_cells(
+        self, stored: Stored, storage: Storage, rows: Array, keys: Keys, wish: cells.Wish
+    ) -> cells.Choice:
+        """Chooses a cell for each key in its two `rows` of a vocabulary's buckets."""
+        return self.finished(
+            rows, lambda: cells.choose(self.read_packed(stored, storage, rows.ravel()), keys, wish)
+        )
 
     def fuses(self, program: Program, rule: Rule, storage: Storage) -> bool:
         """Whether `run` can take the program. If not, the rule runs in XLA on gathered rows."""

@@ -109,8 +109,8 @@ def is_float32_only(name: BackendName) -> bool:
 
 def exchange_traits(name: BackendName) -> tuple[bool, bool]:
     """`skips_padding` and `is_pinned` of a backend, whose device need not be attached."""
-    kind = {"cpu": cpu.CpuBackend, "cuda": cuda.CudaBackend}.get(name, Backend)
-    return kind.skips_padding, is_float32_only(name)
+    kinds: dict[str, type[Backend]] = {"cpu": cpu.CpuBackend, "cuda": cuda.CudaBackend}
+    return kinds.get(name, Backend).skips_padding, is_float32_only(name)
 
 
 def check_storage(name: BackendName, storage: Storage) -> None:

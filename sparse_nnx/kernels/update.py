@@ -77,11 +77,10 @@ class Update:
         both = self.rule.optimizer
         if not (isinstance(both, Bookkeeping) and both.counts_own_steps):
             return None
+        rule = Bookkeeping(both.rule, True, False) if both.tracks_changes else both.rule
         return dataclasses.replace(
             self,
-            rule=dataclasses.replace(
-                self.rule, optimizer=Bookkeeping.around(both.rule, both.tracks_changes, False)
-            ),  # type: ignore[arg-type]
+            rule=dataclasses.replace(self.rule, optimizer=rule),
             hyperparameters=self.hyperparameters[: None if both.tracks_changes else -1],
             enabled=jnp.logical_and(self.enabled, jnp.logical_not(self.has_new_rows)),
         )

@@ -1,7 +1,7 @@
-"""NNX modules."""
+"""The NNX module for one table."""
 
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,16 +19,17 @@ from sparse_nnx._types import (
     BackendName,
     Combiner,
     InvalidIds,
+    Key,
     OutSharding,
-    PyTree,
 )
 from sparse_nnx.inputs.bags import Ids
+from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.nn import single
 from sparse_nnx.nn.module import TablesModule
 from sparse_nnx.nn.variables import variable_for
 from sparse_nnx.optim.base import OptimizerSpec
+from sparse_nnx.serving.top_k import Best
 from sparse_nnx.storage.slots import Initializer
-from sparse_nnx.tables.tables import Combiners, EmbeddingTables
 
 
 class Embed(TablesModule):
@@ -89,6 +90,7 @@ class Embed(TablesModule):
             exchange_dtype=exchange_dtype,
             track_changes=track_changes,
             invalid_ids=invalid_ids,
+            **self._more_table_fields(),
         )
         self.embedding = variable_for(tables, name is not None, **metadata)
         self.num_embeddings = num_embeddings
@@ -138,7 +140,7 @@ class Embed(TablesModule):
           TypeError: if the ids are not integers.
         """
         with jax.named_scope("snx.Embed"):
-            rows = single.look_up(self.embedding.get_value(), inputs, combiner)
+            rows = single.look_up(self.tables, inputs, combiner)
         (rows,) = self.promote_dtype((rows,), dtype=self.dtype, inexact=False)
         return rows if out_sharding is None else jax.sharding.reshard(rows, out_sharding)
 
@@ -167,49 +169,98 @@ class Embed(TablesModule):
         [2.0]
         """
         (query,) = self.promote_dtype((query,), dtype=self.dtype)
-        scores = single.attend(self.embedding.get_value(), query, ids)
+        scores = single.attend(self.tables, query, ids)
         return scores if out_sharding is None else jax.sharding.reshard(scores, out_sharding)
 
-    def _names(self) -> tuple[str, ...]:
-        return (single.table_name(self.embedding.get_value()),)
+    def sample(self, key: Key, shape: Sequence[int]) -> jax.Array | Keys:
+        """Draws ids uniformly and with replacement, as negatives for `attend`.
 
+        Args:
+          key: a JAX random key.
+          shape: that of the result.
 
-class EmbedCollection(TablesModule):
-    """Many tables, stacked: `EmbeddingTables` as a module.
+        Returns:
+          Rows or, from a `KeyedEmbed`, `Keys` that have rows.
+        """
+        return self.tables.sample(self._name, key, shape)
 
-    Args:
-      features, mesh, axis_name, backend: as for `EmbeddingTables.init`, which has the errors too.
-      rngs: gives the key for the initial values.
+    def top_k(self, query: ArrayInput, k: int, *, exclude: Ids = None) -> Best:
+        """Finds the rows with the greatest dot products, exactly.
 
-    >>> table = snx.TableSpec(name="t", vocabulary_size=9, embedding_dim=4, optimizer=None)
-    >>> feature = snx.FeatureSpec(name="f", table_spec=table)
-    >>> module = snx.EmbedCollection([feature], rngs=nnx.Rngs(0))
-    >>> module({"f": [[1, 2]]})["f"].shape
-    (1, 4)
-    """
+        Args:
+          query: `[..., D]`.
+          k: how many rows to find for each query.
+          exclude: ids to leave out, padded with -1: `[..., E]`, or `[E]` for all queries. For a
+            `KeyedEmbed` they are keys, and rows without a key are always left out.
 
-    def __init__(
-        self,
-        features: PyTree,
-        *,
-        rngs: nnx.Rngs,
-        mesh: AnyMesh | None = None,
-        axis_name: AxisNames = None,
-        backend: BackendName = "auto",
-    ) -> None:
-        options: dict[str, Any] = {"mesh": mesh, "axis_name": axis_name, "backend": backend}
-        self.embedding = variable_for(
-            EmbeddingTables.init(rngs.params(), features, **options), True
-        )
+        Returns:
+          Scores and rows `[..., k]`, best first. A NaN score never wins. If too few rows remain,
+          -inf and -1 follow.
+
+        Raises:
+          ValueError: if the shapes don't fit.
+        """
+        return self.tables.top_k(self._name, query, k, exclude=exclude)
+
+    def get_table(self) -> jax.Array:
+        """Returns the table as `[V, D]`, whole on every device. Integers read as float32."""
+        return self.tables.get_table(self._name)
+
+    def set_table(self, array: ArrayInput) -> None:
+        """Replaces all the weights, in place. The optimizer's slots stay as they are.
+
+        Args:
+          array: `[V, D]`.
+
+        Raises:
+          ValueError: for any other shape.
+        """
+        self.embedding.set_value(self.tables.set_table(self._name, array))
+
+    def get_rows(self, ids: ArrayInput) -> jax.Array:
+        """Reads some rows bit for bit, without pooling.
+
+        Args:
+          ids: row numbers, in an array of any shape. -1 gives zeros.
+
+        Returns:
+          `[*ids.shape, D]`, in the type that `get_table` has.
+
+        Raises:
+          ValueError: for an id outside the table. Under `jit` it reads as NaN instead.
+        """
+        return self.tables.get_rows(self._name, ids)
+
+    def set_rows(self, ids: ArrayInput, rows: ArrayInput) -> None:
+        """Replaces some rows, in place. The optimizer's slots stay as they are.
+
+        Args:
+          ids: row numbers, in an array of any shape. -1 is skipped, and of repeated ids the last
+            wins.
+          rows: `[*ids.shape, D]`.
+
+        Raises:
+          ValueError: for a wrong shape, or an id outside the table. Under `jit` it is counted
+            instead.
+        """
+        self.embedding.set_value(self.tables.set_rows(self._name, ids, rows))
+
+    def summary(self, ids: Ids = None) -> str:
+        """Describes the table: its size, bytes on each device, padding and backend.
+
+        Args:
+          ids: a batch, or its shapes. With it, the text also has the bytes that a device sends in a
+            step.
+
+        Returns:
+          Several lines of text.
+        """
+        return self.tables.summary(None if ids is None else {self._name: ids})
 
     @property
-    def tables(self) -> EmbeddingTables:
-        """The current tables."""
-        return self.embedding.get_value()
+    def _name(self) -> str:
+        return single.table_name(self.tables)
 
-    def __call__(
-        self, ids: Mapping[str, Ids], *, combiner: Combiners = None
-    ) -> dict[str, jax.Array]:
-        """Looks up `{feature: ids}`, for any subset of the features."""
-        with jax.named_scope("snx.EmbedCollection"):
-            return self.tables(ids, combiner=combiner)
+    def _more_table_fields(self) -> dict[str, object]:
+        """What a subclass adds to the `TableSpec`."""
+        return {}

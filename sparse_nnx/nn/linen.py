@@ -60,6 +60,8 @@ class Embed(linen.Module):
     track_changes: bool = False
     invalid_ids: InvalidIds = "nan"
     exchange_dtype: DTypeLike | None = None
+    keyed: bool = False
+    min_count: int = 1
 
     def setup(self) -> None:
         def make() -> EmbeddingTables:
@@ -78,6 +80,8 @@ class Embed(linen.Module):
                 track_changes=self.track_changes,
                 invalid_ids=self.invalid_ids,
                 exchange_dtype=self.exchange_dtype,
+                keyed=self.keyed,
+                min_count=self.min_count,
             )
 
         # Unlike `param`, `variable` does not trace the initializer again on every call.
@@ -99,11 +103,12 @@ class Embed(linen.Module):
         )
         if (spec.vocabulary_size, spec.embedding_dim) != (self.num_embeddings, self.features):
             raise ValueError(problem)
-        if spec.invalid_ids != self.invalid_ids:
-            raise ValueError(
-                f"This Embed has invalid_ids={self.invalid_ids!r}, but its parameter was made with "
-                f"{spec.invalid_ids!r}. Init this model, and load the weights with snx.restore."
-            )
+        for field in ("invalid_ids", "keyed", "min_count"):
+            if (given := getattr(spec, field)) != getattr(self, field):
+                raise ValueError(
+                    f"This Embed has {field}={getattr(self, field)!r}, but its parameter was made "
+                    f"with {given!r}. Init this model, and load the weights with snx.restore."
+                )
         if self.optimizer is None and spec.optimizer is not None:
             return jax.lax.stop_gradient(tables)
         if spec.track_changes != self.track_changes or _settings(self.optimizer) != _settings(

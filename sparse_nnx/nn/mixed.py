@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from sparse_nnx._arrays import over_members
 from sparse_nnx._types import ArrayInput, Flag, PyTree
 from sparse_nnx.inputs.counting import saturating_sum
 from sparse_nnx.nn import whole_model
@@ -41,7 +42,9 @@ class TablesStep(NamedTuple):
 def checked_grad(path: str, tables: EmbeddingTables, grad: object) -> SparseGrad:
     """The gradient that a model's gradients hold for some tables. Frozen ones need none."""
     if grad is None and not is_trained(tables):
-        return _over_members(lambda x: SparseGrad.from_rows(x, {}), tables)(tables)
+        return over_members(lambda x: SparseGrad.from_rows(x, {}), len(batch_shape_of(tables)))(
+            tables
+        )
     if not is_tables(grad):
         raise ValueError(
             f"The gradients hold nothing for the table at {path!r}. Differentiate with respect to "
@@ -49,15 +52,6 @@ def checked_grad(path: str, tables: EmbeddingTables, grad: object) -> SparseGrad
         )
     check_grad(sparse := as_sparse(grad), layout_of(tables), batch_shape_of(tables))
     return sparse
-
-
-def _over_members(
-    function: Callable[..., PyTree], tables: EmbeddingTables
-) -> Callable[..., PyTree]:
-    """Maps a function over the axes that `vmap` gave some tables, as in a stack of layers."""
-    for _ in batch_shape_of(tables):
-        function = jax.vmap(function)
-    return function
 
 
 class Stepped(NamedTuple):
@@ -90,7 +84,9 @@ def step(
       extra: further keyword arguments of `tx.update`.
     """
     invalid = {
-        path: _over_members(functools.partial(InvalidCounts.of, where=x.where), x.tables)(x.grad)
+        path: over_members(
+            functools.partial(InvalidCounts.of, where=x.where), len(batch_shape_of(x.tables))
+        )(x.grad)
         for path, x in steps.items()
     }
     is_sound = saturating_sum(counts.fatal for counts in invalid.values()) == 0
@@ -104,8 +100,10 @@ def step(
         is_sound &= is_accepted
 
     def update(path: str, own: TablesStep) -> tuple[EmbeddingTables, OptimizerState]:
-        controls = {"is_sound": is_sound, "where": own.where, "rate_scale": own.rate_scale}
-        apply = _over_members(functools.partial(apply_update, **controls), own.tables)  # type: ignore[arg-type]
+        step = functools.partial(
+            apply_update, is_sound=is_sound, where=own.where, rate_scale=own.rate_scale
+        )
+        apply = over_members(step, len(batch_shape_of(own.tables)))
         return apply(own.state, own.tables, grads[path], invalid[path])
 
     updated = {path: update(path, own) for path, own in steps.items()}

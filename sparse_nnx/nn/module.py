@@ -15,7 +15,6 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from sparse_nnx._types import BackendName
-from sparse_nnx.nn import forwarding
 from sparse_nnx.nn.variables import UNNAMED_TABLES, variable_for
 from sparse_nnx.tables.has_layout import layout_of
 from sparse_nnx.tables.layout import Layout
@@ -68,14 +67,29 @@ class TablesModule(nnx.Module):
     embedding: nnx.Variable = _Reconciled()  # type: ignore[assignment]
     _layout = _Reconciled()
 
-    get_table = forwarding.reads(EmbeddingTables.get_table)
-    set_table = forwarding.writes(EmbeddingTables.set_table)
-    get_rows = forwarding.reads(EmbeddingTables.get_rows)
-    set_rows = forwarding.writes(EmbeddingTables.set_rows)
-    top_k = forwarding.reads(EmbeddingTables.top_k)
+    # If an optimizer's model has several keyed modules that look alike, it records here which of
+    # them this is: the paths of them all, and its own. `admit` is given a module without its model.
+    _paths: frozenset[tuple[tuple[str, ...], str]] = frozenset()
+
+    @property
+    def tables(self) -> EmbeddingTables:
+        """The module's `EmbeddingTables`, as they are now."""
+        return self.embedding.get_value()
 
     def astype(self, dtype: DTypeLike, *, backend: BackendName | None = None) -> Self:
-        """A new module whose tables are stored in another type. See `EmbeddingTables.astype`."""
+        """Makes a copy of the module whose tables are stored in another type, a part at a time.
+
+        Args:
+          dtype: float32, bfloat16, `jnp.int8` or `jnp.int4`. Integer tables are frozen, have a
+            scale and an offset for each row, and read as float32.
+          backend: replaces the backend, and lays the rows out for it.
+
+        Returns:
+          The new module, which shares no array with this one. Keys keep their rows.
+
+        Raises:
+          ValueError: for any other type, or if a row for an integer type is not finite.
+        """
         new, old = nnx.clone(self), self.embedding
         tables = old.get_value().astype(dtype, backend=backend)
         new.embedding = variable_for(
@@ -87,10 +101,6 @@ class TablesModule(nnx.Module):
         if hasattr(new, "param_dtype"):
             new.param_dtype = dtype
         return new
-
-    def _names(self) -> tuple[str, ...]:
-        """The arguments that a method of the tables takes before the module's own."""
-        return ()
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Assigning a variable, as to tie two modules, is a change of set-up and not a load.

@@ -10,17 +10,19 @@ import optax
 from flax import nnx
 
 from sparse_nnx._types import ArrayInput, Key, PyTree
-from sparse_nnx.inputs.bags import Ids
 from sparse_nnx.inputs.counting import saturating_sum
-from sparse_nnx.nn import keyed, mixed, names
+from sparse_nnx.nn import mixed, names
+from sparse_nnx.nn.collection import EmbedCollection
 from sparse_nnx.nn.keyed import KeyedEmbed
+from sparse_nnx.nn.module import TablesModule
 from sparse_nnx.nn.tx_checks import check_extra_arguments, checked_init, is_trained
 from sparse_nnx.nn.variables import TableState, UnnamedTableParam, UnnamedTableState
 from sparse_nnx.ops.processor import GradientProcessor
 from sparse_nnx.storage.slots import Initializer
 from sparse_nnx.tables.has_layout import layout_of
+from sparse_nnx.tables.keyed import by_vocabulary, for_one_table
 from sparse_nnx.tables.loading import adopt_state
-from sparse_nnx.tables.state import OptimizerState
+from sparse_nnx.tables.state import OptimizerState, admit_keys
 from sparse_nnx.tables.stepping import RateScale, Where, for_all
 from sparse_nnx.tables.trees import is_tables
 
@@ -114,15 +116,19 @@ class Optimizer(nnx.Pytree):
             (path, layout_of(x.get_value()), isinstance(x, UnnamedTableParam))
             for path, x in tables.items()
         )
-        # `admit` gets a module without its model. Those that look alike are told where they are.
-        modules = [x for _, x in nnx.iter_graph(model, graph=graph) if isinstance(x, KeyedEmbed)]
+        # Records each keyed module's path, since two with equal layouts can't be told apart
+        # otherwise.
+        nodes = (x for _, x in nnx.iter_graph(model, graph=graph))
+        modules = [
+            x for x in nodes if isinstance(x, TablesModule) and layout_of(x.tables).key_space
+        ]
         trained = {id(x): path for path, x in tables.items()}
         untrained = [x for x in modules if id(x.embedding) not in trained]
         self._resemble_others = frozenset(path for x in untrained for path in self._paths_like(x))
         for module in modules:
             own, alike = trained.get(id(module.embedding)), self._paths_like(module)
             if own is not None and not self._is_unique(alike):
-                module._places |= {(alike, own)}
+                module._paths |= {(alike, own)}
 
     @property
     def invalid_ids(self) -> jax.Array:
@@ -220,32 +226,75 @@ class Optimizer(nnx.Pytree):
         param.set_value(tables)
         self.tables[path].set_value(state)
 
-    def admit(self, embed: KeyedEmbed, keys: Ids) -> None:
-        """Gives rows to new keys, and resets those rows and their slots, in place.
+    def admit(self, module: TablesModule, inputs: PyTree) -> None:
+        """Gives rows to a batch's new keys, and starts those rows and their slots afresh, in place.
 
-        Call it in the training step, before `snx.grad`. See `Vocabulary.admit`.
+        Call it in the training step, before `snx.grad`. A key gets a row once it has been seen
+        `min_count` times. Where there is no room, the key that was seen least recently among up to
+        32 candidates loses its row, but never one that was admitted since the last update.
 
         Args:
-          embed: a `KeyedEmbed` of the model that this optimizer was made for.
-          keys: what it is about to look up.
+          module: a `KeyedEmbed` or an `EmbedCollection` of the model that this optimizer trains.
+          inputs: what it is about to be called with. A collection's plain features are ignored. A
+            `KeyedEmbed` also takes a list or a dict of `as_keys` results or bags.
+
+        Raises:
+          TypeError: for any other kind of module.
+          ValueError: if the module is not one of the model's, or for an unknown feature.
         """
-        if not isinstance(embed, KeyedEmbed):
-            raise TypeError(f"admit takes a KeyedEmbed of the model, got a {type(embed).__name__}.")
-        alike = self._paths_like(embed)
-        paths = [x for x in alike if self._is_unique(alike) or (alike, x) in embed._places]
+        if not isinstance(module, KeyedEmbed | EmbedCollection):
+            raise TypeError(
+                f"admit takes a KeyedEmbed or an EmbedCollection of the model, got a "
+                f"{type(module).__name__}."
+            )
+        is_alone = isinstance(module, KeyedEmbed)
+        keys = (
+            for_one_table(inputs) if is_alone else by_vocabulary(layout_of(module.tables), inputs)
+        )
+        if not keys:
+            return
+        alike = self._paths_like(module)
+        paths = [x for x in alike if self._is_unique(alike) or (alike, x) in module._paths]
         if len(paths) != 1:
             raise ValueError(
                 f"This optimizer trains the tables at {list(self.tables)}, and can't tell that one "
-                "is this KeyedEmbed's. If it is, give each module a name=."
+                f"is this {type(module).__name__}'s. If it is, give each module a name=."
             )
         with jax.named_scope("snx.admit"):
-            self.tables[paths[0]].set_value(keyed.admit(embed, self._state(paths[0]), keys))
+            tables, state = admit_keys(self._state(paths[0]), module.tables, keys, None)
+        module.embedding.set_value(tables)
+        self.tables[paths[0]].set_value(state)
+
+    def evict(self, model: PyTree, name: str, *, older_than: int) -> np.ndarray:
+        """Frees the rows of the keys that have not been seen for a while, in place, on the host.
+
+        The rows are reset, and count as changed.
+
+        Args:
+          model: the module that this optimizer was made for.
+          name: a keyed table's. A `KeyedEmbed` without a name goes by its path in the model.
+          older_than: a key is evicted if it was in none of that many of the table's last calls of
+            `admit`.
+
+        Returns:
+          The keys that were evicted, as int64.
+
+        Raises:
+          ValueError: unless the table is keyed and `older_than` is at least 0.
+          TypeError: under `jit`.
+        """
+        path, own = names.locate(self._holders, name)
+        param = self._split_model(model)[0][path]
+        tables, state, keys = self._state(path).evict(param.get_value(), own, older_than=older_than)
+        param.set_value(tables)
+        self.tables[path].set_value(state)
+        return keys
 
     def _is_unique(self, alike: tuple[str, ...]) -> bool:
         return len(alike) == 1 and alike[0] not in self._resemble_others
 
-    def _paths_like(self, embed: KeyedEmbed) -> tuple[str, ...]:
-        own = layout_of(embed.embedding.get_value())
+    def _paths_like(self, module: TablesModule) -> tuple[str, ...]:
+        own = layout_of(module.tables)
         return tuple(path for path, layout, _ in self._holders if layout == own)
 
     def _state(self, path: str) -> OptimizerState:

@@ -11,12 +11,14 @@ from flax import struct
 
 from sparse_nnx._types import ArrayInput, Key, PyTree
 from sparse_nnx.autodiff.trainable import trainable
+from sparse_nnx.inputs.bags import Ids
 from sparse_nnx.nn import mixed, names
 from sparse_nnx.nn.tx_checks import checked_init
 from sparse_nnx.ops.processor import GradientProcessor
 from sparse_nnx.storage.slots import Initializer
 from sparse_nnx.tables.has_layout import layout_of
-from sparse_nnx.tables.state import OptimizerState, next_step
+from sparse_nnx.tables.keyed import by_vocabulary
+from sparse_nnx.tables.state import OptimizerState, admit_keys, next_step
 from sparse_nnx.tables.stepping import RateScale, Where, for_all
 from sparse_nnx.tables.tables import EmbeddingTables
 from sparse_nnx.tables.trees import is_tables
@@ -119,18 +121,73 @@ class TrainState(struct.PyTreeNode):
 
     def changed_rows(self, name: str, since: ArrayInput = 0) -> np.ndarray:
         """As `OptimizerState.changed_rows`. `since` is an earlier value of `self.step`."""
-        tables = _split(self.params, self.params)[0][path := self._path(name)]
+        tables = self._tables_at(path := self._path(name))
         return mixed.changed_rows(self.table_states[path], name, self.step, since, tables)
 
     def reset_rows(
         self, name: str, ids: ArrayInput, key: Key, *, initializer: Initializer | None = None
     ) -> "TrainState":
         """As `OptimizerState.reset_rows`, for a table among the parameters."""
-        old = _split(self.params, self.params)[0][path := self._path(name)]
-        new, state = self.table_states[path].reset_rows(
-            old, name, ids, key, initializer=initializer
+        path = self._path(name)
+        state, old = self.table_states[path], self._tables_at(path)
+        return self._replacing(
+            path, *state.reset_rows(old, name, ids, key, initializer=initializer)
         )
-        params = jax.tree.map(lambda x: new if x is old else x, self.params, is_leaf=is_tables)
+
+    def admit(self, inputs: Mapping[str, Ids], key: Key | None = None) -> "TrainState":
+        """Gives rows to the new keys of a batch, and starts those rows and their slots afresh.
+
+        Call it in the training step, before the lookup. See `OptimizerState.admit`.
+
+        Args:
+          inputs: keys by feature, for any of the parameters' tables. The feature of a `linen.Embed`
+            has the module's path for a name. Features of plain tables are ignored.
+          key: a JAX random key for the new rows. By default, the tables have their own.
+
+        Returns:
+          The new state.
+
+        Raises:
+          ValueError: for a feature that no table has.
+        """
+        known = {path: layout_of(state).feature_names for path, state in self.table_states.items()}
+        if unknown := [x for x in inputs if not any(x in own for own in known.values())]:
+            every = [name for own in known.values() for name in own]
+            raise ValueError(f"Unknown feature {unknown[0]!r}. Use some of {every}.")
+        new = self
+        for path, state in self.table_states.items():
+            own = by_vocabulary(
+                layout_of(state), {k: x for k, x in inputs.items() if k in known[path]}
+            )
+            new = new._replacing(path, *admit_keys(state, new._tables_at(path), own, key))
+        return new
+
+    def evict(self, name: str, *, older_than: int) -> tuple["TrainState", np.ndarray]:
+        """Frees the rows of the keys that have not been seen for a while. It runs on the host.
+
+        Args:
+          name: a keyed table's.
+          older_than: a key is evicted if it was in none of that many of the table's last calls of
+            `admit`.
+
+        Returns:
+          The new state, and the keys that were evicted, as int64.
+
+        Raises:
+          ValueError: unless the table is keyed and `older_than` is at least 0.
+        """
+        path = self._path(name)
+        *both, keys = self.table_states[path].evict(
+            self._tables_at(path), name, older_than=older_than
+        )
+        return self._replacing(path, *both), keys  # type: ignore[arg-type]
+
+    def _tables_at(self, path: str) -> EmbeddingTables:
+        return _split(self.params, self.params)[0][path]
+
+    def _replacing(self, path: str, tables: EmbeddingTables, state: OptimizerState) -> "TrainState":
+        old = self._tables_at(path)
+        params = jax.tree.map(lambda x: tables if x is old else x, self.params, is_leaf=is_tables)
         return self.replace(params=params, table_states=self.table_states | {path: state})
 
     @property

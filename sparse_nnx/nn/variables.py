@@ -1,6 +1,5 @@
 """The NNX variables that hold tables and their optimizer states."""
 
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -8,19 +7,11 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from sparse_nnx._types import PyTree
-from sparse_nnx.tables import copying, loading
+from sparse_nnx.tables import averaging, copying, loading
 from sparse_nnx.tables.has_layout import layout_of
 from sparse_nnx.tables.tables import EmbeddingTables
-from sparse_nnx.vocabulary import vocabulary
-from sparse_nnx.vocabulary.vocabulary import Vocabulary
 
 _KEEP: Any = object()
-
-
-def _adopt(own: PyTree, given: PyTree) -> PyTree:
-    if isinstance(own, Vocabulary) and isinstance(given, Vocabulary | Mapping):
-        return vocabulary.adopt(own, given)
-    return loading.adopt(own, given)
 
 
 class _Packed(nnx.Variable):
@@ -30,17 +21,17 @@ class _Packed(nnx.Variable):
     """
 
     def set_raw_value(self, value: PyTree, **options: bool) -> None:
-        super().set_raw_value(_adopt(self.get_raw_value(), value), **options)
+        super().set_raw_value(loading.adopt(self.get_raw_value(), value), **options)
 
     def set_value(self, value: PyTree, *, index: object = ...) -> None:
         if index is not ...:
             raise TypeError("Tables are stored packed. Write one with set_table().")
         value = value.get_value() if isinstance(value, nnx.Variable) else value
-        super().set_value(_adopt(self.get_raw_value(), value))
+        super().set_value(loading.adopt(self.get_raw_value(), value))
 
     def update_from_state(self, variable_state: nnx.Variable) -> None:
         given = variable_state.get_raw_value()
-        value = _adopt(self.get_raw_value(), given)
+        value = loading.adopt(self.get_raw_value(), given)
         super().update_from_state(variable_state if value is given else variable_state.copy(value))
 
     @property
@@ -67,7 +58,7 @@ class TableParam(_Packed, nnx.Param):
         value = self.get_value()
         if not isinstance(value, EmbeddingTables):
             return value * scalar
-        return self._mapped(lambda x: (x * scalar).astype(x.dtype))
+        return self.copy(averaging.scaled(value, scalar))
 
     __rmul__ = __mul__
 
@@ -76,10 +67,7 @@ class TableParam(_Packed, nnx.Param):
         other = other.get_value() if isinstance(other, nnx.Variable) else other
         if not isinstance(value, EmbeddingTables):
             return value + other
-        return self._mapped(jax.numpy.add, loading.adopt(value, other))
-
-    def _mapped(self, function: Callable[..., jax.Array], *others: PyTree) -> PyTree:
-        return self.copy(jax.tree.map(function, self.get_value(), *others))
+        return self.copy(averaging.added(value, other))
 
 
 class UnnamedTableParam(TableParam):
@@ -110,11 +98,3 @@ class TableState(_Packed, nnx.OptState):
 
 class UnnamedTableState(TableState):
     """The state of an `UnnamedTableParam`."""
-
-
-class VocabularyState(_Packed):
-    """A variable whose value is a `Vocabulary`. Its metadata `table` names its table, if any."""
-
-    @property
-    def size(self) -> jax.Array:  # type: ignore[override]
-        return self.get_value().size

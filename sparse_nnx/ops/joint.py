@@ -54,7 +54,8 @@ class JointOperation:
         def lower_all(
             context: Context, *each: Sequence[PyTree], stacks: Sequence[Stack], **static: Any
         ) -> PyTree:
-            contexts, results = [*map(context.for_stack, stacks)], {}
+            contexts = [*map(context.for_stack, stacks)]
+            results: dict[int, PyTree] = {}
             for is_pinned in (False, True):  # Those kernels have an exchange of their own.
                 if group := [i for i, x in enumerate(contexts) if x.backend.is_pinned == is_pinned]:
                     found = lower([contexts[i] for i in group], [each[i] for i in group], **static)

@@ -121,7 +121,7 @@ def _lower_updates(
         start = [*map(_Progress, arrays, controls, totals)]
         return [x.arrays for x in delivery.fold(functools.partial(_apply, config), start)]
 
-    arrays, gradients, controls = ([own[i] for own in each] for i in range(3))
+    arrays, gradients, controls = map(list, zip(*each, strict=True))
     gradients, spec = [*map(splitting.even_terms, contexts, gradients)], contexts[0].stored_spec
     in_specs = (spec, [*map(splitting.terms_spec, contexts, gradients)], PartitionSpec())
     return contexts[0].per_device(on_device, in_specs, spec)(

@@ -9,6 +9,7 @@ from jax import Array
 from jaxtyping import Bool
 
 from sparse_nnx import _meshes
+from sparse_nnx._arrays import over_members
 from sparse_nnx._types import Count, Stored
 from sparse_nnx.kernels.slices import put_lines, take_lines
 from sparse_nnx.ops import checks, row_order
@@ -54,9 +55,9 @@ def _convert(old: Stack, new: Stack, stored: Stored) -> _State:
 
 def convert(old: Stack, new: Stack, stored: Stored) -> Stored:
     """The weights of `old` as `new`, which has the same tables, stores them."""
-    function = functools.partial(_convert, old, new)
-    for _ in old.storage.batch_shape(stored):
-        function = jax.vmap(function)  # type: ignore[assignment]
+    function = over_members(
+        functools.partial(_convert, old, new), len(old.storage.batch_shape(stored))
+    )
     converted, bad = function(stored)
     if new.storage.bits and not isinstance(bad, jax.core.Tracer) and bad.any():
         checks.refuse_not_finite(old.tables[int(bad.argmax()) % len(old.tables)])

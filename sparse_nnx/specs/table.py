@@ -102,6 +102,9 @@ class TableSpec:
         int8 or int4, as `astype` gives.
       exchange_dtype: `jnp.bfloat16` sends rows, pooled sums and gradients between devices in 16
         bits. By default nothing is rounded on the way.
+      keyed: whether its features take keys, as `as_keys` gives, in place of row numbers. The table
+        then has a vocabulary, which gives up to `vocabulary_size` keys a row each.
+      min_count: how often a keyed table must see a key before it gives it a row.
       track_changes: record when each row last changed, for `changed_rows`. It costs 8 bytes a row.
       invalid_ids: what becomes, under `jit`, of an id that is neither -1 nor in the table. With
         `"nan"` its row or its bag reads as NaN, and its step changes nothing but the counter
@@ -127,6 +130,8 @@ class TableSpec:
     weight_bounds: Bounds | None = None
     dtype: DTypeLike = np.float32
     exchange_dtype: DTypeLike | None = None
+    keyed: bool = False
+    min_count: int = 1
     track_changes: bool = False
     invalid_ids: InvalidIds = "nan"
     # `dataclasses.replace` passes no `InitVar` on, so it gives an unstacked spec, not a stale one.
@@ -141,7 +146,7 @@ class TableSpec:
         object.__setattr__(self, "_stacking", _stacked_as)
         _checks.label("TableSpec", self.name)
         owner = f"Table {self.name!r}"
-        for field in ("vocabulary_size", "embedding_dim", *CAPACITIES):
+        for field in ("vocabulary_size", "embedding_dim", "min_count", *CAPACITIES):
             if field not in CAPACITIES or getattr(self, field) is not None:
                 object.__setattr__(self, field, _checks.integer(owner, field, getattr(self, field)))
         if self.vocabulary_size > MAX_ROWS:
@@ -154,6 +159,8 @@ class TableSpec:
                 f"{owner}: a row has at most {MAX_WIDTH:,} columns, not {self.embedding_dim:,}. "
                 "Check that the number of rows comes first, or split the table by columns."
             )
+        if self.min_count != 1 and not self.keyed:
+            raise ValueError(f"{owner}: min_count counts keys, so it needs keyed=True.")
         if self.invalid_ids not in get_args(InvalidIds):
             raise ValueError(
                 f"{owner}: invalid_ids must be 'nan' or 'pad', got {self.invalid_ids!r}."

@@ -6,8 +6,11 @@ import hashlib
 import math
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import Int32
 
 from sparse_nnx._arrays import round_up
 from sparse_nnx._types import AnyMesh, BackendName, Bounds, InvalidIds, Stored
@@ -144,6 +147,13 @@ class Stack:
         """Where the ids of one of its tables lie."""
         return Placement(self.shards, table.rows, table.offset, table.rotation)
 
+    def placements(self, indices: Int32[Array, "*n"]) -> Placement:
+        """The same for an array of indices into `tables`."""
+        if len(self.tables) == 1:
+            return self.placement(self.tables[0])
+        numbers = jnp.array([(t.rows, t.offset, t.rotation) for t in self.tables], jnp.int32)
+        return Placement(self.shards, *jnp.moveaxis(numbers[indices], -1, 0))
+
     def shard_of(self, index: tuple[slice, ...], storage: Storage) -> int:
         """The number of the shard that has that index in a whole stored array."""
         return (index[-storage.rank].start or 0) // storage.shape(self.shard_rows)[0]
@@ -161,3 +171,6 @@ class StoredArray(NamedTuple):
     name: str
     storage: Storage
     value: Stored
+
+
+WEIGHTS, WRITTEN = "weights", "written"

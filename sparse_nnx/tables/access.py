@@ -5,13 +5,13 @@ from typing import TypeAlias
 
 from jax import Array
 
-from sparse_nnx.storage.stack import StoredArray
+from sparse_nnx.storage.stack import WEIGHTS, WRITTEN, StoredArray
 from sparse_nnx.tables.clocks import Clocks
 from sparse_nnx.tables.state import OptimizerState
 from sparse_nnx.tables.tables import EmbeddingTables
 from sparse_nnx.tables.writes import MARKS, Writes
+from sparse_nnx.vocabulary.key_map import KeyMap
 
-WEIGHTS, WRITTEN = "weights", "written"
 Holder: TypeAlias = EmbeddingTables | OptimizerState
 """Either of the pytrees that hold stored arrays."""
 
@@ -37,6 +37,15 @@ def written_rows(tables: EmbeddingTables, index: int) -> list[StoredArray]:
     return [StoredArray(stack, WRITTEN, MARKS, marks[stack.key])] if stack.key in marks else []
 
 
+def keys_in(tables: EmbeddingTables) -> KeyMap | None:
+    """The vocabularies of the keyed tables, if there are any."""
+    return tables._keys
+
+
+def with_keys(tables: EmbeddingTables, keys: KeyMap) -> EmbeddingTables:
+    return tables._with(keys=keys)
+
+
 def clocks_of(state: OptimizerState) -> Sequence[Clocks]:
     return state._clocks
 
@@ -47,7 +56,7 @@ def tables_with(
     scalar: Callable[[int], Array],
     invalid: int,
 ) -> EmbeddingTables:
-    """Tables like `like`, with other values.
+    """Tables like `like`, with other values, and still without their vocabularies.
 
     Args:
       arrays: for each stack, its `WEIGHTS` and any `WRITTEN`.
@@ -57,7 +66,7 @@ def tables_with(
     pairs = zip(like._layout.stacks, arrays, strict=True)
     marks = {stack.key: own[WRITTEN] for stack, own in pairs if WRITTEN in own}
     writes = Writes(scalar(invalid), marks, {key: scalar(1) for key in marks})
-    return EmbeddingTables(like._layout, tuple(own[WEIGHTS] for own in arrays), writes)
+    return EmbeddingTables(like._layout, tuple(own[WEIGHTS] for own in arrays), writes, None)
 
 
 def state_with(

@@ -1,7 +1,7 @@
-"""Recognizes two library functions that handle tables as if they were one array.
+"""Recognizes three library functions that would mishandle tables.
 
-Neither offers a hook. All that they call of ours is `tree_unflatten` or `__jax_array__`, so those
-look at who is calling them.
+None offers a hook. All that they call of ours is `__jax_array__` or a method of the pytree
+protocol, so those look at who is calling them.
 """
 
 import sys
@@ -27,6 +27,17 @@ def _is_called_by(matches: Callable[[types.FrameType], bool]) -> bool:
 def is_inside_ema() -> bool:
     """Whether `nnx.EMA` is making its first copy of a variable."""
     return _is_called_by(lambda frame: frame.f_globals.get("__name__") == "flax.nnx.training.ema")
+
+
+def is_inside_grad_check() -> bool:
+    """Whether `jax.grad` is listing its argument's leaves, to check that all are floats."""
+    lister = sys._getframe(2)
+    caller = lister.f_back
+    return (
+        lister.f_code.co_name == "tree_leaves"
+        and caller is not None
+        and caller.f_code.co_name == "value_and_grad_f"
+    )
 
 
 def refuse_inside_apply_updates() -> None:

@@ -40,6 +40,12 @@ class Clocks(NamedTuple):
             replicated_zeros(stack.mesh) if stack.counts_own_steps else None,
         )
 
+    def with_new_rows(self) -> "Clocks":
+        """The clocks once some rows have been reset."""
+        return (
+            self if self.has_new_rows is None else self._replace(has_new_rows=self.has_new_rows | 1)
+        )
+
 
 @functools.partial(jax.jit, static_argnums=0)
 def settle(

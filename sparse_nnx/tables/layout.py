@@ -4,6 +4,7 @@ import dataclasses
 import threading
 import weakref
 from collections.abc import Collection, Hashable, Mapping
+from typing import cast
 
 import cloudpickle
 import jax
@@ -21,6 +22,7 @@ from sparse_nnx.storage.slots import Initializer
 from sparse_nnx.storage.stack import Stack, Table, count_shards
 from sparse_nnx.tables.pickling import fingerprint_of, picklable
 from sparse_nnx.tables.stacks import make_stack
+from sparse_nnx.vocabulary.space import Entry, KeySpace
 
 
 def _released(feature: FeatureSpec) -> FeatureSpec:
@@ -90,13 +92,23 @@ class Layout:
         self._specs = list_tables(self.features)
         drawers = tuple(fingerprint_of(self.initializer(name)) for name in self._places)
         self._readers = readers
+        entries = [
+            Entry(name, table.rows, spec.min_count, table.rotation)
+            for name, (_, table) in sorted(self._places.items())
+            if (spec := self._specs[name]).keyed
+        ]
+        self.key_space = KeySpace.of(entries, mesh, axes, backend) if entries else None
         self._identity = _interned(
-            (self.stacks, readers, jax.tree.structure(self.features), drawers)
+            (self.stacks, readers, jax.tree.structure(self.features), drawers, self.key_space)
         )
 
     @property
     def table_names(self) -> Collection[str]:
         return self._places.keys()
+
+    @property
+    def feature_names(self) -> Collection[str]:
+        return self._features.keys()
 
     @property
     def is_integer(self) -> bool:
@@ -129,6 +141,17 @@ class Layout:
         """What draws a new row of table `name`: its own initializer, unless that was an array."""
         own = self._specs[name].initializer
         return ScaledNormal() if isinstance(own, Pretrained) else own
+
+    def is_keyed(self, name: str) -> bool:
+        return self._specs[name].keyed
+
+    def vocabulary_index(self, name: str) -> int:
+        """That of table `name` in `key_space`. It raises unless the table is keyed."""
+        if not self.is_keyed(self.locate(name)[1].name):
+            raise ValueError(
+                f"Table {name!r} has no keys. Make it with keyed=True, or as a KeyedEmbed."
+            )
+        return [entry.name for entry in cast(KeySpace, self.key_space).entries].index(name)
 
     def locate(self, name: str) -> tuple[int, Table]:
         """The index of the stack that holds table `name`, and its place there."""
@@ -164,6 +187,8 @@ class Layout:
         }
         drawers = {name: x for name, x in own.items() if x != ScaledNormal()}
         readers += f"; initializers {drawers}" * bool(drawers)
+        counts = {x.name: x.min_count for x in (self.key_space.entries if self.key_space else ())}
+        readers += f"; keyed, with min_count {counts}" * bool(counts)
         return f"Layout({stacks}; features {readers}; backend {self.backend}{mesh})"
 
 

@@ -5,7 +5,7 @@ of another would bring all that along. The functions here keep the receiver's.
 """
 
 from collections.abc import Mapping
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,8 @@ from sparse_nnx.tables.layout import Layout
 from sparse_nnx.tables.state import OptimizerState
 from sparse_nnx.tables.tables import EmbeddingTables
 from sparse_nnx.tables.writes import Writes, keeps_marks
+from sparse_nnx.vocabulary.key_map import KeyMap
+from sparse_nnx.vocabulary.space import KeyArrays, KeySpace
 
 _FIX = (
     "Copy a table with set_table(source.get_table()), or go through snx.save and snx.restore, "
@@ -52,7 +54,7 @@ def _counterparts(own: Layout, source: Layout) -> list[int]:
     return [indices[places] for places in wanted]
 
 
-def _moved(x: Stored, spec: jax.P, own: Layout, source: Layout) -> Stored:
+def _moved(x: Stored, spec: Any, own: Layout, source: Layout | KeySpace) -> Stored:
     """`x`, on the receiver's devices."""
     if own.mesh == source.mesh or not isinstance(x, Array) or isinstance(x, jax.core.Tracer):
         return x
@@ -83,7 +85,27 @@ def adopt_tables(own: Layout, source: EmbeddingTables) -> EmbeddingTables:
         writes = jax.eval_shape(lambda: Writes.none(own))
     specs = Writes.specs(own, batch_axes)
     writes = jax.tree.map(lambda spec, x: _moved(x, spec, own, source._layout), specs, writes)
-    return EmbeddingTables(own, tuple(stored), writes)
+    return EmbeddingTables(
+        own, tuple(stored), writes, adopt_keys(own, source._keys, source._layout)
+    )
+
+
+def adopt_keys(own: Layout, keys: KeyMap | None, source: object) -> KeyMap | None:
+    """The keys of `source` for tables with the layout `own`, if they have the same capacities."""
+
+    def arrangement(space: KeySpace | None) -> object:
+        return space and (
+            space.buckets.shards,
+            [(len(space.entries) == 1 or x.name, x.capacity, x.rotation) for x in space.entries],
+        )
+
+    if arrangement(own.key_space) != arrangement(keys.space if keys else None):
+        refuse(own, source)
+    if keys is None or own.key_space is None:
+        return None
+    specs = KeyArrays.specs(own.key_space, len(keys.batch_shape))
+    arrays = (_moved(x, spec, own, keys.space) for x, spec in zip(keys.arrays, specs, strict=True))
+    return KeyMap(own.key_space, KeyArrays(*arrays))
 
 
 def _slot_meanings(stack: Stack) -> tuple[object, ...]:

@@ -1,6 +1,7 @@
 """Draws some rows of a table as its initializer would have, without drawing the whole table."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +23,7 @@ def _with_numbers_of(small: core.ClosedJaxpr, whole: core.ClosedJaxpr) -> core.C
     if len(small.eqns) != len(whole.eqns) or any(a.primitive is not b.primitive for a, b in pairs):
         return small
 
-    def pick(own: core.Var | core.Literal, other: core.Var | core.Literal) -> object:
+    def pick(own: core.Var | core.Literal, other: core.Var | core.Literal) -> Any:
         are_numbers = isinstance(own, core.Literal) and isinstance(other, core.Literal)
         return other if are_numbers and own.aval == other.aval else own
 

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental import multihost_utils
+from jax.typing import ArrayLike
 
+from sparse_nnx._meshes import ids_of_all_hosts
 from sparse_nnx._types import Count, Key, Stored
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.storage.row_optimizer import LAST_CHANGE, OWN_STEP, slots_of
@@ -30,15 +31,19 @@ def step_of_new_rows(slot: str, step: Count | int) -> Count | int:
     return step + (slot == LAST_CHANGE)
 
 
+def value_of_new_rows(name: str, slot: SlotSpec, step: Count) -> ArrayLike:
+    """What a constant slot holds for a row that is reset at `step`."""
+    if isinstance(slot, StepSlot):
+        return step_of_new_rows(name, step)
+    return 1 if name == OWN_STEP else slot.initial_value
+
+
 def slots_of_new_rows(stack: Stack, batch: Batch, key: Key, step: Count) -> dict[str, Array]:
     """The slots that the rows of a batch start with, if they are reset at `step`."""
     values, (*leading, width) = {}, batch.pooled_shape
     for i, (name, slot) in enumerate(slots_of(stack.rule).items()):
         if isinstance(slot, SlotSpec):
-            value = (
-                step_of_new_rows(name, step) if isinstance(slot, StepSlot) else slot.initial_value
-            )
-            value = 1 if name == OWN_STEP else value
+            value = value_of_new_rows(name, slot, step)
             values[name] = jnp.full((*leading, *[width] * (not slot.per_row)), value, slot.dtype)
         else:
             drawn = draw(slot, jax.random.fold_in(key, i), (batch.ids.size, width))
@@ -56,10 +61,4 @@ def changed_ids(stack: Stack, table: Table, last_changes: Stored, since: int) ->
             )
             is_changed = np.asarray(shard.data[table.offset : table.offset + len(held)] > since)
             found.append((held.start + held.step * np.flatnonzero(is_changed)).astype(np.int32))
-    ids = np.concatenate(found)
-    if not last_changes.is_fully_addressable:
-        most = int(multihost_utils.process_allgather(np.int32(len(ids))).max())
-        ids = multihost_utils.process_allgather(
-            np.pad(ids, (0, most + 1 - len(ids)), constant_values=-1)
-        )
-    return np.sort(ids[ids >= 0])
+    return ids_of_all_hosts(np.concatenate(found), last_changes)

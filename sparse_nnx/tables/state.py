@@ -11,9 +11,13 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jaxtyping import Bool
 
-from sparse_nnx._types import ArrayInput, Count, Key, Stored
+from sparse_nnx import _checks
+from sparse_nnx._arrays import in_few_sizes
+from sparse_nnx._types import PADDING, ArrayInput, Count, Key, Stored
+from sparse_nnx.inputs.bags import Ids
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.counting import MOST, saturating_add, saturating_sum
+from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.inputs.prepare import make_batch, total_invalid
 from sparse_nnx.inputs.terms import Terms
 from sparse_nnx.ops import by_id, checks, row_order
@@ -23,7 +27,8 @@ from sparse_nnx.ops.processor import GradientProcessor
 from sparse_nnx.ops.row_order import replicated_zeros
 from sparse_nnx.storage.row_optimizer import LAST_CHANGE, OWN_STEP, slots_of
 from sparse_nnx.storage.slots import Initializer
-from sparse_nnx.tables import initialize, slots_by_id, stepping
+from sparse_nnx.storage.stack import WEIGHTS
+from sparse_nnx.tables import initialize, keyed, slots_by_id, stepping
 from sparse_nnx.tables.clocks import LAST_STEP, Clocks, settle
 from sparse_nnx.tables.grad import (
     SparseGrad,
@@ -40,6 +45,7 @@ from sparse_nnx.tables.stepping import RateScale, Where, as_flag
 from sparse_nnx.tables.tables import EmbeddingTables
 from sparse_nnx.tables.writes import keeps_marks
 
+_EVICTED_TOGETHER = 2**16
 _Static = tuple[Layout, GradientProcessor | None]
 
 
@@ -253,11 +259,65 @@ class OptimizerState(HasLayout):
         stored, clocks = list(tables._stored), list(self._clocks)
         rows = jnp.reshape(rows, batch.pooled_shape)
         stored[index] = by_id.set_rows(stack, stack.storage, stored[index], batch, rows)
-        if (has_new_rows := clocks[index].has_new_rows) is not None:
-            clocks[index] = clocks[index]._replace(has_new_rows=has_new_rows | 1)
+        clocks[index] = clocks[index].with_new_rows()
         slots = slots_by_id.slots_of_new_rows(stack, batch, key, self.step)
         state = self._with_slots(name, slots, batch)._with(clocks=clocks)
-        return EmbeddingTables(tables._layout, tuple(stored), tables._writes), state
+        return tables._with(stored=tuple(stored)), state
+
+    def admit(
+        self, tables: EmbeddingTables, inputs: Mapping[str, Ids], key: Key
+    ) -> tuple[EmbeddingTables, "OptimizerState"]:
+        """Gives rows to the new keys of a batch, and starts those rows and their slots afresh.
+
+        Call it in the training step, before the lookup. A key gets a row once it has been seen
+        `min_count` times. Where there is no room, the key that was seen least recently among up to
+        32 candidates loses its row, but never one that was admitted since the last update.
+
+        Args:
+          tables: those that the state was made for.
+          inputs: what they are about to be called with. Features of plain tables are ignored.
+          key: a JAX random key, for the new rows. It may be the same in every step.
+
+        Returns:
+          The new tables and the new state. It works in place under a `jit` that donates both.
+
+        Raises:
+          ValueError: for an unknown feature, or if the tables and the state don't belong together.
+        """
+        return admit_keys(self, tables, keyed.by_vocabulary(self._layout, inputs), key)
+
+    def evict(
+        self, tables: EmbeddingTables, name: str, *, older_than: int
+    ) -> tuple[EmbeddingTables, "OptimizerState", np.ndarray]:
+        """Frees the rows of the keys that have not been seen for a while. It runs on the host.
+
+        The rows are reset, and count as changed.
+
+        Args:
+          tables: those that the state was made for.
+          name: a keyed table's.
+          older_than: a key is evicted if it was in none of that many of the table's last calls of
+            `admit`.
+
+        Returns:
+          The new tables, the new state, and the keys that were evicted, as int64.
+
+        Raises:
+          ValueError: unless the table is keyed and `older_than` is at least 0.
+          TypeError: under `jit`.
+        """
+        self._check_tables(tables)
+        keys, index = tables._vocabulary(name)
+        if isinstance(keys.arrays.buckets, jax.core.Tracer) or keys.batch_shape:
+            raise TypeError("evict runs on the host, on one model: call it outside jit and vmap.")
+        stale = keys.stale_rows(
+            index, _checks.integer("evict", "older_than", older_than, at_least=0)
+        )
+        both, evicted = (tables, self), [np.zeros(0, np.int64)]
+        for i, ids in enumerate(in_few_sizes(stale, _EVICTED_TOGETHER)):
+            evicted.append(np.asarray(both[0].keys_of(name, ids))[ids >= 0])
+            both = (_evict_in_place if i else _evict)(*both, ids, name)
+        return *both, np.concatenate(evicted)
 
     def changed_rows(
         self, name: str, since: ArrayInput = 0, *, tables: EmbeddingTables | None = None
@@ -378,6 +438,7 @@ def apply_update(
         token_of(grad),
         tables._writes,
     )
+    keyed.check_admitted(state._layout, tables._keys, terms)
     due = {}
     for i, stack in enumerate(state._layout.stacks):
         if keeps_marks(stack):
@@ -407,7 +468,42 @@ def apply_update(
     new_state = state._with(
         slots=slots, step=next_step(state.step, taken), invalid_ids=total, clocks=clocks
     )
-    return EmbeddingTables(tables._layout, tuple(stored), writes), new_state
+    keys = keyed.after_update(tables._keys, taken, new_state.step)
+    return tables._with(stored=tuple(stored), writes=writes, keys=keys), new_state
+
+
+def admit_keys(
+    state: OptimizerState,
+    tables: EmbeddingTables,
+    inputs: Sequence[tuple[int, Ids]],
+    key: Key | None,
+) -> tuple[EmbeddingTables, OptimizerState]:
+    """`state.admit`, for keys that come with their vocabulary's index. See `keyed.admit`."""
+    state._check_tables(tables)
+    if tables._keys is None or not inputs:
+        return tables, state
+    arrays = [{WEIGHTS: x, **slots} for x, slots in zip(tables._stored, state._slots, strict=True)]
+    keys, changed = keyed.admit(tables._layout, tables._keys, arrays, state.step, inputs, key)
+    clocks = list(state._clocks)
+    for i, stack in enumerate(tables._layout.stacks):
+        if stack in changed:
+            arrays[i], clocks[i] = changed[stack], clocks[i].with_new_rows()
+    stored = tuple(own.pop(WEIGHTS) for own in arrays)
+    return tables._with(stored=stored, keys=keys), state._with(slots=arrays, clocks=clocks)
+
+
+def _free_and_reset(
+    tables: EmbeddingTables, state: OptimizerState, ids: Array, name: str
+) -> tuple[EmbeddingTables, OptimizerState]:
+    keys, index = tables._vocabulary(name)
+    none, counters = jnp.full_like(ids, PADDING), keys.counters
+    key = jax.random.fold_in(jax.random.key(counters.seed[index]), counters.now[index])
+    tables = tables._with(keys=keys.assign(index, ids, Keys(none, none))[0])
+    return state.reset_rows(tables, name, ids, jax.random.fold_in(key, ids[0]))
+
+
+_evict = jax.jit(_free_and_reset, static_argnums=3)
+_evict_in_place = jax.jit(_free_and_reset, static_argnums=3, donate_argnums=(0, 1))
 
 
 def check_changes_are_readable(state: OptimizerState, name: str) -> Stored:

@@ -49,7 +49,8 @@ def describe_exchange(layout: Layout, batches: Mapping[str, Batch]) -> str:
     mesh = layout.mesh or next(filter(None, meshes), jax.sharding.get_abstract_mesh())
     if mesh.size <= 1:
         return "  exchange: none, on one device"
-    stacks, names = [], []
+    stacks = []
+    names: list[str] = []
     for stack in layout.stacks:
         own = {name: x for name, x in batches.items() if x.table in stack.tables and not x.is_empty}
         backend = resolve(layout.backend, _platform(layout), stack.storage)

@@ -2,14 +2,15 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
-from typing import NoReturn, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
-from jaxtyping import Float, Float32
+from jaxtyping import Float, Float32, Int32
 
 from sparse_nnx._types import (
     COMPUTE_DTYPE,
@@ -26,6 +27,7 @@ from sparse_nnx._types import (
 )
 from sparse_nnx.inputs.bags import Ids
 from sparse_nnx.inputs.batch import Batch
+from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.inputs.maximum import pool_maxima
 from sparse_nnx.inputs.prepare import make_batch, total_invalid
 from sparse_nnx.inputs.terms import SparseTerm, Terms
@@ -37,13 +39,20 @@ from sparse_nnx.serving.top_k import Best, top_k
 from sparse_nnx.specs.feature import FeatureSpec, list_tables
 from sparse_nnx.specs.table import check_combiner, checked_dtype
 from sparse_nnx.storage.stack import Stack, Table
-from sparse_nnx.tables import copying, initialize
-from sparse_nnx.tables.callers import is_inside_ema, refuse_inside_apply_updates
+from sparse_nnx.tables import copying, initialize, keyed
+from sparse_nnx.tables.callers import (
+    is_inside_ema,
+    is_inside_grad_check,
+    refuse_inside_apply_updates,
+)
 from sparse_nnx.tables.grad import SparseGrad, make_grad
 from sparse_nnx.tables.has_layout import HasLayout, rebuilt
 from sparse_nnx.tables.layout import Layout
 from sparse_nnx.tables.summary import describe_exchange, summarize
 from sparse_nnx.tables.writes import Writes
+from sparse_nnx.vocabulary.key_map import KeyMap
+from sparse_nnx.vocabulary.space import KeySpace
+from sparse_nnx.vocabulary.vocabulary import Vocabulary
 
 Combiners: TypeAlias = Combiner | Mapping[str, Combiner] | None
 """One combiner for all features, or some by feature. `None` keeps those of the specs."""
@@ -85,10 +94,12 @@ class EmbeddingTables(HasLayout):
     [[5.0, 5.0], [7.0, 7.0]]
     """
 
-    __slots__ = ("_stored", "_writes")
+    __slots__ = ("_stored", "_writes", "_keys")
 
-    def __init__(self, layout: Layout, stored: tuple[Stored, ...], writes: Writes) -> None:
-        self._layout, self._stored, self._writes = layout, stored, writes
+    def __init__(
+        self, layout: Layout, stored: tuple[Stored, ...], writes: Writes, keys: KeyMap | None
+    ) -> None:
+        self._layout, self._stored, self._writes, self._keys = layout, stored, writes, keys
 
     @classmethod
     def init(
@@ -117,10 +128,14 @@ class EmbeddingTables(HasLayout):
         check_backend(backend)
         initializers = {name: spec.initializer for name, spec in list_tables(features).items()}
         layout = Layout(features, mesh, axis_name, backend)
+        space = layout.key_space
         return cls(
             layout,
             tuple(initialize.initial_array(s, s.storage, initializers, key) for s in layout.stacks),
             Writes.none(layout),
+            None
+            if space is None
+            else KeyMap.empty(space, keyed.seeds_for(space, key)[:, 0].view(jnp.int32)),
         )
 
     @property
@@ -203,7 +218,7 @@ class EmbeddingTables(HasLayout):
         index, table = self._layout.locate(name)
         stack, stored = self._layout.stacks[index], list(self._stored)
         stored[index] = row_order.write_logical(stack, table, stack.storage, stored[index], array)
-        return type(self)(self._layout, tuple(stored), self._writes.after_table(stack, table))
+        return self._with(stored=tuple(stored), writes=self._writes.after_table(stack, table))
 
     def get_rows(self, name: str, ids: ArrayInput) -> Float[Array, "*ids width"]:
         """Some rows of table `name`, bit for bit, in the type that `get_table` has.
@@ -232,7 +247,7 @@ class EmbeddingTables(HasLayout):
         (index, table), stored = self._layout.locate(name), list(self._stored)
         stack, batch = self._layout.stacks[index], make_batch(name, table, "none", ids)
         stored[index] = by_id.set_rows(stack, stack.storage, stored[index], batch, rows)
-        return type(self)(self._layout, tuple(stored), self._writes.after_rows(stack, batch))
+        return self._with(stored=tuple(stored), writes=self._writes.after_rows(stack, batch))
 
     def top_k(self, name: str, query: ArrayInput, k: int, *, exclude: ArrayInput = None) -> Best:
         """The rows of table `name` with the greatest dot products, exactly.
@@ -242,7 +257,8 @@ class EmbeddingTables(HasLayout):
         Args:
           query: `[..., D]`.
           k: how many rows to find for each query.
-          exclude: ids to leave out, padded with -1: `[..., E]`, or `[E]` for all queries.
+          exclude: ids to leave out, padded with -1: `[..., E]`, or `[E]` for all queries. For a
+            keyed table they are keys, and rows without a key are always left out.
 
         Returns:
           Scores and ids `[..., k]`, best first. A NaN score never wins. If too few rows remain,
@@ -255,7 +271,105 @@ class EmbeddingTables(HasLayout):
         >>> [x.tolist() for x in embed.top_k(np.ones(1), 3, exclude=[1])]
         [[2.0, 1.0, -inf], [2, 0, -1]]
         """
-        return top_k(*find_table(self, name), query, k, exclude)
+        allowed = None
+        if self._layout.is_keyed(self._layout.locate(name)[1].name):
+            keys, index = self._vocabulary(name)
+            allowed, exclude = (
+                keys.owned_rows(index),
+                None if exclude is None else keys.find([index], [exclude])[0],
+            )
+        return top_k(*find_table(self, name), query, k, exclude, allowed)
+
+    def find(self, name: str, keys: Ids) -> Ids:
+        """Finds the rows of keys in a keyed table, without admitting any.
+
+        Args:
+          name: the table's.
+          keys: the result of `as_keys`, or bags of keys. Outside `jit`, also what `as_keys` takes.
+
+        Returns:
+          The rows in the same form, with -1 for a key that has none.
+
+        Raises:
+          ValueError: unless the table is keyed.
+        """
+        return self.vocabulary(name).find(keys)
+
+    def keys_of(self, name: str, ids: ArrayInput) -> np.ndarray | Keys:
+        """Finds the keys that own some rows of a keyed table, such as those that `top_k` gives.
+
+        Args:
+          name: the table's.
+          ids: rows, in an array of any shape.
+
+        Returns:
+          Their keys, with -1 for padding and for a row that has none: int64 on the host, and `Keys`
+          under `jit`.
+
+        Raises:
+          ValueError: unless the table is keyed, or for a known id outside it.
+        """
+        return self.vocabulary(name).keys_of(ids)
+
+    def vocabulary(self, name: str) -> Vocabulary:
+        """Gives a keyed table's vocabulary, to read its `size`, `evicted` and `refused`.
+
+        Args:
+          name: the table's.
+
+        Returns:
+          A `Vocabulary` that shares these tables' arrays.
+
+        Raises:
+          ValueError: unless the table is keyed.
+        """
+        return Vocabulary(*self._vocabulary(name))
+
+    def assign(self, name: str, ids: ArrayInput, keys: ArrayInput) -> "EmbeddingTables":
+        """Gives certain rows of a keyed table to certain keys, or erases the keys that own them.
+
+        A row that is left without a key becomes zeros. One that gets a key keeps its values, so
+        write those with `set_rows`.
+
+        Args:
+          name: the table's.
+          ids: the rows. -1 is skipped.
+          keys: a key for each, or -1 to erase the row's. Of pairs that share a row or a key, the
+            last wins.
+
+        Returns:
+          The new tables.
+
+        Raises:
+          ValueError: unless the table is keyed, if the shapes differ, or for a known id outside it.
+        """
+        old, index = self._vocabulary(name)
+        new, freed = old.assign(index, ids, keys)
+        zeros = jnp.zeros((*freed.shape, self._layout.locate(name)[1].width), COMPUTE_DTYPE)
+        return self._with(keys=new).set_rows(name, freed, zeros)
+
+    def sample(self, name: str, key: Key, shape: Sequence[int]) -> Int32[Array, "*shape"] | Keys:
+        """Draws ids of a table uniformly and with replacement, as negatives for `attend`.
+
+        Args:
+          name: the table's.
+          key: a JAX random key.
+          shape: that of the result.
+
+        Returns:
+          Rows or, from a keyed table, `Keys` that have rows. If it has none, they are padding.
+
+        Raises:
+          ValueError: for an unknown table.
+        """
+        table, shape = (
+            self._layout.locate(name)[1],
+            np.atleast_1d(np.asarray(shape, object)).tolist(),
+        )
+        if not self._layout.is_keyed(name):
+            return jax.random.randint(key, shape, 0, table.rows, jnp.int32)
+        keys, index = self._vocabulary(name)
+        return keys.sample(index, key, shape)
 
     def astype(self, dtype: DTypeLike, *, backend: BackendName | None = None) -> "EmbeddingTables":
         """New tables that are stored in another type. It converts a part at a time.
@@ -275,13 +389,19 @@ class EmbeddingTables(HasLayout):
         """
         layout = self._layout.converted(checked_dtype("astype", dtype), backend)
         stored = map(convert, self._layout.stacks, layout.stacks, self._stored)
-        return type(self)(layout, tuple(stored), Writes.none(layout))
+        # Training donates these tables' arrays, so the new ones must share none.
+        keys = self._keys and KeyMap(
+            cast(KeySpace, layout.key_space), jax.tree.map(jnp.copy, self._keys.arrays)
+        )
+        return type(self)(layout, tuple(stored), Writes.none(layout), keys)
 
     def partition_specs(self) -> "EmbeddingTables":
         """This pytree with a `PartitionSpec` for each leaf, for `shard_map`."""
         specs = [stack.batched_spec(len(self._batch_shape)) for stack in self._layout.stacks]
         writes = Writes.specs(self._layout, len(self._batch_shape))
-        return type(self)(self._layout, tuple(specs), writes)  # type: ignore[arg-type]
+        return self._with(
+            stored=tuple(specs), writes=writes, keys=self._keys and self._keys.partition_specs()
+        )
 
     def summary(self, ids: Mapping[str, Ids] | None = None) -> str:
         """Describes the stacks: their tables, bytes on each device, padding and backend.
@@ -332,14 +452,18 @@ class EmbeddingTables(HasLayout):
     def _batch_shape(self) -> tuple[int, ...]:
         return self._layout.stacks[0].storage.batch_shape(self._stored[0])
 
+    def _with(self, **changes: Any) -> "EmbeddingTables":
+        names = ("layout", "stored", "writes", "keys")
+        return type(self)(**{name: getattr(self, f"_{name}") for name in names} | changes)
+
+    def _vocabulary(self, name: str) -> tuple[KeyMap, int]:
+        index = self._layout.vocabulary_index(name)
+        return cast(KeyMap, self._keys), index
+
     def _batches(
         self, ids: Mapping[str, Ids], combiner: Combiners, strict: bool = True
     ) -> dict[str, Batch]:
-        if not isinstance(ids, Mapping):
-            raise TypeError(
-                f"Ids go in a dict by feature, as in tables({{'name': ids}}); got a "
-                f"{type(ids).__name__}."
-            )
+        ids = keyed.with_rows(self._layout, self._keys, ids)
         overrides = combiner if isinstance(combiner, Mapping) else dict.fromkeys(ids, combiner)
         for key in overrides:
             self._layout.feature(key)
@@ -399,18 +523,20 @@ class EmbeddingTables(HasLayout):
         return make_grad(self._layout, Terms(tuple(sparse)), token)
 
     def tree_flatten(self) -> tuple[tuple[PyTree, ...], Layout]:
-        return (*self._stored, *self._writes), self._layout
+        # `jax.grad` refuses integer leaves before it starts, though it handles them well.
+        keys = None if self._keys is None or is_inside_grad_check() else self._keys
+        return (*self._stored, *self._writes, keys), self._layout
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[object, PyTree]], Layout]:
-        names = [*(stack.key for stack in self._layout.stacks), *_WRITES_NAMES]
+        names = [*(stack.key for stack in self._layout.stacks), *_WRITES_NAMES, "keys"]
         keys = map(jax.tree_util.DictKey, names)
         return list(zip(keys, self.tree_flatten()[0], strict=True)), self._layout
 
     @classmethod
     def tree_unflatten(cls, layout: Layout, children: tuple[PyTree, ...]) -> "EmbeddingTables":
         refuse_inside_apply_updates()
-        *stored, invalid, marks, any_marks = children
-        return cls(layout, tuple(stored), Writes(invalid, marks, any_marks))
+        *stored, invalid, marks, any_marks, keys = children
+        return cls(layout, tuple(stored), Writes(invalid, marks, any_marks), keys)
 
 
 def find_table(tables: EmbeddingTables, name: str) -> tuple[Stack, Table, Stored]:

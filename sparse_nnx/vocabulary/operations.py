@@ -1,218 +1,273 @@
-"""What a vocabulary does to its buckets, as primitives. `gaps` describes `counters`."""
+"""What vocabularies do to their arrays, as primitives whose stack is that of the buckets."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Sequence
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
-from jaxtyping import Bool, Int32
+from jax.typing import DTypeLike
+from jaxtyping import Bool
 
 from sparse_nnx import _meshes
-from sparse_nnx._arrays import first_true, pad_to, round_up
+from sparse_nnx._arrays import pad_to, round_up
 from sparse_nnx._types import PADDING, Aval, PyTree, Stored
 from sparse_nnx.exchange import direct
 from sparse_nnx.exchange.context import Context
+from sparse_nnx.exchange.messages import send_together
 from sparse_nnx.inputs.keys import Keys
-from sparse_nnx.kernels.buckets import PLACES
 from sparse_nnx.kernels.entries import run_starts
 from sparse_nnx.ops.operation import Operation, array_type
 from sparse_nnx.storage.stack import Stack
-from sparse_nnx.vocabulary import gaps, placing
-from sparse_nnx.vocabulary.placing import CHUNK, Admission, Arrivals, Counters
+from sparse_nnx.vocabulary import free_rows, placing
+from sparse_nnx.vocabulary.finding import find_states
+from sparse_nnx.vocabulary.placing import Arrivals, GivenRows
+from sparse_nnx.vocabulary.space import Counters, KeyArrays, KeySpace
 
 _EVERYWHERE = PartitionSpec()
 
 
-def _on_devices(
-    context: Context,
-    function: Callable[..., PyTree],
-    stored: Stored,
-    *rest: PyTree,
-    results: int = 0,
-) -> PyTree:
-    """Calls a function of one shard, which returns that and `results` more, or else one array."""
-    spec = context.stored_spec
-    out_specs = (spec, *[_EVERYWHERE] * results) if results else _EVERYWHERE
-    in_specs = (spec, *[_EVERYWHERE] * len(rest))
-    return context.per_device(function, in_specs, out_specs)(stored, *rest)
+class RowReset(Protocol):
+    """Resets the rows that `admit` gives out, in the same primitive. It must be hashable."""
+
+    def __call__(
+        self,
+        context: Context,
+        space: KeySpace,
+        stored: PyTree,
+        scalars: PyTree,
+        counters: Counters,
+        given: GivenRows,
+    ) -> PyTree:
+        """The new shards of the `stored` arrays. `scalars` are the same on every device."""
 
 
-def _by_field(stored: Stored) -> Int32[Array, "buckets 4 16"]:
-    return stored.reshape(-1, 4, PLACES)
+def _split_evenly(context: Context, keys: Keys) -> Keys:
+    flat = keys.reshape(-1)
+    if not context.splits_batch:
+        return flat
+    return jax.tree.map(lambda x: pad_to(x, (round_up(len(x), context.devices),), PADDING), flat)
 
 
-def _ids_type(stored: Aval, keys: Keys) -> Aval:
+def _shaped_as(keys: Keys, results: Array) -> Array:
+    """Undoes `_split_evenly`."""
+    return results[: keys.low.size].reshape(keys.shape)
+
+
+def _ids_type(stored: Aval, keys: Keys, dtype: DTypeLike = jnp.int32) -> Aval:
     varying, mesh = _meshes.varying(keys), _meshes.mesh_of((stored, keys))
-    return array_type(keys.shape, mesh, _meshes.spec_of(keys.low), varying, jnp.int32)
+    return array_type(keys.shape, mesh, _meshes.spec_of(keys.low), varying, dtype)
 
 
-def _lower_find(context: Context, stored: Stored, keys: Keys) -> Array:
-    def on_device(stored: Stored, keys: Keys) -> Array:
-        _, ids = placing.find(context, stored, direct.from_everyone(context, keys))
-        return direct.own_part(context, ids, len(keys))
+def _lower_find(
+    context: Context, buckets: Stored, keys: Sequence[Keys], indices: Sequence[int]
+) -> list[Array]:
+    def on_device(buckets: Stored, keys: Sequence[Keys]) -> Sequence[Array]:
+        rows = jnp.maximum(find_states(context, buckets, indices, keys)[1], 0) - 1
+        return jax.lax.split(rows, [x.low.size for x in keys])
 
-    return _on_devices(context, on_device, stored, keys.reshape(-1)).reshape(keys.shape)
-
-
-def _in_chunks(tree: PyTree, count: int) -> PyTree:
-    return jax.tree.map(lambda x: pad_to(x, (round_up(count, CHUNK),)), tree)
+    find = context.per_device(
+        on_device, (context.stored_spec, context.batch_spec), context.batch_spec
+    )
+    found = find(buckets, [_split_evenly(context, x) for x in keys])
+    return [*map(_shaped_as, keys, found)]
 
 
 def _masked(keys: Keys, keep: Array) -> Keys:
     return jax.tree.map(lambda x: jnp.where(keep, x, PADDING), keys)
 
 
-def _sorted(keys: Keys, *payloads: Array) -> tuple[Keys, list[Array]]:
-    """In order of key, with padding last. Equal keys keep their order."""
-    halves = [keys.high.view(np.uint32), keys.low.view(np.uint32)]
-    high, low, *moved = jax.lax.sort([*halves, *payloads], num_keys=2, is_stable=bool(payloads))
-    return Keys(low.view(np.int32), high.view(np.int32)), moved
-
-
 def _is_last(*sorted_by: Array) -> Bool[Array, " n"]:
     return jnp.roll(run_starts(*sorted_by), -1)
 
 
-def _counted(keys: Keys, totals: Int32[Array, " n"], size: int) -> tuple[Keys, Array]:
-    """The new keys, of which there are at most `size`, sorted. The last of each has its count.
+def _sorted(
+    context: Context, keys: Keys, first: Array, first_bits: int, payload: PyTree = ()
+) -> tuple[Array, Keys, PyTree]:
+    """In order of `first`, and then of key."""
+    columns = [x.view(np.uint32) for x in (first, keys.high, keys.low)]
+    (first, high, low), _, payload = context.kernels.sort_pairs(
+        columns, [first_bits, 32, 32], payload
+    )
+    return first.view(np.int32), Keys(low.view(np.int32), high.view(np.int32)), payload
 
-    `totals` is the running count of new keys.
+
+def _new_keys(
+    context: Context,
+    vocabularies: int,
+    size: int,
+    index: Array,
+    keys: Keys,
+    is_new: Array,
+    totals: Array,
+    now: Array,
+) -> Arrivals:
+    """The distinct new keys of all devices, each with minus the number of times that it came.
+
+    Args:
+      size: no device has more new keys.
+      is_new, totals: which of this device's `keys` are new, and the running count of those.
     """
-    if size < len(totals):
-        positions = first_true(totals, 0, size)
-        keys = _masked(keys[jnp.minimum(positions, len(totals) - 1)], positions < len(totals))
-    else:
-        keys = _masked(keys, jnp.diff(totals, prepend=0) > 0)
-    keys, position = _sorted(keys)[0], jnp.arange(size, dtype=jnp.int32)
-    starts = jax.lax.cummax(jnp.where(run_starts(keys.low, keys.high), position, 0))
-    counts = jnp.where(_is_last(keys.low, keys.high) & ~keys.is_padding, position + 1 - starts, 0)
-    return _in_chunks((keys, counts), len(totals))
+    full, kernels = len(totals), context.kernels
+    targets = jnp.where(is_new, totals - 1, full)
+    order = kernels.move(jnp.arange(full, dtype=jnp.int32), targets)[:size]
+    own = (
+        jnp.where(jnp.arange(size) < totals[-1], index[order], vocabularies),
+        keys.low[order],
+        keys.high[order],
+    )
+    index, low, high = context.from_shards(jnp.stack(own, axis=1)).T
+    index, keys, _ = _sorted(context, Keys(low, high), index, vocabularies.bit_length())
+    position = jnp.arange(len(index), dtype=jnp.int32)
+    is_last = _is_last(index, keys.low, keys.high) & (index < vocabularies)
+    count, (index, keys, ends) = placing.at_front(kernels, is_last, (index, keys, position))
+    arrays = (
+        index,
+        keys,
+        jnp.where(position > 0, ends[position - 1], -1) - ends,
+        now.at[index].get(mode="clip"),
+    )
+    return Arrivals(
+        count, *jax.tree.map(lambda x: pad_to(x, (full * context.stack.shards,)), arrays)
+    )
 
 
 def _lower_admit(
-    context: Context, stored: Stored, counters: Array, keys: Keys, capacity: int, min_count: int
-) -> tuple[Array, ...]:
-    def on_device(stored: Stored, numbers: Array, own: Keys) -> tuple[Array, ...]:
-        keys, counters = direct.from_everyone(context, own), gaps.counters_in(numbers)
-        counters = counters._replace(now=counters.now + 1)
-        stored, known = placing.find(context, stored, keys, counters.now)
-        totals = jnp.cumsum((known < 0) & ~keys.is_padding, dtype=jnp.int32)
-        # Few keys are new as a rule, so only those are sorted. Any of these sizes gives one order.
-        sizes = [len(keys) // share for share in (64, 8) if len(keys) >= share * CHUNK]
-        branches = [functools.partial(_counted, size=size) for size in (*sizes, len(keys))]
-        branch = (totals[-1] > np.array(sizes, np.int32)).sum()
-        new, counts = jax.lax.switch(branch, branches, keys, totals)
-        arrivals = Arrivals(new, -counts, jnp.full_like(counts, counters.now))
-        admission = Admission(
-            capacity, min_count, gaps.free_rows(numbers, len(keys)), counters.size
+    context: Context,
+    arrays: KeyArrays,
+    stored: PyTree,
+    scalars: PyTree,
+    keys: Sequence[Keys],
+    space: KeySpace,
+    indices: Sequence[int],
+    reset: RowReset | None,
+) -> tuple[KeyArrays, PyTree, list[Array]]:
+    def on_device(
+        arrays: KeyArrays, stored: PyTree, scalars: PyTree, keys: Sequence[Keys]
+    ) -> tuple[KeyArrays, PyTree, list[Array]]:
+        # The copies of a shard must see the same keys, to stay equal.
+        keys = [x.reshape(-1) for x in send_together(context.from_copies, [x[None] for x in keys])]
+        counters = Counters.of(arrays.counters)
+        counters = counters._replace(now=counters.now + np.isin(range(len(space.entries)), indices))
+        buckets, states = find_states(context, arrays.buckets, indices, keys, counters.now)
+        index = jnp.concatenate(
+            [jnp.full(x.shape, i, jnp.int32) for i, x in zip(indices, keys, strict=True)]
         )
-        stored, counters = placing.place(context, stored, counters, arrivals, totals[-1], admission)
-        _, ids = placing.find(context, stored, keys)
-        results = direct.own_part(context, (ids, jnp.where(known < 0, ids, PADDING)), len(own))
-        return stored, gaps.with_counters(numbers, counters), *results
+        joined = Keys.concatenate(keys)
+        is_new = (states <= 0) & ~joined.is_padding
+        totals = jnp.cumsum(is_new, dtype=jnp.int32)
+        sizes, most = (
+            placing.tiers(len(totals))[::-1],
+            context.over(jax.lax.pmax, totals[-1], space.axes),
+        )
+        branches = [
+            functools.partial(_new_keys, context, len(space.entries), size) for size in sizes
+        ]
+        branch = (most > np.array(sizes[:-1], np.int32)).sum(dtype=jnp.int32)
+        arrivals = jax.lax.switch(branch, branches, index, joined, is_new, totals, counters.now)
+        arrays = arrays._replace(buckets=buckets, counters=counters.packed())
+        arrays, given = placing.place(context, space, arrays, arrivals, admits=True)
+        if reset is not None:
+            stored = reset(context, space, stored, scalars, counters, given)
+        known = jax.lax.split(states > 0, [x.low.size for x in keys])
+        return (
+            arrays,
+            stored,
+            [x.reshape(context.copies, -1)[context.index(context.replicas)] for x in known],
+        )
 
-    stored, counters, *ids = _on_devices(
-        context, on_device, stored, counters, keys.reshape(-1), results=3
+    specs = KeyArrays.specs(space), context.stored_spec
+    admit = context.per_device(
+        on_device, (*specs, _EVERYWHERE, context.batch_spec), (*specs, context.batch_spec)
     )
-    return stored, counters, *(x.reshape(keys.shape) for x in ids)
+    arrays, stored, known = admit(
+        arrays, stored, scalars, [_split_evenly(context, x) for x in keys]
+    )
+    return arrays, stored, [*map(_shaped_as, keys, known)]
 
 
 def _lower_assign(
-    context: Context, stored: Stored, counters: Array, keys: Keys, ids: Array, capacity: int
-) -> tuple[Stored, Array]:
-    def on_device(stored: Stored, numbers: Array, keys: Keys, ids: Array) -> tuple[Stored, Array]:
-        (keys, ids), counters = (
-            direct.from_everyone(context, (keys, ids)),
-            gaps.counters_in(numbers),
-        )
-        ids = jnp.where((ids >= 0) & (ids < capacity), ids, capacity)
-        # No bucket knows of a row but that of its owner, so all are searched.
-        is_given = jnp.zeros(capacity, bool).at[ids].set(True, mode="drop")
-        states = _by_field(stored)[:, 2]
-        loses = (states > 0) & is_given[jnp.maximum(states, 1) - 1]
-        stored = _by_field(stored).at[:, 2].set(jnp.where(loses, 0, states)).reshape(stored.shape)
-        lost = context.over(jax.lax.psum, loses.sum(dtype=jnp.int32), context.stack.axes)
+    context: Context, arrays: KeyArrays, keys: Keys, ids: Array, space: KeySpace, index: int
+) -> tuple[KeyArrays, Array]:
+    table, storage = space.row_keys.tables[index], space.row_keys.storage
+
+    def on_device(arrays: KeyArrays, own_keys: Keys, own_ids: Array) -> tuple[KeyArrays, Array]:
+        keys, ids = direct.from_everyone(context, (own_keys, own_ids))
         # Of pairs that share a row or a key, the last wins.
-        order = jnp.argsort(ids, stable=True)
-        wins = jnp.zeros(len(ids), bool).at[order].set(_is_last(ids[order])) & (ids < capacity)
-        keys, (ids,) = _sorted(_masked(keys, wins), ids)
-        state = jnp.where(_is_last(keys.low, keys.high) & ~keys.is_padding, ids + 1, 0)
-        arrivals = _in_chunks(Arrivals(keys, state, jnp.full_like(ids, counters.now)), len(ids))
-        counters = counters._replace(size=counters.size - lost)
-        stored, counters = placing.place(context, stored, counters, arrivals, len(ids))
-        return stored, gaps.with_counters(numbers, counters)
-
-    return _on_devices(
-        context, on_device, stored, counters, keys.reshape(-1), ids.ravel(), results=1
-    )
-
-
-def _lower_owned(context: Context, stored: Stored, counters: Array, capacity: int) -> Array:
-    def on_device(stored: Stored, numbers: Array) -> Array:
-        def search() -> Array:
-            states = _by_field(stored)[:, 2]
-            found = jnp.zeros(capacity, jnp.int8).at[jnp.where(states > 0, states - 1, capacity)]
-            return context.over(jax.lax.psum, found.set(1, mode="drop"), context.stack.axes) > 0
-
-        counters = gaps.counters_in(numbers)  # Only `assign` can leave gaps.
-        return jax.lax.cond(
-            counters.size == counters.next_row, lambda: jnp.arange(capacity) < counters.size, search
+        ids = jnp.where((ids >= 0) & (ids < table.rows), ids, table.rows).astype(jnp.uint32)
+        (in_order,), order, _ = context.kernels.sort_pairs([ids], [table.rows.bit_length()], ())
+        wins = (context.kernels.move(_is_last(in_order).astype(jnp.int32), order) > 0) & (
+            ids < table.rows
         )
-
-    return _on_devices(context, on_device, stored, counters)
-
-
-def _lower_rehash(
-    context: Context, stored: Stored, old: Stored, counters: Array, source: Stack
-) -> tuple[Stored, Array]:
-    def on_device(stored: Stored, old: Stored, numbers: Array) -> tuple[Stored, Array]:
-        table, step = source.tables[0], CHUNK // PLACES
-
-        def move(i: Array, state: tuple[Stored, Counters]) -> tuple[Stored, Counters]:
-            ids = i * step + jnp.arange(step, dtype=jnp.int32)
-            buckets = _by_field(direct.read(context, table, source.storage, old, ids))
-            low, high, states, times = (buckets[:, field].ravel() for field in range(4))
-            return placing.place(context, *state, Arrivals(Keys(low, high), states, times), CHUNK)
-
-        start = stored, gaps.counters_in(numbers)._replace(size=jnp.int32(0))
-        stored, after = jax.lax.fori_loop(
-            jnp.int32(0), jnp.int32(-(-table.rows // step)), move, start
+        ids, indices = (
+            jnp.where(wins, ids.astype(jnp.int32), -1),
+            jnp.full(len(ids), index, jnp.int32),
         )
-        return stored, gaps.with_counters(numbers, after)
+        _, keys, targets = _sorted(context, _masked(keys, wins), indices * 0, 1, ids)
+        keys = _masked(keys, _is_last(keys.low, keys.high))
 
-    spec = context.stored_spec
-    move_all = context.per_device(on_device, (spec, spec, _EVERYWHERE), (spec, _EVERYWHERE))
-    return move_all(stored, old, counters)
+        counters, reader = Counters.of(arrays.counters), context.for_stack(space.row_keys)
+        words = free_rows.current_words(space, arrays.free, counters.size, index)
+        owners = context.kernels.finished(
+            ids, lambda: ~direct.read(reader, table, storage, arrays.row_keys, ids)
+        )
+        arrays, emptied = placing.remove(context, space, arrays, index, Keys(*owners.T))
+        arrays, left = placing.remove(context, space, arrays, index, keys)
+        count, (keys, states) = placing.at_front(
+            context.kernels, ~keys.is_padding, (keys, targets + 1)
+        )
+        arrivals = Arrivals(count, indices, keys, states, jnp.full_like(ids, counters.now[index]))
+        arrays, given = placing.place(context, space, arrays, arrivals, admits=False)
+        words = functools.reduce(free_rows.flipped, (emptied, left, given.rows), words)
+        rows = jnp.stack([ids, left], axis=1)
+        is_free = words[rows // 32] >> (rows % 32).astype(jnp.uint32) & 1 > 0
+        freed = direct.own_part(context, jnp.where(is_free, rows, -1), len(own_ids))
+        return arrays._replace(free=free_rows.with_words(space, arrays.free, index, words)), freed
+
+    specs = KeyArrays.specs(space)
+    assign = context.per_device(on_device, (specs, _EVERYWHERE, _EVERYWHERE), (specs, _EVERYWHERE))
+    arrays, freed = assign(arrays, keys.reshape(-1), ids.ravel())
+    return arrays, freed.reshape(*ids.shape, 2)
 
 
-def _admit_types(_: Stack, stored: Aval, counters: Aval, keys: Keys, **__: object) -> list[Aval]:
-    return [stored, counters, _ids_type(stored, keys), _ids_type(stored, keys)]
+def _lower_insert(
+    context: Context, arrays: KeyArrays, arrivals: Arrivals, space: KeySpace
+) -> KeyArrays:
+    def on_device(arrays: KeyArrays, arrivals: Arrivals) -> KeyArrays:
+        return placing.place(context, space, arrays, arrivals, admits=False)[0]
+
+    specs = KeyArrays.specs(space)
+    return context.per_device(on_device, (specs, _EVERYWHERE), specs)(arrays, arrivals)
 
 
-def _owned_types(stack: Stack, stored: Aval, counters: Aval, capacity: int) -> list[Aval]:
-    shape = (*stack.storage.batch_shape(stored), capacity)
-    return [array_type(shape, _meshes.mesh_of(stored), (), (), bool)]
+def _admit_types(
+    _: Stack, arrays: KeyArrays, stored: PyTree, scalars: PyTree, keys: Sequence[Keys], **__: object
+) -> list[Aval]:
+    return [*jax.tree.leaves((arrays, stored)), *(_ids_type(arrays.buckets, x, bool) for x in keys)]
 
 
-find = Operation("find", lambda _, stored, keys: [_ids_type(stored, keys)], _lower_find)
-"""`find(stack, stored, keys)`: a list of one, the keys' rows."""
+def _assign_types(_: Stack, arrays: KeyArrays, keys: Keys, ids: Aval, **__: object) -> list[Aval]:
+    mesh = _meshes.mesh_of((arrays, keys))
+    return [*arrays, array_type((*ids.shape, 2), mesh, (), _meshes.varying(keys), jnp.int32)]
+
+
+find = Operation(
+    "find", lambda _, buckets, keys, indices: [_ids_type(buckets, x) for x in keys], _lower_find
+)
+"""`find(stack, buckets, keys, indices=...)`: the rows of each array of keys, which must not be
+empty, in the vocabulary with its index."""
 
 admit = Operation("admit", _admit_types, _lower_admit)
-"""`admit(stack, stored, counters, keys, capacity=..., min_count=...)`: the new buckets and
-counters, the rows, and the fresh rows."""
+"""`admit(stack, arrays, stored, scalars, keys, space=..., indices=..., reset=...)`: the new
+`KeyArrays`, the leaves of `stored` as the `RowReset` left them, and whether each key had a row."""
 
-assign = Operation(
-    "assign", lambda _, stored, counters, *__, **___: [stored, counters], _lower_assign
-)
-"""`assign(stack, stored, counters, keys, ids, capacity=...)`: the new buckets and counters."""
+assign = Operation("assign", _assign_types, _lower_assign)
+"""`assign(stack, arrays, keys, ids, space=..., index=...)`: the new `KeyArrays`, and then the rows
+that were left without a key, padded with -1."""
 
-owned = Operation("owned", _owned_types, _lower_owned)
-"""`owned(stack, stored, counters, capacity=...)`: a list of one, whether each row has a key."""
-
-rehash = Operation(
-    "rehash", lambda _, stored, old, counters, source: [stored, counters], _lower_rehash
-)
-"""`rehash(stack, empty, old, counters, source=...)`: the keys of another stack in these buckets."""
+insert = Operation("insert", lambda _, arrays, *__, **___: list(arrays), _lower_insert)
+"""`insert(stack, arrays, arrivals, space=...)`: the `KeyArrays` with cells for keys that they do
+not have yet. It leaves `free` to the caller."""

@@ -1,10 +1,15 @@
-"""Finds keys in their buckets, and gives them places there. Everything here runs on one device.
+"""Gives keys cells in their buckets, and rows. Everything here runs on one device.
 
-Every device has all the keys and makes the same decisions, and each writes the buckets that it
-holds. So no row depends on the mesh. Checkpoints depend on the hash and on `ROWS_A_BUCKET`.
+Every device has all the keys that want a cell, and makes the same decisions. Each writes the
+buckets that it holds. So no row depends on the mesh, the backend or on timing.
+
+All keys choose a cell at once. Of those that chose the same bucket the first gets its cell, and the
+others choose again in the next round. So a round leaves only the rare conflicts.
 """
 
-from typing import NamedTuple
+import functools
+from collections.abc import Mapping
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,193 +17,259 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Int32
 
-from sparse_nnx._types import Count, Stored
-from sparse_nnx.exchange import direct
+from sparse_nnx._types import PADDING, Count, PyTree, Stored
 from sparse_nnx.exchange.context import Context
 from sparse_nnx.inputs.counting import saturating_add
 from sparse_nnx.inputs.keys import Keys
-from sparse_nnx.kernels.buckets import PLACES, Places
+from sparse_nnx.kernels.backend import Backend
+from sparse_nnx.kernels.buckets import CELLS
+from sparse_nnx.kernels.cells import COUNTED, EVICTS, Choice, Wish
+from sparse_nnx.kernels.entries import run_starts
+from sparse_nnx.storage.array import Storage
+from sparse_nnx.storage.stack import MAX_ROWS
+from sparse_nnx.vocabulary import free_rows
+from sparse_nnx.vocabulary.finding import buckets_of
+from sparse_nnx.vocabulary.space import Counters, KeyArrays, KeySpace
 
-ROWS_A_BUCKET = 11
-"""Of 16 places. The others keep keys from being turned away, and count those not yet admitted."""
-
-CHUNK = 256
-"""How many keys are placed together."""
-
-_MOST = np.uint32(2**32 - 1)
-
-
-class Counters(NamedTuple):
-    """A vocabulary's scalars.
-
-    Attributes:
-      next_row: no row from this one on has had an owner.
-      now: the number of calls of `admit`. It may wrap, since only differences count.
-    """
-
-    size: Count
-    evicted: Count
-    refused: Count
-    next_row: Count
-    now: Count
+_SMALLEST_TIER = 256
 
 
 class Arrivals(NamedTuple):
-    """Distinct keys that want places, each with the state and the time that it is to have."""
+    """Distinct keys that want cells, in order of vocabulary. Only the first `length` are real.
 
+    Attributes:
+      vocabulary: the index of each one's.
+      state, time: what its cell is to hold. In an admission, the state is minus the number of times
+        that the key came in this batch.
+    """
+
+    length: Count
+    vocabulary: Int32[Array, " n"]
     keys: Keys
     state: Int32[Array, " n"]
     time: Int32[Array, " n"]
 
 
-class Admission(NamedTuple):
-    """The terms on which keys that are counted get rows.
+class GivenRows(NamedTuple):
+    """The rows that keys have been given, each with its vocabulary. The first `length` are real."""
 
-    Attributes:
-      free_rows: those to give out, the first when the vocabulary has `first_size` keys.
-    """
-
-    capacity: int
-    min_count: int
-    free_rows: Int32[Array, " n"]
-    first_size: Count
+    length: Count
+    vocabulary: Int32[Array, " n"]
+    rows: Int32[Array, " n"]
 
 
-def _mix(x: Array) -> Array:
-    """MurmurHash3's finalizer."""
-    x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
-    x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
-    return x ^ x >> 16
+def tiers(size: int) -> list[int]:
+    """The falling sizes of the arrays in which to work on up to `size` keys. Few are new."""
+    return [size, *(size // share for share in (4, 48) if size // share >= _SMALLEST_TIER)]
 
 
-def _buckets_of(context: Context, keys: Keys) -> Int32[Array, "n 2"]:
-    """Two different buckets for each key, and -1 for padding."""
-    low, high = keys.low.view(np.uint32), keys.high.view(np.uint32)
-    count = context.stack.tables[0].rows
-    first = _mix(low ^ _mix(high + np.uint32(0x9E3779B9))) % count
-    second = first + 1 + _mix(high ^ _mix(low + np.uint32(0x7F4A7C15))) % (count - 1)
-    both = jnp.stack([first, jnp.where(second < count, second, second - count)], axis=1)
-    return jnp.where(keys.is_padding[:, None], -1, both.astype(jnp.int32))
+def at_front(kernels: Backend, keep: Bool[Array, " n"], tree: PyTree) -> tuple[Count, PyTree]:
+    """How many elements are kept, and arrays that begin with those."""
+    totals, positions = jnp.cumsum(keep, dtype=jnp.int32), jnp.arange(len(keep), dtype=jnp.int32)
+    order = kernels.move(positions, jnp.where(keep, totals - 1, len(keep)))
+    return totals[-1], jax.tree.map(lambda x: x[order], tree)
 
 
-def find(
-    context: Context, stored: Stored, keys: Keys, now: Count | None = None
-) -> tuple[Stored, Array]:
-    """The buckets, in which the keys were seen `now` if that is given, and each key's row or -1."""
-    stack = context.stack
-    rows = direct.own_rows(context, stack.tables[0], _buckets_of(context, keys))
-    stored, states = context.kernels.probe(stored, stack.storage, rows, keys, now)
-    return stored, jnp.maximum(context.over(jax.lax.psum, states, stack.axes), 0) - 1
+def _write(stored: Stored, storage: Storage, rows: Array, columns: Array, values: Array) -> Stored:
+    """Sets the elements at `[n, k]` columns of `[n]` rows. A row of -1 is skipped."""
+    lines = jnp.where(rows < 0, len(stored), rows // storage.rows_per_line)[:, None]
+    lanes = (rows % storage.rows_per_line * storage.stride)[:, None] + columns
+    return stored.at[lines, lanes].set(values, mode="drop")
 
 
-def _count(mask: Array) -> Count:
-    return mask.sum(dtype=jnp.int32)
-
-
-def _state_at(places: Places, chosen: Bool[Array, "n 32"]) -> Int32[Array, " n"]:
-    return jnp.where(chosen, places.state, 0).sum(axis=1, dtype=jnp.int32)
-
-
-def _best(scores: Array) -> tuple[Bool[Array, "n 32"], Bool[Array, " n"]]:
-    """Marks the first place with the greatest score, and tells whether that is above zero."""
-    return jnp.arange(2 * PLACES)[None] == scores.argmax(axis=1)[:, None], scores.max(axis=1) > 0
-
-
-def _free_place(
-    places: Places, is_own: Array, age: Array, needs_row: Bool[Array, " n"]
-) -> tuple[Bool[Array, "n 32"], Bool[Array, " n"]]:
-    """The best place that takes nobody's row: the key's own, an empty one, or the oldest count.
-
-    It is in the emptier bucket. A key that is only counted never displaces one of this batch.
-    """
-    held, used = (
-        x.reshape(-1, 2, PLACES).sum(axis=2) for x in (places.state > 0, places.state != 0)
+def _write_row_keys(
+    context: Context, space: KeySpace, row_keys: Stored, index: Array, rows: Array, keys: Keys
+) -> Stored:
+    own = space.row_keys.placements(index).rows_in(context.index(space.axes), rows)
+    columns = jnp.arange(2, dtype=np.int32)[None]
+    return _write(
+        row_keys, space.row_keys.storage, own, columns, ~jnp.stack([keys.low, keys.high], axis=1)
     )
-    load = jnp.where(needs_row[:, None], held, used * (PLACES + 1) + held)
-    in_emptier = (load[:, 1:] < load[:, :1]) == (jnp.arange(2 * PLACES)[None] >= PLACES)
-    scores = jnp.where(places.state < 0, jnp.minimum(age, _MOST - 3) + needs_row[:, None], 0)
-    scores = jnp.where(in_emptier, jnp.where(places.state == 0, _MOST - 1, scores), 0)
-    stays = is_own & (in_emptier | (places.state > 0) | ~needs_row[:, None])
-    return _best(jnp.where(stays, _MOST, scores))
 
 
-def _goes_first(buckets: Int32[Array, "n 2"], wants: Bool[Array, " n"]) -> Bool[Array, " n"]:
-    """Whether a key wants to write its buckets, and no earlier key wants either of them."""
-    one, two = buckets[:, :1], buckets[:, 1:]
-    shares = (one == one.T) | (one == two.T) | (two == one.T) | (two == two.T)
-    return wants & ~(shares & jnp.tri(len(wants), k=-1, dtype=bool) & wants[None]).any(axis=1)
+class _Sought(NamedTuple):
+    """Some keys' two buckets: their numbers among all, their rows in this shard, and the choice."""
+
+    numbers: Int32[Array, "2 n"]
+    rows: Int32[Array, "2 n"]
+    choice: Choice
+
+    @classmethod
+    def of(
+        cls, context: Context, stored: Stored, index: Array, keys: Keys, wish: Wish
+    ) -> "_Sought":
+        stack, kernels, storage = context.stack, context.kernels, context.stack.storage
+        numbers = buckets_of(stack.placements(index).rows, keys)
+        rows = stack.placements(index[None]).rows_in(context.index(stack.axes), numbers)
+        pairs = rows.T
+        if stack.shards > 1:  # Every device gets the buckets, as a small table.
+            held = kernels.finished(
+                rows, lambda: kernels.read_packed(stored, storage, pairs.ravel())
+            )
+            held = context.over(
+                jax.lax.psum, jnp.where(pairs.reshape(-1, 1) < 0, 0, held), stack.axes
+            )
+            stored, pairs = (
+                storage.in_lines(held),
+                jnp.arange(rows.size, dtype=jnp.int32).reshape(-1, 2),
+            )
+        firsts = jnp.asarray(np.cumsum([0, *(t.rows for t in stack.tables)], dtype=np.int32))
+        return cls(
+            numbers + firsts[index][None],
+            rows,
+            kernels.choose_cells(stored, storage, pairs, keys, wish),
+        )
+
+    def write(
+        self,
+        storage: Storage,
+        stored: Stored,
+        where: Array,
+        cell: Array,
+        fields: Mapping[int, Array],
+    ) -> Stored:
+        """Sets some of the four fields of one of each key's 32 cells."""
+        rows = jnp.where(where, jnp.where(cell < CELLS, self.rows[0], self.rows[1]), -1)
+        columns = (cell % CELLS)[:, None] + CELLS * np.array([*fields], np.int32)[None]
+        return _write(stored, storage, rows, columns, jnp.stack([*fields.values()], axis=1))
+
+
+def _is_first_for_its_bucket(
+    context: Context, numbers: Array, wants: Bool[Array, " n"]
+) -> Bool[Array, " n"]:
+    nowhere = sum(table.rows for table in context.stack.tables)
+    key = jnp.where(wants, numbers, nowhere).astype(jnp.uint32)
+    (key,), order, _ = context.kernels.sort_pairs([key], [nowhere.bit_length()], ())
+    return wants & (context.kernels.move(run_starts(key).astype(jnp.int32), order) > 0)
+
+
+def _by_vocabulary(
+    space: KeySpace, index: Array, mask: Bool[Array, " n"]
+) -> Int32[Array, " vocabularies"]:
+    if len(space.entries) == 1:
+        return mask.sum(dtype=jnp.int32)[None]
+    return jax.ops.segment_sum(mask.astype(jnp.int32), index, len(space.entries))
+
+
+_Progress: TypeAlias = tuple[KeyArrays, Arrivals, GivenRows]
 
 
 def _round(
-    context: Context,
-    stored: Stored,
-    counters: Counters,
-    arrivals: Arrivals,
-    waiting: Bool[Array, " n"],
-    admission: Admission | None,
-) -> tuple[Stored, Counters, Bool[Array, " n"]]:
-    """Places those of the waiting keys that share no bucket, and tells which still wait."""
-    keys, state, time = arrivals
-    where = context, context.stack.tables[0], context.stack.storage, stored
-    buckets = _buckets_of(context, keys)
-    places = Places.of(
-        context.kernels.finished(buckets, lambda: direct.read(*where, buckets.ravel()))
+    context: Context, space: KeySpace, admits: bool, size: int, progress: _Progress
+) -> _Progress:
+    """Places most of the waiting keys, of which there are at most `size`."""
+    arrays, waiting, given = progress
+    index, keys, state, time = arrivals = jax.tree.map(lambda x: x[:size], waiting[1:])
+    is_waiting, counters = (
+        jnp.arange(size, dtype=jnp.int32) < waiting.length,
+        Counters.of(arrays.counters),
     )
-    is_own, age = places.holding(keys), (counters.now - places.time).view(np.uint32)
-    before = _state_at(places, is_own)
-    needs_row, evicts = state > 0, jnp.zeros_like(waiting)
-    if admission is not None:
-        state = -saturating_add(-state, -before)
-        needs_row = -state >= admission.min_count
-    target, is_able = _free_place(places, is_own, age, needs_row)
-    if admission is not None:
-        victim, has_victim = _best(jnp.where(places.state > 0, age, 0))
-        evicts = needs_row & (~is_able | (counters.size >= admission.capacity))
-        target = jnp.where(evicts[:, None], victim, target)
-        is_able = jnp.where(evicts, has_victim, is_able)
-    goes = _goes_first(buckets, waiting & is_able)
-    is_added = goes & needs_row & ~evicts & (before <= 0)
-    if admission is not None:
-        number = jnp.cumsum(is_added, dtype=jnp.int32)
-        goes &= ~is_added | (number <= admission.capacity - counters.size)  # The rest must evict.
+    index, storage = jnp.where(is_waiting, index, 0), context.stack.storage
+    room, min_counts = (
+        space.capacities - counters.size,
+        [x.min_count * admits for x in space.entries],
+    )
+    facts = (
+        jnp.array(min_counts, jnp.int32),
+        counters.now,
+        counters.now - counters.last_update,
+        (room <= 0).astype(jnp.int32),
+    )
+    keys = jax.tree.map(lambda x: jnp.where(is_waiting, x, PADDING), keys)
+    sought = _Sought.of(
+        context, arrays.buckets, index, keys, Wish(state, *(x[index] for x in facts))
+    )
+    own, cell, state, outcome = sought.choice
+    is_able, needs_row, evicts = cell >= 0, outcome != COUNTED, outcome == EVICTS
+
+    goes = _is_first_for_its_bucket(
+        context, jnp.where(cell < CELLS, sought.numbers[0], sought.numbers[1]), is_waiting & is_able
+    )
+    is_added = goes & needs_row & ~evicts
+    if admits:
+        counts = _by_vocabulary(space, index, is_added)
+        rank = (
+            jnp.cumsum(is_added, dtype=jnp.int32)
+            - 1
+            - (jnp.cumsum(counts, dtype=jnp.int32) - counts)[index]
+        )
+        goes &= ~is_added | (rank < room[index])  # The others must evict, in the next round.
         is_added &= goes
-        row = admission.free_rows[counters.size - admission.first_size + number - 1]
-        state = jnp.where(needs_row, row + 1, state)
-        state = jnp.where(evicts, _state_at(places, target), state)
-    places = places._replace(state=jnp.where(is_own, 0, places.state))
-    pairs = zip((keys.low, keys.high, state, time), places, strict=True)
-    places = Places(*(jnp.where(target, new[:, None], old) for new, old in pairs))
-    stored = direct.write(*where, jnp.where(goes[:, None], buckets, -1).ravel(), places.buckets())
-    counters = counters._replace(
-        size=counters.size + _count(is_added),
-        evicted=saturating_add(counters.evicted, _count(goes & evicts)),
-        refused=saturating_add(counters.refused, _count(waiting & needs_row & ~is_able)),
-        next_row=jnp.maximum(counters.next_row, jnp.where(goes, state, 0).max()),
+        state = jnp.where(
+            is_added,
+            free_rows.nth_free_row(space, arrays.free, counters.size, index, rank) + 1,
+            state,
+        )
+
+    leaves_own_cell = goes & (own >= 0) & (own != cell)
+    buckets = sought.write(storage, arrays.buckets, leaves_own_cell, own, {2: state * 0})
+    buckets = sought.write(
+        storage, buckets, goes, cell, dict(enumerate([keys.low, keys.high, state, time]))
     )
-    return stored, counters, waiting & is_able & ~goes
+    rows = jnp.where(goes & needs_row, state - 1, -1)
+    counters = counters._replace(
+        size=counters.size + _by_vocabulary(space, index, is_added),
+        evicted=saturating_add(counters.evicted, _by_vocabulary(space, index, goes & evicts)),
+        refused=saturating_add(
+            counters.refused, _by_vocabulary(space, index, is_waiting & needs_row & ~is_able)
+        ),
+    )
+    row_keys = _write_row_keys(context, space, arrays.row_keys, index, rows, keys)
+    count, new = at_front(context.kernels, rows >= 0, (index, rows))
+    given = GivenRows(
+        given.length + count,
+        *(
+            jax.lax.dynamic_update_slice_in_dim(x, y, given.length, 0)
+            for x, y in zip(given[1:], new, strict=True)
+        ),
+    )
+    count, left = at_front(context.kernels, is_waiting & is_able & ~goes, arrivals)
+    waiting = Arrivals(count, *jax.tree.map(lambda x, y: x.at[:size].set(y), waiting[1:], left))
+    return KeyArrays(buckets, row_keys, counters.packed(), arrays.free), waiting, given
 
 
 def place(
-    context: Context,
-    stored: Stored,
-    counters: Counters,
-    arrivals: Arrivals,
-    count: Count | int,
-    admission: Admission | None = None,
-) -> tuple[Stored, Counters]:
-    """Places the first `count` arrivals, but for those whose state is 0.
+    context: Context, space: KeySpace, arrays: KeyArrays, arrivals: Arrivals, admits: bool
+) -> tuple[KeyArrays, GivenRows]:
+    """Gives each of the arrivals a cell, if one can be had.
 
-    Their number is a multiple of `CHUNK`. With an `admission` their states are counts, which add to
-    those so far, and a key that reaches the least count gets a row.
+    Args:
+      admits: whether their states are counts. Those add to the counts so far, and a key that
+        reaches `min_count` gets a free row, or that of a key that it evicts.
     """
+    size = len(arrivals.vocabulary)
+    nothing = jnp.zeros(2 * size, jnp.int32)  # A round writes a whole tier after the last real row.
+    progress = arrays, arrivals, GivenRows(jnp.int32(0), nothing, nothing)
+    sizes = tiers(size) if admits else [size]
+    for tier, next_tier in zip(sizes, [*sizes[1:], 0], strict=True):
+        progress = jax.lax.while_loop(
+            lambda x, least=next_tier: x[1].length > least,  # type: ignore[misc]
+            functools.partial(_round, context, space, admits, tier),
+            progress,
+        )
+    count, index, rows = progress[2]
+    return progress[0], GivenRows(
+        count, index[:size], jnp.where(jnp.arange(size) < count, rows[:size], -1)
+    )
 
-    def place_chunk(i: Count, state: tuple[Stored, Counters]) -> tuple[Stored, Counters]:
-        chunk = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, i * CHUNK, CHUNK), arrivals)
-        return jax.lax.while_loop(
-            lambda x: x[2].any(),
-            lambda x: _round(context, x[0], x[1], chunk, x[2], admission),
-            (*state, chunk.state != 0),
-        )[:2]
 
-    chunks = jnp.int32(-(-count // CHUNK))
-    return jax.lax.fori_loop(jnp.int32(0), chunks, place_chunk, (stored, counters))
+def remove(
+    context: Context, space: KeySpace, arrays: KeyArrays, index: int, keys: Keys
+) -> tuple[KeyArrays, Array]:
+    """Forgets distinct keys of one vocabulary. Returns the rows that they had, or -1 for each."""
+    indices = jnp.full(keys.shape, index, jnp.int32)
+    zeros = jnp.zeros_like(indices)  # A key that came 0 times is told its own cell and state.
+    sought = _Sought.of(
+        context, arrays.buckets, indices, keys, Wish(zeros, zeros + MAX_ROWS, zeros, zeros, zeros)
+    )
+    cell = jnp.where(keys.is_padding, -1, sought.choice.own)
+    rows = jnp.where(cell < 0, -1, jnp.maximum(sought.choice.state, 0) - 1)
+    cleared = dict.fromkeys(range(4), jnp.zeros_like(rows))
+    buckets = sought.write(context.stack.storage, arrays.buckets, cell >= 0, cell, cleared)
+    none = jnp.full_like(rows, PADDING)
+    row_keys = _write_row_keys(context, space, arrays.row_keys, indices, rows, Keys(none, none))
+    counters = Counters.of(arrays.counters)
+    counters = counters._replace(
+        size=counters.size.at[index].add(-(rows >= 0).sum(dtype=jnp.int32))
+    )
+    return KeyArrays(buckets, row_keys, counters.packed(), arrays.free), rows

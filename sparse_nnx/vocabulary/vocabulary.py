@@ -1,7 +1,5 @@
 """The public vocabulary."""
 
-import dataclasses
-import functools
 from collections.abc import Mapping
 
 import jax
@@ -9,77 +7,24 @@ import jax.numpy as jnp
 import numpy as np
 from flax import serialization
 from jax import Array
-from jax.experimental import multihost_utils
-from jaxtyping import Bool, Int32
 
-from sparse_nnx import _checks, _meshes
-from sparse_nnx._arrays import round_up
-from sparse_nnx._meshes import mesh_for_pickle, table_axes, unpickled_mesh
-from sparse_nnx._types import PADDING, AnyMesh, ArrayInput, AxisNames, BackendName, Count, Stored
+from sparse_nnx import _checks
+from sparse_nnx._meshes import table_axes
+from sparse_nnx._types import PADDING, AnyMesh, ArrayInput, AxisNames, Count
 from sparse_nnx.inputs.bags import Ids
-from sparse_nnx.inputs.batch import check_size
 from sparse_nnx.inputs.keys import Keys
-from sparse_nnx.inputs.prepare import make_batch
-from sparse_nnx.kernels.buckets import PLACES, WIDTH
-from sparse_nnx.ops import checks
-from sparse_nnx.ops.row_order import constant_array, replicated_zeros
-from sparse_nnx.storage.stack import MAX_ROWS, Stack, StoredArray, Table, count_shards
-from sparse_nnx.tables.loading import to_state_dict
-from sparse_nnx.vocabulary import forms, gaps, operations
-from sparse_nnx.vocabulary.placing import ROWS_A_BUCKET, Counters
-
-BUCKETS = "buckets"
-_LINES_A_PART = 2**15
-
-
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """The static part of a vocabulary."""
-
-    capacity: int
-    min_count: int
-    mesh: AnyMesh | None
-    axes: tuple[str, ...]
-    backend: BackendName
-
-    @functools.cached_property
-    def stack(self) -> Stack:
-        """The buckets, as a table of integers."""
-        count = max(2, -(-self.capacity // ROWS_A_BUCKET))
-        shard_rows = round_up(-(-count // count_shards(self.mesh, self.axes)), 2)
-        table = Table("vocabulary", count, WIDTH, 0, shard_rows, 0, None)
-        return Stack(
-            table.name,
-            (table,),
-            None,
-            self.backend,
-            mesh=self.mesh,
-            axes=self.axes,
-            dtype=np.dtype(np.int32),
-        )
-
-    @property
-    def rows(self) -> Table:
-        """The rows that it gives out, as a table against which to check ids."""
-        return Table("vocabulary", self.capacity, 1, 0, self.capacity, 0, None)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        fields = self.capacity, self.min_count, mesh_for_pickle(self.mesh), self.axes, self.backend
-        return _unpickle, fields
-
-
-def _unpickle(
-    capacity: int, min_count: int, mesh: tuple, axes: tuple[str, ...], backend: BackendName
-) -> Settings:
-    return Settings(capacity, min_count, unpickled_mesh(*mesh), axes, backend)
+from sparse_nnx.vocabulary import forms
+from sparse_nnx.vocabulary.key_map import KeyMap
+from sparse_nnx.vocabulary.space import Entry, KeyArrays, KeySpace
 
 
 @jax.tree_util.register_pytree_with_keys_class
 class Vocabulary:
     """Gives keys rows in `[0, capacity)`. Two keys never share one. It is an immutable pytree.
 
-    Its methods take the result of `as_keys` or, outside `jit`, what that takes. For `Bags` or
-    `RaggedBags` of keys, they give the same bags of ids.
+    A keyed table has one of its own, so this is for mapping keys to anything else. Its methods take
+    the result of `as_keys` or, outside `jit`, what that takes. For `Bags` or `RaggedBags` of keys,
+    they give the same bags of ids. Make one with `Vocabulary.init`.
 
     >>> vocabulary = snx.Vocabulary.init(100, min_count=2)
     >>> vocabulary, ids, fresh = vocabulary.admit(snx.as_keys(["tea", "coffee", "tea"]))
@@ -87,8 +32,8 @@ class Vocabulary:
     ([0, -1, 0], [0, -1], 1)
     """
 
-    def __init__(self, settings: Settings, buckets: Stored, counters: Int32[Array, " n"]) -> None:
-        self._settings, self._buckets, self._counters = settings, buckets, counters
+    def __init__(self, keys: KeyMap, index: int) -> None:
+        self._keys, self._index = keys, index
 
     @classmethod
     def init(
@@ -99,40 +44,55 @@ class Vocabulary:
         mesh: AnyMesh | None = None,
         axis_name: AxisNames = None,
     ) -> "Vocabulary":
-        """An empty vocabulary, which takes 23.4 bytes a row.
+        """Makes an empty vocabulary, which takes 31.5 bytes for each row.
 
         Args:
           capacity: the number of rows.
           min_count: how often a key must be seen before it gets one.
           mesh, axis_name: as for `EmbeddingTables.init`. The rows don't depend on them.
+
+        Returns:
+          The vocabulary.
+
+        Raises:
+          ValueError: unless `capacity` and `min_count` are positive, and the capacity is below
+            2^31.
         """
-        return empty(checked_settings(capacity, min_count, mesh, axis_name, "auto"))
+        sizes = {"capacity": capacity, "min_count": min_count}
+        entry = Entry("vocabulary", *(_checks.integer("Vocabulary", *x) for x in sizes.items()))
+        space = KeySpace.of([entry], mesh, table_axes(mesh, axis_name), "auto")
+        return cls(KeyMap.empty(space, jnp.zeros(1, jnp.int32)), 0)
 
     @property
     def capacity(self) -> int:
-        return self._settings.capacity
+        """How many rows it can give out."""
+        return self._keys.space.entries[self._index].capacity
 
     @property
     def size(self) -> Count:
         """How many keys have rows."""
-        return self._counted.size
+        return self._keys.counters.size[..., self._index]
 
     @property
     def evicted(self) -> Count:
         """How many keys have lost their row to another."""
-        return self._counted.evicted
+        return self._keys.counters.evicted[..., self._index]
 
     @property
     def refused(self) -> Count:
         """How many keys were due a row when there was no room, once for each call."""
-        return self._counted.refused
+        return self._keys.counters.refused[..., self._index]
 
     def find(self, keys: Ids) -> Ids:
-        """The row of each key, and -1 for one that has none."""
-        found = self._checked(keys)
-        if 0 in found.shape:
-            return forms.holding(keys, found.low)
-        return forms.holding(keys, operations.find(self._settings.stack, self._buckets, found)[0])
+        """Looks keys up, without admitting any.
+
+        Args:
+          keys: an array of keys, or bags of them.
+
+        Returns:
+          The row of each key in the same form, with -1 for a key that has none.
+        """
+        return self._keys.find([self._index], [keys])[0]
 
     def admit(self, keys: Ids) -> tuple["Vocabulary", Ids, Array]:
         """Gives a row to each key that has now been seen `min_count` times, repeats included.
@@ -140,182 +100,90 @@ class Vocabulary:
         Where there is no room, the key that was seen least recently among up to 32 candidates loses
         its row, but never one of this batch. It works in place under a `jit` that donates it.
 
+        Args:
+          keys: an array of keys, or bags of them.
+
         Returns:
           The new vocabulary; `find(keys)` in it; and `fresh`, which has those ids where a row was
           newly given, and otherwise -1. Pass that to `reset_rows`.
         """
-        found, settings = self._checked(keys), self._settings
-        checks.check_vma()
-        if 0 in found.shape:
-            return self, forms.holding(keys, found.low), found.low
-        *arrays, ids, fresh = operations.admit(
-            settings.stack,
-            self._buckets,
-            self._counters,
-            found,
-            capacity=settings.capacity,
-            min_count=settings.min_count,
-        )
-        return Vocabulary(settings, *arrays), forms.holding(keys, ids), fresh
+        own = self._keys.with_counters(last_update=self._keys.counters.now)
+        own, _, (was_known,) = own.admit([self._index], [keys])
+        ids = (new := Vocabulary(own, self._index)).find(keys)
+        return new, ids, jnp.where(was_known, PADDING, forms.inside(ids))
 
     def assign(self, ids: ArrayInput, keys: ArrayInput) -> "Vocabulary":
-        """A vocabulary in which those rows belong to those keys, and to no earlier owner.
+        """Gives certain rows to certain keys, as a copy that follows a trainer must.
 
-        It is for a copy that follows a trainer, and reads every bucket. An id of -1 is skipped, a
-        key of -1 frees its row, and of pairs that share a row or a key the last wins.
+        Args:
+          ids: the rows. -1 is skipped.
+          keys: a key for each, or -1 to free the row. Of pairs that share a row or a key, the last
+            wins.
+
+        Returns:
+          A vocabulary in which those rows belong to those keys, and to no earlier owner.
 
         Raises:
           ValueError: if the shapes differ, or for a known id outside the capacity.
         """
-        found, settings = self._checked(keys), self._settings
-        checks.check_vma()
-        ids = make_batch("ids", settings.rows, "none", ids).ids[..., 0]
-        if ids.shape != found.shape:
-            raise ValueError(f"assign takes a key for each id, got {found.shape} for {ids.shape}.")
-        if not ids.size:
-            return self
-        found = jax.tree.map(lambda x: _meshes.varying_like(x, ids), found)
-        operands = self._buckets, self._counters, found, ids
-        arrays = operations.assign(settings.stack, *operands, capacity=self.capacity)
-        return _with_gaps(Vocabulary(settings, *arrays))
+        return Vocabulary(self._keys.assign(self._index, ids, keys)[0], self._index)
 
-    def keys_of(self, ids: ArrayInput) -> np.ndarray:
-        """The keys of rows, as int64, with -1 for padding and for a row that has none.
+    def keys_of(self, ids: ArrayInput) -> np.ndarray | Keys:
+        """Finds the keys that own some rows.
 
-        It runs on the host and reads every bucket, so ask for many rows at once.
+        Args:
+          ids: rows, in an array of any shape.
+
+        Returns:
+          Their keys, with -1 for padding and for a row that has none: int64 on the host, and `Keys`
+          under `jit`.
+
+        Raises:
+          ValueError: for a known id outside the capacity.
         """
-        if any(isinstance(x, jax.core.Tracer) for x in (ids, self._buckets)):
-            raise TypeError("keys_of runs on the host: call it outside jit.")
-        stack, buckets = self._settings.stack, jnp.asarray(self._buckets)
-        checks.check_stored(stack, stack.storage, buckets)
-        ids = np.asarray(make_batch("ids", self._settings.rows, "none", ids).ids)[..., 0]
-        states, back = np.unique(ids + 1, return_inverse=True)
-        found = np.full((2, len(states)), PADDING, np.int32)
-        with jax.set_mesh(None):
-            for shard in (x.data for x in buckets.addressable_shards if x.replica_id == 0):
-                for first in range(0, len(shard), _LINES_A_PART):
-                    part = np.asarray(shard[first : first + _LINES_A_PART]).reshape(-1, 4, PLACES)
-                    bucket, place = np.nonzero(np.isin(part[:, 2], states[states > 0]))
-                    which = np.searchsorted(states, part[bucket, 2, place])
-                    found[:, which] = part[bucket, :2, place].T
-        if not buckets.is_fully_addressable:  # At most one host has each key.
-            found = np.bitwise_and.reduce(multihost_utils.process_allgather(found))
-        return np.asarray(Keys(*found))[back].reshape(ids.shape)
+        return self._keys.keys_of(self._index, ids)
 
     def partition_specs(self) -> "Vocabulary":
-        """This pytree with a `PartitionSpec` for each leaf, for `shard_map`."""
-        stack = self._settings.stack
-        spec = stack.batched_spec(len(stack.storage.batch_shape(self._buckets)))
-        return self.tree_unflatten(self._settings, (spec, jax.P()))
+        """Returns this pytree with a `PartitionSpec` for each leaf, for `shard_map`."""
+        return Vocabulary(self._keys.partition_specs(), self._index)
 
     def __repr__(self) -> str:
-        settings = self._settings
-        mesh = "" if settings.mesh is None else f", split over {settings.axes}"
-        return f"Vocabulary(capacity={settings.capacity}, min_count={settings.min_count}{mesh})"
+        space = self._keys.space
+        mesh = "" if space.mesh is None else f", split over {space.axes}"
+        min_count = space.entries[self._index].min_count
+        return f"Vocabulary(capacity={self.capacity}, min_count={min_count}{mesh})"
 
-    @property
-    def _counted(self) -> Counters:
-        return gaps.counters_in(self._counters)
+    def tree_flatten(self) -> tuple[tuple[KeyMap], int]:
+        return (self._keys,), self._index
 
-    def _checked(self, keys: Ids) -> Keys:
-        stack, found = self._settings.stack, forms.keys_in_use(keys)
-        check_size(2 * found.low.size)
-        checks.check_stored(stack, stack.storage, self._buckets)
-        checks.check_ids(stack, found)
-        return found
-
-    def tree_flatten(self) -> tuple[tuple[Stored, Array], Settings]:
-        return (self._buckets, self._counters), self._settings
-
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, Array]], Settings]:
-        names = map(jax.tree_util.DictKey, (self._settings.stack.key, "counters"))
-        return list(zip(names, self.tree_flatten()[0], strict=True)), self._settings
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, KeyMap]], int]:
+        return [(jax.tree_util.DictKey("keys"), self._keys)], self._index
 
     @classmethod
-    def tree_unflatten(cls, settings: Settings, children: tuple) -> "Vocabulary":
-        return cls(settings, *children)
+    def tree_unflatten(cls, index: int, children: tuple[KeyMap]) -> "Vocabulary":
+        return cls(*children, index)
 
 
-def checked_settings(
-    capacity: int, min_count: int, mesh: AnyMesh | None, axis_name: AxisNames, backend: BackendName
-) -> Settings:
-    """`backend` is that of a table beside it. Only `cpu` and `cuda` have a kernel for keys."""
-    if (capacity := _checks.integer("Vocabulary", "capacity", capacity)) >= MAX_ROWS:
-        raise ValueError(f"Vocabulary: ids are int32, so capacity must be below {MAX_ROWS:,}.")
-    min_count = min(_checks.integer("Vocabulary", "min_count", min_count), MAX_ROWS)
-    backend = backend if backend in ("auto", "cpu", "cuda") else "xla"
-    return Settings(capacity, min_count, mesh, table_axes(mesh, axis_name), backend)
+def key_map_of(vocabulary: Vocabulary) -> tuple[KeyMap, int]:
+    """The map that holds a vocabulary, and its index there."""
+    return vocabulary._keys, vocabulary._index
 
 
-def empty(settings: Settings) -> Vocabulary:
-    buckets = constant_array(settings.stack, settings.stack.storage, 0)
-    return Vocabulary(
-        settings, buckets, replicated_zeros(settings.mesh, (gaps.length(settings.capacity),))
-    )
-
-
-def settings_of(vocabulary: Vocabulary) -> Settings:
-    return vocabulary._settings
-
-
-def time_of(vocabulary: Vocabulary) -> Count:
-    """How often it has admitted keys."""
-    return vocabulary._counted.now
-
-
-def stored_buckets(vocabulary: Vocabulary) -> StoredArray:
-    stack = vocabulary._settings.stack
-    return StoredArray(stack, BUCKETS, stack.storage, vocabulary._buckets)
-
-
-def owned_rows(vocabulary: Vocabulary) -> Bool[Array, " capacity"]:
-    """Whether each row has a key."""
-    arrays, settings = vocabulary.tree_flatten()
-    return operations.owned(settings.stack, *arrays, capacity=settings.capacity)[0]
-
-
-def counters_of(vocabulary: Vocabulary) -> np.ndarray:
-    """What a checkpoint keeps besides the buckets."""
-    return np.asarray(vocabulary._counters)[..., : len(Counters._fields)]
-
-
-@jax.jit
-def _find_gaps(vocabulary: Vocabulary) -> Array:
-    return gaps.with_gaps(vocabulary._counters, owned_rows(vocabulary))
-
-
-def _with_gaps(vocabulary: Vocabulary) -> Vocabulary:
-    return Vocabulary(vocabulary._settings, vocabulary._buckets, _find_gaps(vocabulary))
-
-
-def reopened(saved: Vocabulary, settings: Settings) -> Vocabulary:
-    """A whole vocabulary from its buckets and `counters_of`. Its capacity may now be greater."""
-    (buckets, counters), old = saved.tree_flatten()
-    if old.stack.storage.batch_shape(buckets):
-        return jax.vmap(lambda x: reopened(x, settings))(saved)
-    if settings.capacity != old.capacity:
-        new = constant_array(settings.stack, settings.stack.storage, 0)
-        buckets, counters = operations.rehash(
-            settings.stack, new, buckets, counters, source=old.stack
-        )
-    return _with_gaps(Vocabulary(settings, buckets, counters))
+def _to_state_dict(vocabulary: Vocabulary) -> dict[str, Array]:
+    """The arrays, under names that tell how they are laid out."""
+    keys, entries = vocabulary._keys, vocabulary._keys.space.entries
+    sizes = [(entry.capacity, entry.rotation) for entry in entries]
+    layout = f"{keys.space.buckets.shards}x{sizes}[{vocabulary._index}]"
+    return {f"{name}@{layout}": x for name, x in keys.arrays._asdict().items()}
 
 
 def _from_state_dict(own: Vocabulary, given: Mapping[str, Array]) -> Vocabulary:
-    if set(given) != set(keys := (own._settings.stack.key, "counters")):
+    if set(given) != set(names := _to_state_dict(own)):
         raise ValueError(
             f"{own} can't take the values of {list(given)}. Use snx.save and snx.restore."
         )
-    return Vocabulary(own._settings, *(jnp.asarray(given[key]) for key in keys))
+    arrays = KeyArrays(*(jnp.asarray(given[name]) for name in names))
+    return Vocabulary(KeyMap(own._keys.space, arrays), own._index)
 
 
-def adopt(own: Vocabulary, given: Vocabulary | Mapping[str, Array]) -> Vocabulary:
-    """The keys of another vocabulary, or of its state dict, with the settings of `own`."""
-    if isinstance(given, Vocabulary) and given._settings == own._settings:
-        return given
-    if isinstance(given, Vocabulary) and given.capacity != own.capacity:
-        raise ValueError(f"{own} can't take the keys of {given}. Use snx.save and snx.restore.")
-    return _from_state_dict(own, serialization.to_state_dict(given))
-
-
-serialization.register_serialization_state(Vocabulary, to_state_dict, _from_state_dict)
+serialization.register_serialization_state(Vocabulary, _to_state_dict, _from_state_dict)

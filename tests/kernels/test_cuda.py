@@ -17,8 +17,17 @@ from sparse_nnx.check import cases, reference
 from sparse_nnx.examples import data, movielens
 from sparse_nnx.kernels import cuda, registry
 from sparse_nnx.kernels.cuda.tuning import Tuning
-from sparse_nnx.vocabulary import vocabulary as vocabularies
-from tests.helpers import OPTIMIZERS, ROOT, assert_close, holding, init, mesh_of, normal, train
+from tests.helpers import (
+    OPTIMIZERS,
+    ROOT,
+    assert_close,
+    feature,
+    holding,
+    init,
+    mesh_of,
+    normal,
+    train,
+)
 from tests.kernels import cuda_host
 
 
@@ -83,7 +92,7 @@ def test_a_vocabulary_is_the_same_as_on_xla(_cuda_on_the_host):
     keys = snx.as_keys(np.random.default_rng(0).integers(0, 2**62, 300))
     found = []
     for backend in ("xla", "cuda"):
-        vocabulary = vocabularies.empty(vocabularies.checked_settings(256, 1, None, None, backend))
+        vocabulary = init(feature(rows=256, keyed=True), backend=backend)[0].vocabulary("t")
         for part in (keys[:200], keys[100:]):
             vocabulary, *_ = vocabulary.admit(part)
         found.append(jax.device_get((vocabulary.find(keys), jax.tree.leaves(vocabulary))))

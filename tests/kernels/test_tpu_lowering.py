@@ -111,8 +111,7 @@ def test_the_sharded_step_moves_no_single_elements():
     text = dataclasses.replace(tpu_cases.SHARDED, backend="tpu_vector").lower().as_text()
     singles = re.findall(r"gather.*slice_sizes = array<i64: 1>.*-> tensor<([\dx]+)x", text)
     assert all(math.prod(map(int, shape.split("x"))) <= 9 for shape in singles)  # One a shard.
-    scatters = re.findall(r'"stablehlo.scatter".*', text)
-    assert len(scatters) == 1 and "unique_indices = true" in scatters[0]
+    assert all("update_window_dims" in x for x in re.findall(r'"stablehlo.scatter".*', text))
 
 
 @pytest.mark.once

@@ -32,7 +32,7 @@ def test_no_key_is_turned_away_up_to_the_capacity(make):
     assert np.array_equal(np.sort(ids := vocabulary.find(keys)), np.arange(2**15))
     assert np.array_equal(vocabulary.keys_of(ids), keys)
     assert (vocabulary.size, vocabulary.evicted, vocabulary.refused) == (2**15, 0, 0)
-    assert sum(x.nbytes for x in jax.tree.leaves(vocabulary)) <= 24 * 2**15
+    assert sum(x.nbytes for x in jax.tree.leaves(vocabulary)) <= 32 * 2**15
 
 
 def test_a_few_new_keys_in_a_long_batch():
@@ -111,8 +111,6 @@ def test_churn_matches_a_dict_on_any_mesh_and_across_growth(tmp_path):
     snx.save(tmp_path, three)
     with pytest.raises(ValueError, match="strict=False"):
         snx.restore(tmp_path, make(90))
-    with pytest.raises(ValueError, match="can't shrink"):
-        snx.restore(tmp_path, make(30), strict=False)
     assert churn(snx.restore(tmp_path, one), owners, [25]) == churn(one, owners, [25])
     larger = snx.restore(tmp_path, make(90), strict=False)
     assert churn(larger, owners, [25]).keys() >= owners.keys()

@@ -10,10 +10,11 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float32, Int32, UInt32
 
-from sparse_nnx._types import COMPUTE_DTYPE, Arrays, Count, Packed, PyTree, RowIndices, Rows, Stored
+from sparse_nnx._types import COMPUTE_DTYPE, Arrays, Packed, PyTree, RowIndices, Rows, Stored
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.kernels.backend import Backend, SortedPairs, sort_in_passes
+from sparse_nnx.kernels.cells import Choice, Wish
 from sparse_nnx.kernels.cpu.assemble import assemble
 from sparse_nnx.kernels.native import COMBINERS
 from sparse_nnx.kernels.program import Program
@@ -149,7 +150,7 @@ class CpuBackend(Backend):
     assign = write_packed  # The rows are written in turn, so they need not be distinct.
 
     def probe(
-        self, stored: Stored, storage: Storage, rows: Array, keys: Keys, now: Count | None = None
+        self, stored: Stored, storage: Storage, rows: Array, keys: Keys, now: Array | None = None
     ) -> tuple[Stored, Array]:
         states, operands = jax.ShapeDtypeStruct(keys.shape, jnp.int32), (rows, keys.low, keys.high)
         if now is None:
@@ -158,6 +159,14 @@ class CpuBackend(Backend):
         call = jax.ffi.ffi_call("sparse_nnx_probe", results, input_output_aliases={0: 1})
         found, stored = call(stored, *operands, now)
         return stored, found
+
+    def choose_cells(
+        self, stored: Stored, storage: Storage, rows: Array, keys: Keys, wish: Wish
+    ) -> Choice:
+        types = [jax.ShapeDtypeStruct(keys.shape, jnp.int32)] * len(Choice._fields)
+        return Choice(
+            *jax.ffi.ffi_call("sparse_nnx_choose", types)(stored, rows, keys.low, keys.high, *wish)
+        )
 
     def merge(self, gradient: Gradient) -> tuple[Array, Array]:
         operands, counts = _gradient_operands(gradient)

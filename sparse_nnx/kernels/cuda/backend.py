@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sparse_nnx._types import COMPUTE_DTYPE, Arrays, Count, Flag, PyTree, Rows, Stored, Token
+from sparse_nnx._types import COMPUTE_DTYPE, Arrays, Flag, PyTree, Rows, Stored, Token
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.kernels.backend import Backend, SortedPairs, sort_in_passes
@@ -169,7 +169,7 @@ class CudaBackend(Backend):
         return sums.sum(axis=1), distinct.sum(axis=1, dtype=jnp.int32)
 
     def probe(
-        self, stored: Stored, storage: Storage, rows: Array, keys: Keys, now: Count | None = None
+        self, stored: Stored, storage: Storage, rows: Array, keys: Keys, now: Array | None = None
     ) -> tuple[Stored, Array]:
         count, states = keys.low.size, jax.ShapeDtypeStruct(keys.shape, jnp.int32)
         fields: list[Field] = [

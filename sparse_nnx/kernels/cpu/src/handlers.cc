@@ -4,6 +4,7 @@
 #include <numeric>
 #include <vector>
 
+#include "cells.h"
 #include "huge_pages.h"
 #include "kernels.h"
 #include "operands.h"
@@ -14,7 +15,7 @@
 #pragma GCC visibility push(default)
 extern "C" {
 XLA_FFI_Handler SparseNnxGather, SparseNnxCount, SparseNnxSort, SparseNnxUpdate, SparseNnxMerge, SparseNnxNorms,
-    SparseNnxCopy, SparseNnxProbe;
+    SparseNnxCopy, SparseNnxProbe, SparseNnxChoose;
 int SparseNnxInterface();
 int SparseNnxFfiVersion();
 const char* SparseNnxOpcodes();
@@ -24,7 +25,7 @@ const char* SparseNnxOpcodes();
 namespace sparse_nnx {
 namespace {
 
-constexpr int kInterface = 6;                // Raise it, here and in library.py, with any change.
+constexpr int kInterface = 7;                // Raise it, here and in library.py, with any change.
 constexpr int64_t kWorkPerThread = 1 << 16;  // Floats moved that make one more thread worthwhile.
 
 int64_t UsefulThreads(int64_t entries, int64_t padded_width) {
@@ -195,7 +196,7 @@ ffi::Error Copy(ffi::AnyBuffer array, ffi::Buffer<ffi::S32> rows, ffi::Remaining
   });
 }
 
-// Results: each key's state. With one more operand, the time, also the buckets, which are aliased.
+// Results: each key's state. With one more operand, a time for each key, also the buckets, which are aliased.
 ffi::Error Find(ffi::ThreadPool pool, ffi::Buffer<ffi::S32> buckets, ffi::AnyBuffer rows, ffi::AnyBuffer low,
                 ffi::AnyBuffer high, ffi::RemainingArgs args, ffi::RemainingRets results) {
   return Guarded([&] {
@@ -203,7 +204,7 @@ ffi::Error Find(ffi::ThreadPool pool, ffi::Buffer<ffi::S32> buckets, ffi::AnyBuf
     const int64_t count = low.element_count(), limit = buckets.size_bytes() / sizeof(Bucket);
     const ProbeJob job{reinterpret_cast<Bucket*>(buckets.typed_data()), Data<int32_t>(rows, ffi::S32, 2 * count),
                        Data<int32_t>(low, ffi::S32, count), Data<int32_t>(high, ffi::S32, count),
-                       args.size() > 0 ? Data<int32_t>(Argument(args, 0), ffi::S32, 1) : nullptr,
+                       args.size() > 0 ? Data<int32_t>(Argument(args, 0), ffi::S32, count) : nullptr,
                        Data<int32_t>(Result(results, 0), ffi::S32, count)};
     Require(limit > 0, "there are no buckets");
     Require(job.now == nullptr || Result(results, 1).untyped_data() == job.buckets, "an array is not aliased");
@@ -216,6 +217,21 @@ ffi::Error Find(ffi::ThreadPool pool, ffi::Buffer<ffi::S32> buckets, ffi::AnyBuf
       Require(most < limit, "a row is outside the table");
       Probe(job, first, last);
     });
+  });
+}
+
+// Operands: two rows for each key, its two halves, and the arrays of a `Wish`. Results: a `Choice`.
+ffi::Error Choose(ffi::ThreadPool pool, ffi::Buffer<ffi::S32> buckets, ffi::RemainingArgs args, ffi::RemainingRets results) {
+  return Guarded([&] {
+    constexpr int64_t kGrain = 1024;
+    const int64_t count = Argument(args, 1).element_count(), limit = buckets.size_bytes() / sizeof(Bucket);
+    auto in = [&](size_t i) { return Data<int32_t>(Argument(args, i), ffi::S32, i == 0 ? 2 * count : count); };
+    auto out = [&](size_t i) { return Data<int32_t>(Result(results, i), ffi::S32, count); };
+    const ChooseJob job{reinterpret_cast<const Bucket*>(buckets.typed_data()), in(0), in(1), in(2), in(3), in(4), in(5), in(6), in(7),
+                        out(0), out(1), out(2), out(3)};
+    Require(limit > 0 && std::all_of(job.rows, job.rows + 2 * count, [&](int32_t r) { return r < limit; }), "a row is outside the table");
+    Team team(pool, count / kGrain);
+    team.Run((count + kGrain - 1) / kGrain, [&](int64_t i) { ChooseCells(job, i * kGrain, std::min((i + 1) * kGrain, count)); });
   });
 }
 
@@ -283,6 +299,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(SparseNnxProbe, sparse_nnx::Find,
                                   .Arg<ffi::AnyBuffer>()
                                   .RemainingArgs()
                                   .RemainingRets());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    SparseNnxChoose, sparse_nnx::Choose,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<ffi::Buffer<ffi::S32>>().RemainingArgs().RemainingRets());
 
 int SparseNnxFfiVersion() { return 1000 * XLA_FFI_API_MAJOR + XLA_FFI_API_MINOR; }
 

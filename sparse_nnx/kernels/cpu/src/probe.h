@@ -7,16 +7,16 @@
 
 namespace sparse_nnx {
 
-constexpr int kPlaces = 16;
+constexpr int kCells = 16;
 
 struct Bucket {
-  int32_t low[kPlaces], high[kPlaces], state[kPlaces], time[kPlaces];
+  int32_t low[kCells], high[kCells], state[kCells], time[kCells];
 
-  // A bit for each place whose key has that low half.
+  // A bit for each cell whose key has that low half.
   uint32_t Candidates(int32_t wanted) const {
     typedef int32_t Four __attribute__((vector_size(16), aligned(4), may_alias));
     Four bits = {};
-    for (int i = 0; i < kPlaces; i += 4) {
+    for (int i = 0; i < kCells; i += 4) {
       bits |= (*reinterpret_cast<const Four*>(low + i) == wanted) & (Four{1, 2, 4, 8} << i);
     }
     return bits[0] | bits[1] | bits[2] | bits[3];
@@ -26,7 +26,7 @@ struct Bucket {
 struct ProbeJob {
   Bucket* buckets;
   const int32_t *rows, *low, *high;  // Two rows for each key, of which -1 is none.
-  const int32_t* now;                // Null if nothing is to be written.
+  const int32_t* now;                // A time for each key, or null if nothing is to be written.
   int32_t* states;
 };
 
@@ -40,13 +40,13 @@ inline void Probe(const ProbeJob job, int64_t first, int64_t last) {
     if (i >= first) {
       int32_t state = 0;
       for (uint32_t left = candidates[i % kAhead]; left != 0; left &= left - 1) {
-        const int index = __builtin_ctz(left), place = index % kPlaces;
-        Bucket& found = *bucket(i, index / kPlaces);
-        if (found.high[place] != job.high[i] || found.state[place] == 0) continue;
-        state = found.state[place];
+        const int index = __builtin_ctz(left), cell = index % kCells;
+        Bucket& found = *bucket(i, index / kCells);
+        if (found.high[cell] != job.high[i] || found.state[cell] == 0) continue;
+        state = found.state[cell];
         // Threads that have the same key write the same value. Reading first keeps the line shared.
-        if (job.now != nullptr && __atomic_load_n(found.time + place, __ATOMIC_RELAXED) != *job.now) {
-          __atomic_store_n(found.time + place, *job.now, __ATOMIC_RELAXED);
+        if (job.now != nullptr && __atomic_load_n(found.time + cell, __ATOMIC_RELAXED) != job.now[i]) {
+          __atomic_store_n(found.time + cell, job.now[i], __ATOMIC_RELAXED);
         }
         break;
       }
@@ -55,7 +55,7 @@ inline void Probe(const ProbeJob job, int64_t first, int64_t last) {
     if (const int64_t next = i + kAhead; next >= first && next < last) {
       const uint32_t one = job.rows[2 * next] < 0 ? 0 : bucket(next, 0)->Candidates(job.low[next]);
       const uint32_t two = job.rows[2 * next + 1] < 0 ? 0 : bucket(next, 1)->Candidates(job.low[next]);
-      candidates[next % kAhead] = one | two << kPlaces;
+      candidates[next % kAhead] = one | two << kCells;
       const Bucket* likely = bucket(next, one == 0);
       __builtin_prefetch(likely->high);
       __builtin_prefetch(likely->state);

@@ -1,5 +1,5 @@
 // Seeks keys in a vocabulary's buckets, which kernels/buckets.py describes.
-// Eight lanes share a key, and each compares four of the slots in its two buckets.
+// Eight lanes share a key, and each compares four of the cells in its two buckets.
 
 constexpr int kThreads = 256, kLanesAKey = 8;  // As in backend.py.
 
@@ -14,7 +14,7 @@ struct Bucket {
 struct Job {
   Bucket* buckets;
   const int *rows, *low, *high;  // Two rows for each key, of which -1 is none.
-  const int* now;                // Null if nothing is to be written.
+  const int* now;                // A time for each key, or null if nothing is to be written.
   int* states;
   int count, limit;  // Of keys, and of buckets.
 };
@@ -31,7 +31,7 @@ KERNEL(probe, kThreads, Job) {
       if (low.at[i] != job.low[key] || bucket.high[part].at[i] != job.high[key]) continue;
       if (bucket.state[part].at[i] == 0) continue;
       state = bucket.state[part].at[i];
-      if (job.now != nullptr) bucket.time[part].at[i] = *job.now;  // Equal keys write equal times.
+      if (job.now != nullptr) bucket.time[part].at[i] = job.now[key];  // Equal keys write equal times.
     }
   }
   state = SumOverLanes<kLanesAKey>(state);

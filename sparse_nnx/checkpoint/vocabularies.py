@@ -1,0 +1,149 @@
+"""Restores vocabularies from their saved buckets, into the same capacity or another."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from sparse_nnx._arrays import over_members
+from sparse_nnx.checkpoint import version_2
+from sparse_nnx.checkpoint.files import Record
+from sparse_nnx.checkpoint.shards import Builder, Part, on_every_device
+from sparse_nnx.inputs.keys import Keys
+from sparse_nnx.kernels.buckets import CELLS
+from sparse_nnx.vocabulary import free_rows, operations
+from sparse_nnx.vocabulary.key_map import BUCKETS, KeyMap
+from sparse_nnx.vocabulary.placing import Arrivals
+from sparse_nnx.vocabulary.space import Counters, KeyArrays
+
+_INSERTED_TOGETHER = 2**16
+Moves: TypeAlias = Sequence[tuple[np.ndarray, np.ndarray]]
+"""For each member of an ensemble, the rows that must move for a smaller capacity, and where to."""
+
+
+def _occupied(buckets: np.ndarray) -> np.ndarray:
+    """`[n, 4]`: the low half, high half, state and time of each cell that holds a key."""
+    cells = buckets.reshape(-1, 4, CELLS).swapaxes(1, 2).reshape(-1, 4)
+    return cells[cells[:, 2] != 0]
+
+
+class SavedKeys:
+    """One vocabulary in a checkpoint. Every host reads all of it."""
+
+    def __init__(self, reader: version_2.Reader, record: Record, members: int, name: str) -> None:
+        self._reader, self.record, self._members, self._name = reader, record, members, name
+
+    def parts(self) -> Iterator[Part]:
+        what = f"the vocabulary of table {self._name!r}"
+        return self._reader.rows(self.record[BUCKETS], self._members, lambda _: True, what)
+
+    def cells_for(self, capacity: int) -> tuple[list[np.ndarray], Moves]:
+        """Each member's cells, with those that have rows first, and the moves that they imply.
+
+        If there are too many keys, those that were seen most recently stay. A key keeps its row if
+        the new capacity has it.
+        """
+        found: list[list[np.ndarray]] = [[] for _ in range(self._members)]
+        for part in self.parts():
+            found[part.member].append(_occupied(part.rows))
+        fitted, moves = [], []
+        for parts, now in zip(found, np.ravel(self.record["counters"]["now"]), strict=True):
+            cells = np.concatenate(parts)
+            ages = (np.int32(now) - cells[:, 3]).view(np.uint32)
+            cells = cells[np.lexsort((cells[:, 0], cells[:, 1], ages, cells[:, 2] < 0))]
+            owners, counted = cells[cells[:, 2] > 0][:capacity], cells[cells[:, 2] < 0]
+            is_outside = owners[:, 2] > capacity
+            sources = owners[is_outside, 2] - 1
+            is_free = np.ones(capacity, bool)
+            is_free[owners[~is_outside, 2] - 1] = False
+            targets = np.flatnonzero(is_free)[: len(sources)]
+            owners[is_outside, 2] = targets + 1
+            fitted.append(np.concatenate([owners, counted]))
+            moves.append((sources, targets))
+        return fitted, moves
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _insert(keys: KeyMap, index: Array, cells: Array) -> KeyMap:
+    if keys.batch_shape:
+        return jax.vmap(_insert, (0, None, 0))(keys, index, cells)
+    low, high, state, time = cells.T
+    arrivals = Arrivals(
+        (state != 0).sum(dtype=jnp.int32), jnp.full_like(state, index), Keys(low, high), state, time
+    )
+    return KeyMap(
+        keys.space,
+        KeyArrays(*operations.insert(keys.space.buckets, keys.arrays, arrivals, space=keys.space)),
+    )
+
+
+def _with_cells(keys: KeyMap, index: int, cells: Sequence[np.ndarray]) -> KeyMap:
+    size = min(_INSERTED_TOGETHER, 1 << max(8, keys.space.entries[index].capacity.bit_length()))
+    for start in range(0, max(map(len, cells)), size):
+        parts = [
+            np.pad(x[start : start + size], ((0, size - len(x[start : start + size])), (0, 0)))
+            for x in cells
+        ]
+        keys = _insert(keys, np.int32(index), np.reshape(parts, (*keys.batch_shape, size, 4)))
+    return keys
+
+
+def read_key_map(
+    like: KeyMap, saved: Mapping[int, SavedKeys], start: KeyMap | None
+) -> Callable[[], KeyMap]:
+    """Reads the vocabularies of a map, by their indices.
+
+    Args:
+      start: has the vocabularies that were not saved, if there are any. Without it they are empty.
+
+    Returns:
+      A function that completes the map. It runs programs on the whole mesh, so all hosts must call
+      it.
+    """
+    space, batch = like.space, like.batch_shape
+    stacks, members = (space.buckets, space.row_keys), math.prod(batch)
+    buckets, row_keys = (
+        Builder(x, x.storage, batch, start.arrays[i] if start else None)
+        for i, x in enumerate(stacks)
+    )
+    counters = np.zeros((*batch, len(Counters._fields), len(space.entries)), np.int32)
+    are_free = [np.ones((members, entry.capacity), bool) for entry in space.entries]
+    if start is not None:
+        counters = np.array(start.arrays.counters)
+        for index in set(range(len(space.entries))) - set(saved):
+            owned = functools.partial(KeyMap.owned_rows, index=index)
+            are_free[index] = ~np.asarray(over_members(owned, len(batch))(start)).reshape(
+                members, -1
+            )
+    rehashed = {}
+    for index, own in saved.items():
+        bucket_table, key_table = (stack.tables[index] for stack in stacks)
+        if start is not None:
+            buckets.clear(bucket_table)
+            row_keys.clear(key_table)
+        values = own.record["counters"] | {"trained_step": -1}
+        if own.record["capacity"] != key_table.rows:
+            rehashed[index], values["size"] = own.cells_for(key_table.rows)[0], 0
+        for i, name in enumerate(Counters._fields):
+            counters[..., i, index] = values[name]
+        for member, cells in enumerate(rehashed.get(index, ())):
+            are_free[index][member, cells[cells[:, 2] > 0, 2] - 1] = False
+        for part in own.parts() if index not in rehashed else ():
+            buckets.write(bucket_table, space.buckets.storage, [part])
+            cells = _occupied(part.rows)
+            rows, halves = cells[cells[:, 2] > 0, 2] - 1, cells[cells[:, 2] > 0, :2]
+            row_keys.write_at(key_table, space.row_keys.storage, part.member, rows, ~halves)
+            are_free[index][part.member, rows] = False
+    free = np.stack(
+        [free_rows.packed_on_host([x[member] for x in are_free]) for member in range(members)]
+    )
+    small = (on_every_device(space.mesh, x) for x in (counters, free.reshape(*batch, 2, -1)))
+    keys = KeyMap(space, KeyArrays(buckets.finish(), row_keys.finish(), *small))
+    return lambda: functools.reduce(
+        lambda keys, each: _with_cells(keys, *each), rehashed.items(), keys
+    )
