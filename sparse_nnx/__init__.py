@@ -33,6 +33,8 @@ from sparse_nnx.optim.base import OptimizerSpec
 from sparse_nnx.optim.custom import CustomOptimizerSpec
 from sparse_nnx.optim.ftrl import FTRLOptimizerSpec
 from sparse_nnx.optim.laprop import LaPropOptimizerSpec
+from sparse_nnx.optim.lars import LarsOptimizerSpec
+from sparse_nnx.optim.rowwise_adam import LambOptimizerSpec, RowwiseAdamOptimizerSpec
 from sparse_nnx.optim.sgd import SGDOptimizerSpec
 from sparse_nnx.specs.feature import FeatureIdTransformation, FeatureSpec
 from sparse_nnx.specs.initializers import RowIdInitializer
@@ -78,6 +80,8 @@ __all__ = [
     "KeyedEmbed",
     "Keys",
     "LaPropOptimizerSpec",
+    "LambOptimizerSpec",
+    "LarsOptimizerSpec",
     "LazyAdamMode",
     "Optimizer",
     "OptimizerSpec",
@@ -87,6 +91,7 @@ __all__ = [
     "RestoreArgs",
     "RowIdInitializer",
     "RowwiseAdagradOptimizerSpec",
+    "RowwiseAdamOptimizerSpec",
     "SGDOptimizerSpec",
     "SaveArgs",
     "SlotSpec",

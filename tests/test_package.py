@@ -27,8 +27,10 @@ PUBLIC = """
     AdagradMomentumOptimizerSpec AdagradOptimizerSpec AdamOptimizerSpec AdamWOptimizerSpec Bags
     CustomOptimizerSpec Embed EmbedCollection EmbeddingTables F2AOptimizerSpec FTRLOptimizerSpec
     FeatureIdTransformation FeatureSpec GradientClipConfig GradientProcessor KeyedEmbed Keys
-    LaPropOptimizerSpec LazyAdamMode Optimizer OptimizerSpec OptimizerState QuantizationConfig
-    RaggedBags RestoreArgs RowIdInitializer RowwiseAdagradOptimizerSpec SGDOptimizerSpec SaveArgs
+    LaPropOptimizerSpec LambOptimizerSpec LarsOptimizerSpec
+    LazyAdamMode Optimizer OptimizerSpec OptimizerState QuantizationConfig
+    RaggedBags RestoreArgs RowIdInitializer RowwiseAdagradOptimizerSpec
+    RowwiseAdamOptimizerSpec SGDOptimizerSpec SaveArgs
     SlotSpec SparseAdamConfig SparseGrad StackedTableSpec TableSettingInStack TableSpec Vocabulary
     as_keys assert_in_place auto_stack_tables clip_by_global_norm dense_only from_columns
     global_norm grad hash_ids linen

@@ -16,7 +16,7 @@ from sparse_nnx.checkpoint.files import Record
 from sparse_nnx.checkpoint.inventory import Item, Path, is_key
 from sparse_nnx.checkpoint.matching import WARM_START, describe, show
 from sparse_nnx.inputs.counting import MOST
-from sparse_nnx.storage.row_optimizer import LAST_CHANGE, OWN_STEP, slots_of
+from sparse_nnx.storage.row_optimizer import LAST_CHANGE, OWN_STEP, ROW_STEPS, slots_of
 from sparse_nnx.storage.stack import WEIGHTS, Stack, Table
 
 
@@ -90,12 +90,20 @@ class Judge:
         rows = record.get("rows", next((x["shape"][0] for x in saved.values()), table.rows))
         changes, own_steps = saved.pop(LAST_CHANGE, None), saved.pop(OWN_STEP, None)
         optimizer = stack.optimizer.short_name() if stack.optimizer else None
-        kinds = {
-            slot: (stack.slot_storages[slot].rank, stack.slot_storages[slot].kind) for slot in slots
-        }
-        has_rule = record.get("optimizer", optimizer) == optimizer and kinds == {
-            slot: (len(x["shape"]), x["dtype"]) for slot, x in saved.items()
-        }
+        is_same_rule = record.get("optimizer", optimizer) == optimizer
+        if is_same_rule and (ROW_STEPS in slots) != (ROW_STEPS in saved):
+            problem = f"Table {name!r} was saved with row_steps={ROW_STEPS in saved}"
+            self.misfit(problem, "its moments are kept")
+            saved.pop(ROW_STEPS, None)
+            slots.pop(ROW_STEPS, None)
+        storages = {slot: stack.slot_storages[slot] for slot in slots}
+        has_rule = is_same_rule and {
+            k: (x.rank, "float" in x.kind) for k, x in storages.items()
+        } == {slot: (len(x["shape"]), "float" in x["dtype"]) for slot, x in saved.items()}
+        for slot in (x for x in saved if has_rule and saved[x]["dtype"] != storages[x].kind):
+            kinds = f"{saved[slot]['dtype']}, not {storages[slot].kind}"
+            problem = f"Table {name!r}: its {slot} was saved in {kinds}"
+            self.misfit(problem, "it was converted")
         if not has_rule:
             self.misfit(
                 f"Table {name!r} was saved with optimizer {record.get('optimizer')} and slots "

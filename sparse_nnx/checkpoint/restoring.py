@@ -21,7 +21,7 @@ from sparse_nnx.checkpoint.upgrade_from_2 import with_keys_in_their_tables
 from sparse_nnx.checkpoint.vocabularies import Moves, SavedKeys, read_key_map
 from sparse_nnx.ops.checks import refuse_not_finite
 from sparse_nnx.storage.array import Storage
-from sparse_nnx.storage.row_optimizer import LAST_CHANGE, OWN_STEP, slots_of
+from sparse_nnx.storage.row_optimizer import LAST_CHANGE, OWN_STEP, ROW_STEPS, slot_specs, slots_of
 from sparse_nnx.storage.slots import StepSlot
 from sparse_nnx.storage.stack import WRITTEN, Stack, StoredArray, Table
 from sparse_nnx.tables.access import state_with, tables_with, with_keys
@@ -66,6 +66,19 @@ def _move_rows(
         index, rest = np.divmod(sources - ids.start, ids.step)
         is_here = (rest == 0) & (index >= 0) & (index < len(ids))
         builder.write_at(table, source, member, targets[is_here], rows[index[is_here]])
+
+
+def _counts_of_trained_rows(
+    reader: Reader, builder: Builder, stack: Stack, table: Table, fit: Fit, step: np.ndarray
+) -> Iterator[Part]:
+    """For `row_steps` that are new: the saved step, in rows whose second moment has moved."""
+    name, slot = list(slot_specs(stack.optimizer).items())[1]
+    wants, what = functools.partial(builder.wants, table), f"the {name} of table {table.name!r}"
+    for member, ids, rows in reader.rows(fit.arrays[name], step.size, wants, what):
+        has_moved = (
+            (rows != np.array(slot.initial_value, rows.dtype)).reshape(len(rows), -1).any(axis=1)
+        )
+        yield Part(member, ids, has_moved * np.int32(step.flat[member]))
 
 
 class _Incomplete(NamedTuple):
@@ -144,7 +157,7 @@ def _restore_array(
     counts_steps = item.kind == "state" and isinstance(slots_of(stack.rule)[slot], StepSlot)
     is_whole = (
         counts_steps
-        or slot in (OWN_STEP, WRITTEN)
+        or slot in (OWN_STEP, ROW_STEPS, WRITTEN)
         or all(
             slot in fits[t.name][1].arrays and fits[t.name][1].rows == t.rows for t in stack.tables
         )
@@ -170,6 +183,10 @@ def _restore_array(
                     reader.rows(saved, len(moves[table.name]), wants, what),
                     moves[table.name],
                 )
+        elif slot == ROW_STEPS and fit.has_rule:
+            builder.write(
+                table, storage, _counts_of_trained_rows(reader, builder, stack, table, fit, step)
+            )
         if counts_steps:  # Rows without a record count from now, and new ones as reset now.
             builder.write(table, storage, _steps(range(0 if saved else fit.rows), step))
             new = step + np.int32(step_of_new_rows(slot, 0))

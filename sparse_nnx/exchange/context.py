@@ -49,7 +49,7 @@ class Context:
 
     def for_stack(self, stack: Stack) -> "Context":
         """The context of another stack on the same devices."""
-        kernels = get_backend(stack.backend, self.platform, stack.storage)
+        kernels = get_backend(stack.backend, self.platform, stack)
         return dataclasses.replace(self, stack=stack, kernels=kernels)
 
     @property

@@ -37,7 +37,7 @@ from sparse_nnx.kernels.entries import (
 from sparse_nnx.kernels.program import Program, compile_rule
 from sparse_nnx.kernels.rule import ADD, ASSIGN, Rule
 from sparse_nnx.kernels.update import Gradient, Sorted, Update
-from sparse_nnx.storage.array import BFLOAT16, Storage
+from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.quantization import QuantizationConfig
 from sparse_nnx.storage.rounding import round_stochastically
 from sparse_nnx.storage.stack import MAX_ROWS
@@ -199,11 +199,11 @@ class Backend(abc.ABC):
 
         def apply() -> Arrays:
             old = [*map(read, arrays, storages)]
-            weights, *slots = rule.on_rows(grads, old, update.hyperparameters)
-            if storage.dtype == BFLOAT16:
-                column = jax.lax.broadcasted_iota(jnp.int32, weights.shape, 1)
-                weights = round_stochastically(weights, old[0], column, jnp.int32(update.seed))
-            return weights, *slots
+            new = list(rule.on_rows(grads, old, update.hyperparameters))
+            column = jax.lax.broadcasted_iota(jnp.int32, new[0].shape, 1)
+            for i, seed in update.seeds.items():
+                new[i] = round_stochastically(new[i], old[i], column, seed)
+            return tuple(new)
 
         return tuple(
             put_scalars(x, rows, new) if own.per_row else self.put(x, own, rows, new)

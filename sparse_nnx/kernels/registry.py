@@ -13,7 +13,8 @@ from sparse_nnx._types import AnyMesh, BackendName
 from sparse_nnx.kernels import cpu, cuda
 from sparse_nnx.kernels.backend import Backend
 from sparse_nnx.kernels.xla import XlaBackend
-from sparse_nnx.storage.array import FLOAT32, Storage
+from sparse_nnx.storage.array import FLOAT32
+from sparse_nnx.storage.stack import Stack
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,11 +114,17 @@ def exchange_traits(name: BackendName) -> tuple[bool, bool]:
     return kinds.get(name, Backend).skips_padding, is_float32_only(name)
 
 
-def check_storage(name: BackendName, storage: Storage) -> None:
-    """Raises if a named backend does not serve tables of that type."""
-    if is_float32_only(name) and storage.dtype != FLOAT32:
+def _narrow_kind(stack: Stack) -> str | None:
+    """The type of the stack's weights or of its wide slots, unless all are float32."""
+    wide = (x for x in (stack.storage, *stack.slot_storages.values()) if not x.per_row)
+    return next((x.kind for x in wide if x.dtype != FLOAT32), None)
+
+
+def check_storage(name: BackendName, stack: Stack) -> None:
+    """Raises if a named backend does not serve tables that are stored like that."""
+    if is_float32_only(name) and (kind := _narrow_kind(stack)):
         raise ValueError(
-            f"backend={name!r} serves only float32 tables. For {storage.kind} on a TPU, pass "
+            f"backend={name!r} serves only float32 tables and slots. For {kind} on a TPU, pass "
             "backend='tpu_vector', 'xla' or 'auto'."
         )
 
@@ -136,19 +143,19 @@ def platform_for(name: BackendName, mesh: AnyMesh | None) -> str:
     return "tpu" if device.device_kind.startswith("TPU") else getattr(device, "platform", "cpu")
 
 
-def resolve(name: BackendName, platform: str, storage: Storage | None = None) -> BackendName:
-    """The backend that `name` stands for when compiling for `platform`."""
-    if platform == "tpu" and storage is not None and not storage.suits_tpu:
+def resolve(name: BackendName, platform: str, stack: Stack | None = None) -> BackendName:
+    """The backend that `name` stands for when compiling a stack for `platform`."""
+    if platform == "tpu" and stack is not None and not stack.storage.suits_tpu:
         warnings.warn(
-            f"Tables of width {storage.width} were laid out for another platform, so a TPU copies "
-            "them on every step. Lay them out again with astype(..., backend='tpu_vector'), or "
-            "'tpu' for float32.",
+            f"Tables of width {stack.storage.width} were laid out for another platform, so a TPU "
+            f"copies them on every step. Lay them out again with astype(..., "
+            f"backend='tpu_vector'), or 'tpu' for float32.",
             stacklevel=1,
         )
         return "xla" if name == "auto" else name
     if name != "auto":
         return name
-    is_float32 = storage is None or storage.dtype == FLOAT32
+    is_float32 = stack is None or not _narrow_kind(stack)
     for candidate, registration in _REGISTRY.items():
         if registration.automatic and registration.platform == platform:
             if registration.unserved() or (registration.float32_only and not is_float32):
@@ -159,9 +166,9 @@ def resolve(name: BackendName, platform: str, storage: Storage | None = None) ->
     return "xla"
 
 
-def get_backend(name: BackendName, platform: str, storage: Storage | None = None) -> Backend:
+def get_backend(name: BackendName, platform: str, stack: Stack | None = None) -> Backend:
     """The kernels to compile for `platform`. A named backend never gives way to another."""
-    registration = _REGISTRY[resolve(name, platform, storage)]
+    registration = _REGISTRY[resolve(name, platform, stack)]
     if registration.platform not in (None, platform):
         raise ValueError(
             f"backend={name!r} needs {_DEVICES[registration.platform]}, but this program is "

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float32, Int32
 
@@ -12,7 +13,8 @@ from sparse_nnx._arrays import pad_to
 from sparse_nnx._types import Count, Flag, Hyperparameters, Rows
 from sparse_nnx.kernels.program import Program
 from sparse_nnx.kernels.rule import Rule
-from sparse_nnx.storage.array import BFLOAT16, Storage
+from sparse_nnx.storage.array import BFLOAT16, FLOAT32, Storage
+from sparse_nnx.storage.rounding import seed_of
 from sparse_nnx.storage.row_optimizer import Bookkeeping
 
 
@@ -51,6 +53,7 @@ class Update:
 
     Attributes:
       storage: how the weights are stored.
+      slot_dtype: the type of the slots that are as wide as a row.
       enabled: a boolean scalar. If it is false, nothing changes.
       seed: for stochastic rounding.
       has_new_rows: if false, the slot `OWN_STEP` is 0 in every row, so a backend may leave it out.
@@ -63,11 +66,22 @@ class Update:
     enabled: Flag = True
     seed: Count | int = 0
     has_new_rows: Flag = True
+    slot_dtype: np.dtype = FLOAT32
 
     @property
     def storages(self) -> list[Storage]:
         """How each updated array is stored: the weights, and then the slots."""
-        return [self.storage, *map(self.storage.for_slot, self.rule.array_specs[1:])]
+        return [
+            self.storage,
+            *(self.storage.for_slot(x, self.slot_dtype) for x in self.rule.array_specs[1:]),
+        ]
+
+    @property
+    def seeds(self) -> dict[int, Count]:
+        """The seed of each bfloat16 array, by its index. Each rounds with noise of its own."""
+        seed = jnp.int32(self.seed)
+        narrow = (i for i, storage in enumerate(self.storages) if storage.dtype == BFLOAT16)
+        return {i: seed_of(seed + i) if i else seed for i in narrow}
 
     def without_own_steps(self) -> "Update | None":
         """The cheaper update that is the same until a row is reset, or `None` if this is it.
@@ -86,6 +100,6 @@ class Update:
         )
 
     def scalar_words(self, program: Program) -> Int32[Array, " words"]:
-        """The bits of the program's scalar operands and then, for a bfloat16 table, the seed."""
+        """The bits of the program's scalar operands and then the `seeds`."""
         words = program.scalar_words(self.hyperparameters)
-        return jnp.append(words, jnp.int32(self.seed)) if self.storage.dtype == BFLOAT16 else words
+        return jnp.append(words, jnp.stack(seeds)) if (seeds := [*self.seeds.values()]) else words

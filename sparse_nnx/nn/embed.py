@@ -46,7 +46,7 @@ class Embed(TablesModule):
       combiner: `"sum"`, `"mean"`, `"sqrtn"` or `"max"` pools the last axis of the ids.
       name: names the table in messages and checkpoints. Without one, checkpoints use its path.
       mesh, axis_name, backend: as for `EmbeddingTables.init`.
-      exchange_dtype, track_changes, invalid_ids: as for `TableSpec`.
+      slot_dtype, exchange_dtype, track_changes, invalid_ids: as for `TableSpec`.
       dtype: the type of the output. Only the looked-up rows are cast.
       param_dtype: the type that is stored, as `TableSpec`'s `dtype`.
       embedding_init: a JAX initializer; by default, normal with variance `1 / features`.
@@ -64,6 +64,7 @@ class Embed(TablesModule):
         mesh: AnyMesh | None = None,
         axis_name: AxisNames = None,
         backend: BackendName = "auto",
+        slot_dtype: DTypeLike | None = None,
         exchange_dtype: DTypeLike | None = None,
         track_changes: bool = False,
         invalid_ids: InvalidIds = "nan",
@@ -87,6 +88,7 @@ class Embed(TablesModule):
             initializer=embedding_init,
             optimizer=optimizer,
             combiner=combiner,
+            slot_dtype=slot_dtype,
             exchange_dtype=exchange_dtype,
             track_changes=track_changes,
             invalid_ids=invalid_ids,

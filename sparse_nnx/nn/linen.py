@@ -60,6 +60,7 @@ class Embed(linen.Module):
     track_changes: bool = False
     invalid_ids: InvalidIds = "nan"
     exchange_dtype: DTypeLike | None = None
+    slot_dtype: DTypeLike | None = None
     keyed: bool = False
     min_count: int = 1
 
@@ -80,6 +81,7 @@ class Embed(linen.Module):
                 track_changes=self.track_changes,
                 invalid_ids=self.invalid_ids,
                 exchange_dtype=self.exchange_dtype,
+                slot_dtype=self.slot_dtype,
                 keyed=self.keyed,
                 min_count=self.min_count,
             )

@@ -224,7 +224,7 @@ class Operation:
             mesh = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
 
         platform = platform or ctx.module_context.platforms[0]
-        kernels = get_backend(stack.backend, platform, stack.storage)
+        kernels = get_backend(stack.backend, platform, stack)
         context = Context(stack, platform, kernels, mesh, replicas)
 
         def run(context: Context, flat: Sequence[Array]) -> list[Array]:

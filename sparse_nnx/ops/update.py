@@ -101,7 +101,13 @@ def _apply(
         own = (batches, values) if len(rules) == 1 else _only(stack, tables, batches, values)
         if own[0]:
             gradient = context.kernels.gradient(*own, rule.width)
-            scalars = controls.hyperparameters, enabled, controls.seed, has_new_rows
+            scalars = (
+                controls.hyperparameters,
+                enabled,
+                controls.seed,
+                has_new_rows,
+                stack.slot_dtype,
+            )
             arrays = context.kernels.update(arrays, Update(stack.storage, gradient, rule, *scalars))
     return progress._replace(arrays=arrays)
 

@@ -2,24 +2,17 @@
 
 import dataclasses
 import enum
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 
 from sparse_nnx._types import Arrays
+from sparse_nnx.optim.adam_family import AdamFamily, adam_moments, decay_factors
 from sparse_nnx.optim.base import (
     LearningRate,
-    OptimizerSpec,
-    Slots,
     Step,
-    floats,
-    named_slots,
-    one_minus_power,
-    row_correction,
-    step_number,
 )
-from sparse_nnx.storage.slots import SlotSpec, StepSlot
+from sparse_nnx.storage.slots import Initializer, SlotSpec, StepSlot
 
 
 class LazyAdamMode(enum.Enum):
@@ -31,9 +24,8 @@ class LazyAdamMode(enum.Enum):
     """At the next touch they first decay as if the missed gradients had been zero."""
 
 
-def _check_adam(spec: "AdamOptimizerSpec | AdamWOptimizerSpec") -> None:
-    spec._check("beta_1", "beta_2", at_least=0, below=1)
-    spec._check("epsilon", "weight_decay", at_least=0)
+def _check_fields(spec: "AdamOptimizerSpec | AdamWOptimizerSpec") -> None:
+    spec._check_adam()
     if not isinstance(spec.mode, LazyAdamMode):
         raise ValueError(
             f"{type(spec).__name__}: mode must be LazyAdamMode.LAZY or "
@@ -41,57 +33,8 @@ def _check_adam(spec: "AdamOptimizerSpec | AdamWOptimizerSpec") -> None:
         )
 
 
-def _corrected(spec: "AdamOptimizerSpec | AdamWOptimizerSpec", step: Step) -> Arrays:
-    """The rate, both betas and epsilon, with bias correction folded into the first and last."""
-    t = step_number(step) + 1
-    correction = jnp.sqrt(one_minus_power(spec.beta_2, t))
-    rate = spec.get_learning_rate(step) * correction / one_minus_power(spec.beta_1, t)
-    return floats(rate, spec.beta_1, spec.beta_2, spec.epsilon * correction)
-
-
-class _AdamFamily(OptimizerSpec):
-    """Rules whose hyperparameters start with those of `_corrected`."""
-
-    beta_1: float
-    beta_2: float
-
-    def corrects_bias(self) -> bool:
-        # A subclass with hyperparameters of its own may have them in any order.
-        return type(self).get_hyperparameters.__module__ == __name__
-
-    def correct_for_row(
-        self, hyperparameters: Sequence[jax.Array], step: jax.Array, own_step: jax.Array
-    ) -> Arrays:
-        rate, beta_1, beta_2, epsilon, *rest = hyperparameters
-        root = jnp.sqrt(row_correction(self.beta_2, step, own_step))
-        rate = rate * root / row_correction(self.beta_1, step, own_step)
-        return rate, beta_1, beta_2, epsilon * root, *rest
-
-
-def _keeps(steps: jax.Array | None, *betas: jax.Array) -> Arrays:
-    """How much of each moment is left after some steps, or after one."""
-    return tuple(beta if steps is None else beta**steps for beta in betas)
-
-
-def _moments(
-    g: jax.Array,
-    m: jax.Array,
-    v: jax.Array,
-    keeps: Arrays,
-    beta_1: jax.Array,
-    beta_2: jax.Array,
-    epsilon: jax.Array,
-    has_epsilon: bool,
-) -> Arrays:
-    """The direction of the step, and the new moments."""
-    m = keeps[0] * m + (1 - beta_1) * g
-    v = keeps[1] * v + (1 - beta_2) * (g * g)
-    root = jnp.sqrt(v) + epsilon
-    return m / root if has_epsilon else jnp.where(root == 0, 0.0, m / root), m, v
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
-class AdamOptimizerSpec(_AdamFamily):
+class AdamOptimizerSpec(AdamFamily):
     """Adam on touched rows, bias-corrected by the global step `t`, counted from 1.
 
     ::
@@ -115,28 +58,29 @@ class AdamOptimizerSpec(_AdamFamily):
     _: dataclasses.KW_ONLY
     weight_decay: float = 0.0
     mode: LazyAdamMode = LazyAdamMode.LAZY
+    row_steps: bool = False
 
     def __post_init__(self) -> None:
-        _check_adam(self)
+        _check_fields(self)
 
     def short_name(self) -> str:
         return "adam"
 
-    def slot_variables_initializers(self) -> Slots:
-        slots = {"momentum": SlotSpec(), "velocity": SlotSpec()}
+    def _moments(self) -> dict[str, Initializer]:
+        slots: dict[str, Initializer] = {"momentum": SlotSpec(), "velocity": SlotSpec()}
         if self.mode is LazyAdamMode.DORMANCY_DECAY:
             slots["last_step"] = SlotSpec(0, per_row=True, dtype=jnp.int32)
-        return named_slots(**slots)
+        return slots
 
-    def get_hyperparameters(self, step: Step = None) -> Arrays:
+    def _scalars(self, step: Step) -> Arrays:
         """The corrected rate, both betas and the corrected epsilon; with dormancy also `t`."""
         step = 0 if step is None else step
-        scalars = _corrected(self, step)
+        scalars = self._corrected(self.get_learning_rate(step), step)
         if self.mode is LazyAdamMode.LAZY:
             return scalars
         return *scalars, jnp.asarray(step, jnp.int32) + 1
 
-    def update_row(
+    def _update(
         self, g: jax.Array, w: jax.Array, m: jax.Array, v: jax.Array, *rest: jax.Array
     ) -> Arrays:
         k, extra = None, []
@@ -146,15 +90,15 @@ class AdamOptimizerSpec(_AdamFamily):
             last_step, rate, beta_1, beta_2, epsilon, t = rest
             k = (t - last_step).astype(g.dtype)
             extra = [jnp.broadcast_to(t, last_step.shape)]
-        keeps = _keeps(k, beta_1, beta_2)
+        keeps = decay_factors(k, beta_1, beta_2)
         if self.weight_decay:
             g = g + self.weight_decay * w
-        direction, m, v = _moments(g, m, v, keeps, beta_1, beta_2, epsilon, bool(self.epsilon))
+        direction, m, v = adam_moments(g, m, v, keeps, beta_1, beta_2, epsilon, bool(self.epsilon))
         return w - rate * direction, m, v, *extra
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class AdamWOptimizerSpec(_AdamFamily):
+class AdamWOptimizerSpec(AdamFamily):
     """Adam on touched rows with decoupled weight decay, as `optax.adamw`, whose defaults it has.
 
     `m`, `v`, `t` and `mode` are as for `AdamOptimizerSpec`. With `catch_up`, a touched row first
@@ -177,27 +121,33 @@ class AdamWOptimizerSpec(_AdamFamily):
     _: dataclasses.KW_ONLY
     mode: LazyAdamMode = LazyAdamMode.LAZY
     catch_up: bool = False
+    row_steps: bool = False
 
     def __post_init__(self) -> None:
-        _check_adam(self)
+        _check_fields(self)
 
     def short_name(self) -> str:
         return "adamw"
 
-    def slot_variables_initializers(self) -> Slots:
+    def _moments(self) -> dict[str, Initializer]:
         has_steps = self.catch_up or self.mode is LazyAdamMode.DORMANCY_DECAY
         steps = {"last_step": StepSlot()} if has_steps else {}
-        return named_slots(momentum=SlotSpec(), velocity=SlotSpec(), **steps)
+        return {"momentum": SlotSpec(), "velocity": SlotSpec(), **steps}
 
-    def get_hyperparameters(self, step: Step = None) -> Arrays:
+    def _scalars(self, step: Step) -> Arrays:
         """Those of Adam, then `lr·weight_decay`, `log|1 - that|`, and `t`."""
         step = 0 if step is None else step
         decay = self.get_learning_rate(step) * self.weight_decay
         # Float32 would round `1 - decay` to 1, so its powers go by its logarithm.
         logarithm = jnp.log1p(jnp.where(decay <= 1, -decay, decay - 2))
-        return *_corrected(self, step), decay, logarithm, jnp.asarray(step, jnp.int32) + 1
+        return (
+            *self._corrected(self.get_learning_rate(step), step),
+            decay,
+            logarithm,
+            jnp.asarray(step, jnp.int32) + 1,
+        )
 
-    def update_row(
+    def _update(
         self, g: jax.Array, w: jax.Array, m: jax.Array, v: jax.Array, *rest: jax.Array
     ) -> Arrays:
         *last_step, rate, beta_1, beta_2, epsilon, decay, logarithm, t = rest
@@ -207,8 +157,10 @@ class AdamWOptimizerSpec(_AdamFamily):
             assert k is not None
             sign = jnp.where((decay > 1) & (2 * jnp.floor(k / 2) != k), -1.0, 1.0)
             decayed = jnp.where(k == 1, decayed, sign * jnp.exp(k * logarithm) * w)
-        keeps = _keeps(k if self.mode is LazyAdamMode.DORMANCY_DECAY else None, beta_1, beta_2)
-        direction, m, v = _moments(g, m, v, keeps, beta_1, beta_2, epsilon, bool(self.epsilon))
+        keeps = decay_factors(
+            k if self.mode is LazyAdamMode.DORMANCY_DECAY else None, beta_1, beta_2
+        )
+        direction, m, v = adam_moments(g, m, v, keeps, beta_1, beta_2, epsilon, bool(self.epsilon))
         return decayed - rate * direction, m, v, *(jnp.broadcast_to(t, x.shape) for x in last_step)
 
 
@@ -227,8 +179,12 @@ class SparseAdamConfig(AdamOptimizerSpec):
         epsilon: float = 1e-8,
         weight_decay: float = 0.0,
         mode: LazyAdamMode = LazyAdamMode.LAZY,
+        *,
+        row_steps: bool = False,
     ) -> None:
-        super().__init__(lr, beta1, beta2, epsilon, weight_decay=weight_decay, mode=mode)
+        super().__init__(
+            lr, beta1, beta2, epsilon, weight_decay=weight_decay, mode=mode, row_steps=row_steps
+        )
 
     @property
     def lr(self) -> LearningRate:

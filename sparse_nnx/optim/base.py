@@ -64,6 +64,12 @@ def over_root(x: jax.Array, square: jax.Array, epsilon: float = 0.0) -> jax.Arra
     return jnp.where(square == 0, 0.0, x * jax.lax.rsqrt(square))
 
 
+def trust_ratio(w: jax.Array, step: jax.Array, coefficient: float = 1.0) -> jax.Array:
+    """`coefficient·‖w‖/‖step‖` for one row, and 1 if either norm is 0."""
+    own, other = (jnp.sqrt(jnp.sum(x * x, axis=-1, keepdims=True)) for x in (w, step))
+    return jnp.where((own == 0) | (other == 0), 1.0, coefficient * own / other)
+
+
 def power(x: jax.Array, exponent: jax.Array, known: float) -> jax.Array:
     """`x**exponent`; a square root where the exponent is `known` to be one half."""
     return jnp.sqrt(x) if known == 0.5 else x**exponent

@@ -9,21 +9,19 @@ import jax.numpy as jnp
 from sparse_nnx._types import COMPUTE_DTYPE, Arrays
 from sparse_nnx.optim.base import (
     LearningRate,
-    OptimizerSpec,
-    Slots,
     Step,
     floats,
-    named_slots,
     one_minus_power,
     over_root,
     row_correction,
     step_number,
 )
-from sparse_nnx.storage.slots import SlotSpec
+from sparse_nnx.optim.bias_correction import BiasCorrectedSpec
+from sparse_nnx.storage.slots import Initializer, SlotSpec
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class LaPropOptimizerSpec(OptimizerSpec):
+class LaPropOptimizerSpec(BiasCorrectedSpec):
     """LaProp as jax-tpu-embedding defines it, with optional update clipping.
 
     ::
@@ -49,6 +47,8 @@ class LaPropOptimizerSpec(OptimizerSpec):
     eps: float = 1e-30
     rms_clip_threshold: float | None = None
     initial_slot_value: float = 0.0
+    _: dataclasses.KW_ONLY
+    row_steps: bool = False
 
     def __post_init__(self) -> None:
         self._check("b1", "b2", at_least=0, below=1)
@@ -59,9 +59,9 @@ class LaPropOptimizerSpec(OptimizerSpec):
     def short_name(self) -> str:
         return "laprop"
 
-    def slot_variables_initializers(self) -> Slots:
+    def _moments(self) -> dict[str, Initializer]:
         slot = SlotSpec(self.initial_slot_value)
-        return named_slots(mu=slot, nu=slot)
+        return {"mu": slot, "nu": slot}
 
     def get_decay_rate(self, step: Step = None) -> jax.Array:
         """`b2·(1 - b2^step) / (1 - b2^(step + 1))`, or `b2` without a step."""
@@ -70,12 +70,11 @@ class LaPropOptimizerSpec(OptimizerSpec):
         s = step_number(step)
         return self.b2 * one_minus_power(self.b2, s) / one_minus_power(self.b2, s + 1)
 
-    def get_hyperparameters(self, step: Step = None) -> Arrays:
+    def _scalars(self, step: Step) -> Arrays:
         return floats(self.get_learning_rate(step), self.b1, self.get_decay_rate(step), self.eps)
 
     def corrects_bias(self) -> bool:
-        methods = type(self).get_hyperparameters, type(self).get_decay_rate
-        return all(method.__module__ == __name__ for method in methods)
+        return super().corrects_bias() and type(self).get_decay_rate.__module__ == __name__
 
     def correct_for_row(
         self, hyperparameters: Sequence[jax.Array], step: jax.Array, own_step: jax.Array
@@ -85,7 +84,7 @@ class LaPropOptimizerSpec(OptimizerSpec):
         own = jnp.maximum(0.0, 1 - (1 - decay) / row_correction(self.b2, step, own_step))
         return lr, b1, jnp.where(own_step > 0, own, decay), eps
 
-    def update_row(
+    def _update(
         self, g: jax.Array, w: jax.Array, mu: jax.Array, nu: jax.Array, *scalars: jax.Array
     ) -> Arrays:
         lr, b1, decay, eps = scalars

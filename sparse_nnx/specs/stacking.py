@@ -33,7 +33,14 @@ Limit = Callable[[str, int], int | None] | None
 _ACTIVATION_BYTES = 2 * 1024 * 1024
 _LONGEST_NAME = 50
 # What the tables of a stack have in common.
-_SHARED = ("optimizer", "quantization_config", "dtype", "exchange_dtype", "track_changes")
+_SHARED = (
+    "optimizer",
+    "quantization_config",
+    "dtype",
+    "slot_dtype",
+    "exchange_dtype",
+    "track_changes",
+)
 
 
 def _shards(global_device_count: int, num_sc_per_device: int) -> int:

@@ -39,7 +39,7 @@ def checked_dtype(owner: str, dtype: DTypeLike) -> np.dtype:
     return np.dtype(dtype)
 
 
-def _bfloat16_or_none(owner: str, field: str, dtype: DTypeLike | None) -> np.dtype | None:
+def bfloat16_or_none(owner: str, field: str, dtype: DTypeLike | None) -> np.dtype | None:
     """A type that is float32 unless it is bfloat16. `None` stands for float32."""
     if dtype is not None and np.dtype(dtype) not in (FLOAT32, BFLOAT16):
         raise ValueError(
@@ -100,6 +100,8 @@ class TableSpec:
       weight_bounds: `(low, high)`, either of which may be `None`; clips a row after its update.
       dtype: float32, or bfloat16, whose updates round stochastically. A frozen table may also be
         int8 or int4, as `astype` gives.
+      slot_dtype: `jnp.bfloat16` stores the optimizer's slots in 16 bits, but for those with one
+        value for each row. Their updates round stochastically.
       exchange_dtype: `jnp.bfloat16` sends rows, pooled sums and gradients between devices in 16
         bits. By default nothing is rounded on the way.
       keyed: whether its features take keys, as `as_keys` gives, in place of row numbers. The table
@@ -129,6 +131,7 @@ class TableSpec:
     quantization_config: QuantizationConfig | None = None
     weight_bounds: Bounds | None = None
     dtype: DTypeLike = np.float32
+    slot_dtype: DTypeLike | None = None
     exchange_dtype: DTypeLike | None = None
     keyed: bool = False
     min_count: int = 1
@@ -181,9 +184,8 @@ class TableSpec:
         if not isinstance(self.quantization_config, QuantizationConfig | None):
             raise TypeError(f"{owner}: quantization_config must be a QuantizationConfig or None.")
         object.__setattr__(self, "dtype", checked_dtype(owner, self.dtype))
-        object.__setattr__(
-            self, "exchange_dtype", _bfloat16_or_none(owner, "exchange_dtype", self.exchange_dtype)
-        )
+        for field in ("slot_dtype", "exchange_dtype"):
+            object.__setattr__(self, field, bfloat16_or_none(owner, field, getattr(self, field)))
         if self.dtype in INTEGER_BITS and self.optimizer is not None:
             raise ValueError(
                 f"{owner}: an {self.dtype} table can't be trained. Train it in float32 or bfloat16 "

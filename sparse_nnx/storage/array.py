@@ -64,11 +64,11 @@ class Storage:
         """The columns that vector code moves for a row: a multiple of 16, or a power of two."""
         return round_up(width, 16) if width > 16 else 1 << (width - 1).bit_length()
 
-    def for_slot(self, slot: SlotSpec) -> "Storage":
-        """The storage of a slot that goes with weights stored like this."""
+    def for_slot(self, slot: SlotSpec, dtype: np.dtype = FLOAT32) -> "Storage":
+        """The storage of a slot of weights stored like this. `dtype` is for one as wide as they."""
         if slot.per_row:
             return Storage(1, 1, np.dtype(slot.dtype), per_row=True)
-        return dataclasses.replace(self, dtype=np.dtype(slot.dtype))
+        return dataclasses.replace(self, dtype=dtype)
 
     @property
     def kind(self) -> str:

@@ -13,6 +13,8 @@ LAST_CHANGE = "last change"
 """With `track_changes`, a hidden slot: the step of the row's last update or write, plus one."""
 
 
+ROW_STEPS = "row_steps"
+"""The slot in which a rule with `row_steps=True` counts each row's updates."""
 OWN_STEP = "own step"
 """Under a bias correction, a hidden slot: for a row that was reset or added, the number of its
 next update, from 1. A row that has been there from the start has 0, and goes by the global step."""

@@ -63,6 +63,7 @@ class Stack:
       optimizer: `None` if the tables are frozen.
       capacity: the most rows that one device may send another in a round of the exchange.
       dtype, tight: how the weights are stored, as for `Storage.of_width`.
+      slot_dtype: the type of the slots that are as wide as a row.
       exchange_dtype: the type in which sums and gradients travel between devices.
       tracks_changes, counts_own_steps: which hidden slots it has, as for `Bookkeeping`.
       catches_up: whether the rule decays a row for the steps since its slot `last_step`.
@@ -79,6 +80,7 @@ class Stack:
     axes: tuple[str, ...] = ()
     dtype: np.dtype = FLOAT32
     tight: bool = False
+    slot_dtype: np.dtype = FLOAT32
     exchange_dtype: np.dtype = FLOAT32
     tracks_changes: bool = False
     counts_own_steps: bool = False
@@ -102,12 +104,16 @@ class Stack:
     @functools.cached_property
     def slot_storages(self) -> dict[str, Storage]:
         """How each slot is stored, in the order in which the rule takes them."""
-        return {name: self.storage.for_slot(x) for name, x in slot_specs(self.rule).items()}
+        return {
+            name: self.storage.for_slot(x, self.slot_dtype)
+            for name, x in slot_specs(self.rule).items()
+        }
 
     @functools.cached_property
     def shard_rows(self) -> int:
         """The rows of one shard, padding included."""
-        return round_up(sum(t.shard_rows for t in self.tables), self.storage.row_multiple)
+        multiple = max(x.row_multiple for x in (self.storage, *self.slot_storages.values()))
+        return round_up(sum(t.shard_rows for t in self.tables), multiple)
 
     @property
     def spec(self) -> PartitionSpec:

@@ -50,13 +50,14 @@ def make_stack(
         backend=backend,
         dtype=np.dtype(tables[0].dtype),
         tight=tight,
+        slot_dtype=np.dtype(tables[0].slot_dtype or FLOAT32),
         exchange_dtype=np.dtype(tables[0].exchange_dtype or FLOAT32),
         tracks_changes=bool(tables[0].track_changes),
         counts_own_steps=spec.optimizer is not None and spec.optimizer.corrects_bias(),
         skips_zero_gradients=spec.optimizer is not None and spec.optimizer.replaces_rows(),
         catches_up=isinstance(spec.optimizer, AdamWOptimizerSpec) and spec.optimizer.catch_up,
     )
-    check_storage(backend, stack.storage)
+    check_storage(backend, stack)
     for table in placed:
         low, high = bfloat16_bounds(table.bounds or (None, None))
         if stack.dtype == BFLOAT16 and low is not None and high is not None and low > high:

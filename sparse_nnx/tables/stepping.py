@@ -117,7 +117,7 @@ def _launches(
     stack, spec = own.stack, cast(OptimizerSpec, own.stack.optimizer)
     for storage, x in zip([stack.storage, *stack.slot_storages.values()], own.arrays, strict=True):
         checks.check_stored(stack, storage, x)
-    seed = seed_of(step) if stack.dtype == BFLOAT16 else jnp.int32(0)
+    seed = seed_of(step) if BFLOAT16 in (stack.dtype, stack.slot_dtype) else jnp.int32(0)
     has_new_rows = None if own.has_new_rows is None else own.has_new_rows > 0
     for tables, scale in _by_scale(stack, rate_scale):
         if terms := own.terms.of(tables):

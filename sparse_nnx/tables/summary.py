@@ -10,6 +10,7 @@ from sparse_nnx.exchange.traffic import StackBatches, count_traffic
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.kernels.registry import exchange_traits, platform_of, resolve
 from sparse_nnx.specs.feature import list_features
+from sparse_nnx.storage.array import FLOAT32
 from sparse_nnx.storage.stack import Stack
 from sparse_nnx.tables.layout import Layout
 
@@ -30,10 +31,11 @@ def _describe(stack: Stack, copies: int) -> str:
     used = sum(table.rows * (table.width * bits + scales) for table in stack.tables) / 8
     padding = 1 - used / (storage.nbytes(stack.shard_rows) * stack.shards)
     kind = "" if storage.kind == "float32" else f"{storage.kind} "
+    slot_kind = "" if stack.slot_dtype == FLOAT32 else f"{stack.slot_dtype} "
     optimizer = stack.optimizer.short_name() if stack.optimizer else "frozen"
     return (
         f"stack {stack.name} ({optimizer}): {format_bytes(weights)} of {kind}weights and "
-        f"{format_bytes(slots)} of slots per device, {padding:.0%} padding"
+        f"{format_bytes(slots)} of {slot_kind}slots per device, {padding:.0%} padding"
     )
 
 
@@ -53,7 +55,7 @@ def describe_exchange(layout: Layout, batches: Mapping[str, Batch]) -> str:
     names: list[str] = []
     for stack in layout.stacks:
         own = {name: x for name, x in batches.items() if x.table in stack.tables and not x.is_empty}
-        backend = resolve(layout.backend, _platform(layout), stack.storage)
+        backend = resolve(layout.backend, _platform(layout), stack)
         stacks.append(StackBatches(stack, list(own.values()), *exchange_traits(backend)))
         names += own
     routes, sent = count_traffic(stacks, mesh.size)
@@ -71,7 +73,7 @@ def summarize(layout: Layout, copies: int) -> str:
 
     `copies` is the size of the batch axes.
     """
-    backend = resolve(layout.backend, _platform(layout), layout.stacks[0].storage)
+    backend = resolve(layout.backend, _platform(layout), layout.stacks[0])
     first = layout.stacks[0]
     where = f"{first.shards} shards over {', '.join(first.axes)}" if first.axes else "not sharded"
     lines = [

@@ -145,7 +145,7 @@ class CudaBackend(Backend):
         return source.can_express(program)
 
     def run(self, arrays: Sequence[Stored], update: Update, program: Program) -> Arrays:
-        code = source.rule_code(program, update.rule, update.storage)
+        code = source.rule_code(program, update.rule, update.storages)
         words = update.scalar_words(program)
         return self._for_each_row(
             arrays, update.storage, update.gradient, code, words, update.enabled

@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import importlib.resources
+import itertools
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -64,7 +66,7 @@ def can_express(program: Program) -> bool:
     )
 
 
-def rule_code(program: Program, rule: Rule, storage: Storage) -> str:
+def rule_code(program: Program, rule: Rule, storages: Sequence[Storage]) -> str:
     """What src/update.cu needs of a rule. Value `v3` is the result of instruction 3."""
     instructions, specs = program.instructions, rule.array_specs
 
@@ -98,18 +100,18 @@ def rule_code(program: Program, rule: Rule, storage: Storage) -> str:
         )
     if any(spec.per_row for spec in specs):
         body.append("__syncwarp(TeamMask());  // Every lane has read what the first overwrites.")
-    fields, loads = [], []
+    fields, loads, seed_words = [], [], itertools.count(max(1, len(program.operands)))
     for a, (spec, output) in enumerate(zip(specs, program.outputs, strict=True)):
         if spec.per_row:
             kind = _TYPES[np.dtype(spec.dtype).name]
             fields.append(f"{kind} x{a};")
             loads.append(f"static_cast<{kind}*>(arrays[{a}])[row]")
             body.append(f"if (Lane() == 0) {loads[-1]} = {value(output, '0')};")
-        elif a == 0 and storage.kind == "bfloat16":
-            seed = f"words[{max(1, len(program.operands))}]"
-            fields.append("Row x0;")
-            loads.append("Bfloat16::Load(arrays[0], row)")
-            body.append(f"Bfloat16::Store(arrays[0], row, v{output}, old.x0, {seed});")
+        elif storages[a].kind == "bfloat16":
+            fields.append(f"Row x{a};")
+            loads.append(f"Bfloat16::Load(arrays[{a}], row)")
+            seed = f"words[{next(seed_words)}]"
+            body.append(f"Bfloat16::Store(arrays[{a}], row, v{output}, old.x{a}, {seed});")
         else:
             fields.append(f"Row x{a};")
             loads.append(f"Float32<kStride>::Load(arrays[{a}], row)")

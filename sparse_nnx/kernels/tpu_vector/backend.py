@@ -190,8 +190,10 @@ class TpuVectorBackend(Launcher, TpuSuitedBackend):
         padded = pad_to(gradients, (len(gradients), storage.stride))
         gradients = jnp.tile(padded, (1, storage.rows_per_line))
         scalars = update.scalar_words(program)
-        launch = functools.partial(self._update, storage, gradients, update.rule, program, scalars)
-        if storage.dtype != BFLOAT16:
+        launch = functools.partial(
+            self._update, update.storages, gradients, update.rule, program, scalars
+        )
+        if not update.seeds:
             return launch(None, arrays, only_if(enabled, rows), bags, weights)
         # Odd lines get the sign bit, which sorts them after the even ones and before padding.
         keys = only_if(enabled, entries.rows | (entries.rows // storage.rows_per_line << 31))
@@ -203,7 +205,7 @@ class TpuVectorBackend(Launcher, TpuSuitedBackend):
 
     def _update(
         self,
-        storage: Storage,
+        storages: Sequence[Storage],
         gradients: Array,
         rule: Rule,
         program: Program,
@@ -215,8 +217,13 @@ class TpuVectorBackend(Launcher, TpuSuitedBackend):
         weights: Array | None,
     ) -> Arrays:
         """One launch, on sorted entries. `half` says which bfloat16 lines they are in."""
-        is_copy = bool(self.interpret) and half is not None
-        arrays = [words.paired(arrays[0]) if is_copy else arrays[0], *arrays[1:]]
+        storage, are_copies = (
+            storages[0],
+            [bool(self.interpret) and x.dtype == BFLOAT16 for x in arrays],
+        )
+        arrays = [
+            words.paired(x) if is_copy else x for x, is_copy in zip(arrays, are_copies, strict=True)
+        ]
         per_row, k = [spec.per_row for spec in rule.array_specs], storage.rows_per_line
         lines = [x for x, is_per_row in zip(arrays, per_row, strict=True) if not is_per_row]
         slots = [x for x, is_per_row in zip(arrays, per_row, strict=True) if is_per_row]
@@ -234,7 +241,7 @@ class TpuVectorBackend(Launcher, TpuSuitedBackend):
             plan,
             runs.blocks,
             gradients,
-            [UpdateBuffers.shapes(plan, len(lines), storage)],
+            [UpdateBuffers.shapes(plan, [x for x in storages if not x.per_row])],
             [scalars],
             lines,
             [result_type((len(runs.ends), k, block), jnp.int32)] * len(slots),
@@ -248,5 +255,5 @@ class TpuVectorBackend(Launcher, TpuSuitedBackend):
             bits = next(new_slots).at[block, rows % k, run].get(mode="promise_in_bounds")
             return put_scalars(array, rows, jax.lax.bitcast_convert_type(bits, array.dtype))
 
-        table, *others = map(updated, arrays, per_row)
-        return words.unpaired(table) if is_copy else table, *others
+        pairs = zip(map(updated, arrays, per_row), are_copies, strict=True)
+        return tuple(words.unpaired(x) if is_copy else x for x, is_copy in pairs)

@@ -48,10 +48,10 @@ class UpdateBuffers(NamedTuple):
     new_row_values: Ref
 
     @classmethod
-    def shapes(cls, plan: Plan, arrays: int, table: Storage) -> "UpdateBuffers":
-        k = plan.storage.rows_per_line
+    def shapes(cls, plan: Plan, storages: Sequence[Storage]) -> "UpdateBuffers":
+        k, arrays = plan.storage.rows_per_line, len(storages)
         return cls(
-            [ring(plan, word_type(table)), *(ring(plan) for _ in range(arrays - 1))],
+            [ring(plan, word_type(storage)) for storage in storages],
             pltpu.SemaphoreType.DMA((arrays, RING)),
             pltpu.SemaphoreType.DMA((arrays, RING)),
             runs.Sums.shapes(plan),
@@ -87,7 +87,7 @@ class _Update(Pipeline):
 
         def start(i: Count, line: Count) -> None:
             for a, (array, buffer) in enumerate(zip(self._arrays, self._own.lines, strict=True)):
-                is_paired = a == 0 and self._half is not None
+                is_paired = buffer.dtype != jnp.float32
                 ends = (
                     dma.line(words.as_words(array), line >> 1 if is_paired else line),
                     dma.line(buffer.at[place], i),
@@ -143,11 +143,14 @@ class _Update(Pipeline):
         scalars = [
             jnp.full(gradient.shape, self._scalars[j]) for j in range(self._scalars.shape[0])
         ]
-        weights = old[0] if self._half is None else words.half_of(old[0], self._half == 1)
-        new = self._program.trace([gradient, weights, *old[1:]], scalars, lanes.reduce)
-        if self._half is not None:
-            rounded = round_stochastically(new[0], weights, lanes.column, scalars[-1])
-            new[0] = words.with_half(old[0], self._half == 1, rounded)
+        paired = [i for i, x in enumerate(old) if x.dtype == jnp.uint32]
+        values = [
+            words.half_of(x, self._half == 1) if i in paired else x for i, x in enumerate(old)
+        ]
+        new = self._program.trace([gradient, *values], scalars, lanes.reduce)
+        for i, seed in zip(paired, scalars[len(scalars) - len(paired) :], strict=True):
+            rounded = round_stochastically(new[i], values[i], lanes.column, seed)
+            new[i] = words.with_half(old[i], self._half == 1, rounded)
         touched = lanes.real & (own.touches[0].lines[part, :] != 0) if own.touches else lanes.real
         for (ref, index), before, after in zip(places, old, new, strict=True):
             ref[index] = jax.lax.bitcast_convert_type(jnp.where(touched, after, before), ref.dtype)

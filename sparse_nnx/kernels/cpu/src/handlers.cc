@@ -95,8 +95,11 @@ ffi::Error Update(ffi::ThreadPool pool, ffi::BufferR0<ffi::PRED> enabled,
     const Sorted& all = gradients.all;
     UpdateJob job{{}, {}, {}, {}, registers, stride, width, all.padded_width};
     job.scalars.assign(scalars.typed_data(), scalars.typed_data() + scalars.element_count());
-    job.is_bfloat16 = Result(results, 0).element_type() == ffi::BF16;
-    DescribeTable(Result(results, 0), job.is_bfloat16 ? Format::kBfloat16 : Format::kFloat32, stride, job.padded_width);
+    auto is_bfloat16 = [&](size_t i) { return Result(results, i).element_type() == ffi::BF16; };
+    size_t next_seed = job.scalars.size();  // The last scalars are a seed for each bfloat16 array.
+    for (size_t i = 0; i < results.size(); ++i) next_seed -= is_bfloat16(i);
+    Require(next_seed <= job.scalars.size(), "a seed is missing");
+    DescribeTable(Result(results, 0), is_bfloat16(0) ? Format::kBfloat16 : Format::kFloat32, stride, job.padded_width);
     const int64_t rows = RowsOf(Result(results, 0), stride);
     Require(all.size == 0 || all.entries[all.size - 1].row < rows, "a row is outside the table");
     Require(!job.scalars.empty(), "the rule has no scalars");
@@ -106,9 +109,10 @@ ffi::Error Update(ffi::ThreadPool pool, ffi::BufferR0<ffi::PRED> enabled,
       const ffi::AnyBuffer array = Result(results, i);
       const bool per_row = per_row_flags[i] != 0;
       Require(array.untyped_data() == Argument(args, i).untyped_data(), "an array is not aliased");
-      Require(i == 0 ? !per_row : static_cast<int64_t>(array.size_bytes()) >= 4 * rows * (per_row ? 1 : stride),
+      Require(i == 0 ? !per_row : static_cast<int64_t>(array.size_bytes()) >= rows * (per_row ? 4 : (is_bfloat16(i) ? 2 : 4) * stride),
               "a slot is smaller than its table");
-      job.arrays.push_back({static_cast<float*>(array.untyped_data()), per_row});
+      const uint32_t seed = is_bfloat16(i) ? job.scalars[next_seed++] : 0;
+      job.arrays.push_back({static_cast<float*>(array.untyped_data()), per_row, is_bfloat16(i), seed});
       UseHugePages(array.untyped_data(), array.size_bytes());
     }
     ReadProgram(code, outputs, job);

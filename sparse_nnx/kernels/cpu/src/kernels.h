@@ -88,6 +88,8 @@ struct GatherJob {
 struct Array {
   float* data;
   bool per_row;
+  bool is_bfloat16;
+  uint32_t seed;  // For the rounding of bfloat16.
 };
 
 #define SPARSE_NNX_OPCODES(X)                                                                     \
@@ -117,7 +119,6 @@ struct UpdateJob {
   std::vector<Instruction> code;
   std::vector<int32_t> outputs, scalars;
   int64_t registers, stride, width, padded_width;
-  bool is_bfloat16 = false;  // Of the first array. The last scalar is then the rounding's seed.
 };
 
 // One build of the vector code.

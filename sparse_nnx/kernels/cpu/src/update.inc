@@ -84,7 +84,7 @@ struct UpdateKernel {
     const void** end = lines;
     for (size_t a = 0; a < job.arrays.size(); ++a) {
       const bool per_row = job.arrays[a].per_row;
-      const int64_t element = a == 0 && job.is_bfloat16 ? 2 : 4;
+      const int64_t element = job.arrays[a].is_bfloat16 ? 2 : 4;
       const int64_t bytes = per_row ? 4 : element * job.padded_width, step = per_row ? 4 : element * job.stride;
       const bool straddles = step % 64 != 0 && 64 % step != 0;
       for (int64_t r = 0; r < n; ++r) {
@@ -102,7 +102,7 @@ struct UpdateKernel {
     const float* data = job.arrays[a].data;
     if (job.arrays[a].per_row) {
       for (int64_t r = 0; r < n; ++r) std::memcpy(to + r, data + rows[r], 4);
-    } else if (a == 0 && job.is_bfloat16) {
+    } else if (job.arrays[a].is_bfloat16) {
       const uint16_t* halves = reinterpret_cast<const uint16_t*>(data);
       for (int64_t r = 0; r < n; ++r) {
         CopyRow<Format::kBfloat16>(halves + rows[r] * stride, to + r * padded_width, padded_width, upcoming);
@@ -118,12 +118,16 @@ struct UpdateKernel {
     float* data = job.arrays[a].data;
     if (job.arrays[a].per_row) {
       for (int64_t r = 0; r < n; ++r) std::memcpy(data + rows[r], from + r, 4);
-    } else if (a == 0 && job.is_bfloat16) {
-      const uint32_t seed = job.scalars.back();
+    } else if (job.arrays[a].is_bfloat16) {
+      const uint32_t seed = job.arrays[a].seed;
       for (int64_t r = 0; r < n; ++r) {
         uint16_t* row = reinterpret_cast<uint16_t*>(data) + rows[r] * stride;
-        for (int64_t column = 0; column < padded_width; column += Columns<N>::kWidth) {
-          StoreRounded<Columns<N>::kWidth>(from + r * padded_width, row, column, width, seed);
+        for (int64_t column = 0; column < padded_width; column += N) {
+          upcoming.Fetch(kFetches);
+#pragma GCC unroll 32
+          for (int i = 0; i < N; i += Columns<N>::kWidth) {
+            StoreRounded<Columns<N>::kWidth>(from + r * padded_width, row, column + i, width, seed);
+          }
         }
       }
     } else if (width == padded_width) {

@@ -64,7 +64,7 @@ struct Float32 {
     StoreShare(static_cast<float*>(array) + row * Stride, values);
   }
 };
-// The table in 16 bits. It rounds as storage/rounding.py does, and columns past kWidth stay.
+// The table or a slot in 16 bits. It rounds as storage/rounding.py does, and columns past kWidth stay.
 struct Bfloat16 {
   static INLINE Row Load(const void* array, Index row) {
     const auto halves = LoadShare(static_cast<const unsigned short*>(array) + row * kStride);
