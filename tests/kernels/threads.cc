@@ -67,7 +67,7 @@ void Train(Pool& pool, int seed, int steps) {
   const UpdateJob job{{{table.data(), false}}, {{Op::add_f, 2, 1, {0, 1, 1}}}, {1}, {0}, 2, kWidth, kWidth, kWidth};
   for (int step = 0; step < steps; ++step) {
     for (int32_t& row : rows) ++expected[row = random() % kRows];
-    const std::vector<Group> groups{{rows.data(), nullptr, nullptr, ones.data(), kIds, kIds, 1, 0, kRows}};
+    const std::vector<Group> groups{{rows.data(), nullptr, nullptr, reinterpret_cast<char*>(ones.data()), kIds, kIds, 1, 0, kRows}};
     const BagNumbers numbers(groups);
     const auto blocks = numbers.Blocks(groups, kWidth);
     Team team(pool, 4);

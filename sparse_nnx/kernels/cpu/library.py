@@ -15,7 +15,19 @@ def _load() -> ctypes.CDLL | str:
     """The library, or why there is none."""
     if isinstance(library := native.load("cpu", _INTERFACE), str):
         return library
-    for name in ("Gather", "Count", "Sort", "Update", "Merge", "Norms", "Copy", "Probe", "Choose"):
+    for name in (
+        "Gather",
+        "Count",
+        "Sort",
+        "Update",
+        "Merge",
+        "Norms",
+        "Copy",
+        "Probe",
+        "Choose",
+        "Dots",
+        "TopK",
+    ):
         handler = jax.ffi.pycapsule(getattr(library, f"SparseNnx{name}"))
         jax.ffi.register_ffi_target(f"sparse_nnx_{name.lower()}", handler, platform="cpu")
     library.SparseNnxOpcodes.restype = ctypes.c_char_p

@@ -1,9 +1,11 @@
 // Builds the vector code once for each instruction set, and picks one at run time.
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
+#include <numeric>
 #include <type_traits>
 #include <vector>
 
@@ -15,6 +17,7 @@
 
 #include "kernels.h"
 #include "sort.h"
+#include "top_k.h"
 
 #define SPARSE_NNX_PRAGMA(text) _Pragma(#text)
 #if defined(__clang__)

@@ -47,22 +47,35 @@ SPARSE_NNX_INLINE auto Decode(const void* row, int64_t column) {
   }
 }
 
+// Stores the low halves of W words.
+template <int W, typename Words>
+SPARSE_NNX_INLINE void StoreHalves(Words bits, uint16_t* to) {
+#if SPARSE_NNX_LANES == 8
+  if constexpr (W == 8) {
+    const __m128i low = _mm256_castsi256_si128((__m256i)bits), high = _mm256_extracti128_si256((__m256i)bits, 1);
+    return _mm_storeu_si128((__m128i*)to, _mm_packus_epi32(low, high));
+  }
+#endif
+  typedef typename Vector<uint16_t, W>::Type Halves;
+  *reinterpret_cast<Halves*>(to) = __builtin_convertvector(bits, Halves);
+}
+
+// Stores W floats as the nearest bfloat16, with ties to even.
+template <int W, typename Floats>
+SPARSE_NNX_INLINE void StoreNearest(Floats x, uint16_t* to) {
+  typedef typename Vector<uint32_t, W>::Type Words;
+  const Words bits = x == x ? (Words)x + 0x7fffu + ((Words)x >> 16 & 1) : 0x7fc00000u - Words{};
+  StoreHalves<W>(bits >> 16, to);
+}
+
 // Stores W new values over bfloat16 ones, as storage/rounding.py does. Columns from `width` on stay.
 template <int W>
 SPARSE_NNX_INLINE void StoreRounded(const float* from, uint16_t* row, uint32_t column, uint32_t width, uint32_t seed) {
   typedef typename Vector<uint32_t, W>::Type Words;
-  typedef typename Vector<uint16_t, W>::Type Halves;
   const auto x = Decode<Format::kFloat32, W>(from, column);
   const Words old = (Words)Decode<Format::kBfloat16, W>(row, column), columns = LaneNumbers<W>() + column;
   Words hash = (old ^ columns ^ seed) * 0x85ebca6bu;
   hash = (hash ^ hash >> 16) * 0xc2b2ae35u;
   Words bits = x == x ? (Words)x + (hash >> 16) : 0x7fc00000u - Words{};
-  bits = (columns < width ? bits : old) >> 16;
-#if SPARSE_NNX_LANES == 8
-  if constexpr (W == 8) {
-    const __m128i low = _mm256_castsi256_si128((__m256i)bits), high = _mm256_extracti128_si256((__m256i)bits, 1);
-    return _mm_storeu_si128((__m128i*)(row + column), _mm_packus_epi32(low, high));
-  }
-#endif
-  *reinterpret_cast<Halves*>(row + column) = __builtin_convertvector(bits, Halves);
+  StoreHalves<W>((columns < width ? bits : old) >> 16, row + column);
 }

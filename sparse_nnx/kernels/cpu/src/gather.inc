@@ -12,7 +12,7 @@ inline void Quantize(const float* levels, const float* from, float* to, int coun
 __attribute__((noinline)) void Divide(const Group& group, int64_t padded_width, int64_t first, int64_t last) {
   for (int64_t bag = first; bag < last; ++bag) {
     const float scale = group.Scale(group.StartOf(bag), group.StartOf(bag + 1));
-    float* const row = group.values + bag * padded_width;
+    float* const row = reinterpret_cast<float*>(group.values) + bag * padded_width;
     for (int64_t column = 0; column < padded_width; ++column) row[column] *= scale;
   }
 }
@@ -24,7 +24,8 @@ __attribute__((noinline)) void MarkInvalid(const Group& group, int64_t padded_wi
     for (int64_t e = group.StartOf(bag); e < group.StartOf(bag + 1); ++e) {
       is_invalid |= group.ids[e] != -1 && static_cast<uint32_t>(group.ids[e]) >= group.limit;
     }
-    if (is_invalid) std::fill_n(group.values + bag * padded_width, padded_width, NAN);
+    if (is_invalid && group.is_bfloat16) std::fill_n(reinterpret_cast<uint16_t*>(group.values) + bag * padded_width, padded_width, 0x7fc0);
+    if (is_invalid && !group.is_bfloat16) std::fill_n(reinterpret_cast<float*>(group.values) + bag * padded_width, padded_width, NAN);
   }
 }
 
@@ -73,7 +74,7 @@ struct GatherKernel {
       for (int64_t column = 0; column < padded_width; column += N) prefetch(e, column);
     }
     bool has_invalid = false;
-    auto pool = [&](int64_t from, int64_t to, int64_t column, float* out) SPARSE_NNX_ALWAYS {
+    auto pool = [&](int64_t from, int64_t to, int64_t column) SPARSE_NNX_ALWAYS {
       Columns<N> sum;
       float offsets = 0.0f;
       for (int64_t e = from; e < to; ++e) {
@@ -86,32 +87,47 @@ struct GatherKernel {
         AddRow(job, table + id * row_bytes, column, group.weights != nullptr ? group.weights[e] : 1.0f, sum, offsets);
       }
       if constexpr (kHasScale) sum.AddToAll(offsets);
-      sum.Write(out);
+      return sum;
     };
+    // Leaves the sum of entries [from, to) in `out`, however many they are.
+    auto pool_any = [&](int64_t from, int64_t to, int64_t column, float* out) SPARSE_NNX_ALWAYS {
+      LongSum<N> total;
+      for (int64_t e = from;; e += kPiece) {
+        pool(e, std::min(e + kPiece, to), column).Write(out);
+        if (__builtin_expect(to - from <= kPiece, 1)) break;
+        total.Add(out, e == from);
+        if (e + kPiece >= to) break;
+      }
+    };
+    float* const floats = reinterpret_cast<float*>(group.values);
     // For short bags, the general loops below would cost more than the rows.
     const bool is_short = padded_width == N && group.offsets == nullptr && group.length <= kPiece;
-    if (is_short && group.length == 1) {
-      for (int64_t bag = first; bag < last; ++bag) pool(bag, bag + 1, 0, group.values + bag * N);
-    } else if (is_short) {
-      const int64_t length = group.length;
-      for (int64_t bag = first; bag < last; ++bag) pool(bag * length, (bag + 1) * length, 0, group.values + bag * N);
-    } else {
+    if (group.is_bfloat16) {
       for (int64_t bag = first; bag < last; ++bag) {
         const int64_t end = group.StartOf(bag + 1);
+        const float scale = group.Scale(begin, end);
         for (int64_t column = 0; column < padded_width; column += N) {
-          float* out = group.values + bag * padded_width + column;
-          LongSum<N> total;
-          for (int64_t e = begin;; e += kPiece) {
-            pool(e, std::min(e + kPiece, end), column, out);
-            if (__builtin_expect(end - begin <= kPiece, 1)) break;
-            total.Add(out, e == begin);
-            if (e + kPiece >= end) break;
-          }
+          float piece[N];
+          Columns<N> sum;
+          pool_any(begin, end, column, piece);
+          sum.Add(1.0f, piece);
+          sum.WriteBfloat16(scale, reinterpret_cast<uint16_t*>(group.values) + bag * padded_width + column);
         }
         begin = end;
       }
+    } else if (is_short && group.length == 1) {
+      for (int64_t bag = first; bag < last; ++bag) pool(bag, bag + 1, 0).Write(floats + bag * N);
+    } else if (is_short) {
+      const int64_t length = group.length;
+      for (int64_t bag = first; bag < last; ++bag) pool(bag * length, (bag + 1) * length, 0).Write(floats + bag * N);
+    } else {
+      for (int64_t bag = first; bag < last; ++bag) {
+        const int64_t end = group.StartOf(bag + 1);
+        for (int64_t column = 0; column < padded_width; column += N) pool_any(begin, end, column, floats + bag * padded_width + column);
+        begin = end;
+      }
     }
-    if (group.combiner != Combiner::kSum) Divide(shared_group, padded_width, first, last);
+    if (group.combiner != Combiner::kSum && !group.is_bfloat16) Divide(shared_group, padded_width, first, last);
     if (group.reads_nan && (has_invalid || group.bad_offsets)) MarkInvalid(shared_group, padded_width, first, last);
   }
 };

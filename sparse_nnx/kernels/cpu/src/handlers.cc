@@ -1,6 +1,7 @@
 // The XLA FFI entry points. They check every operand, then split the work over threads.
 #include <cstdint>
 #include <cstring>
+#include <limits>
 #include <numeric>
 #include <vector>
 
@@ -11,11 +12,12 @@
 #include "probe.h"
 #include "sort.h"
 #include "team.h"
+#include "top_k.h"
 
 #pragma GCC visibility push(default)
 extern "C" {
 XLA_FFI_Handler SparseNnxGather, SparseNnxCount, SparseNnxSort, SparseNnxUpdate, SparseNnxMerge, SparseNnxNorms,
-    SparseNnxCopy, SparseNnxProbe, SparseNnxChoose;
+    SparseNnxCopy, SparseNnxProbe, SparseNnxChoose, SparseNnxDots, SparseNnxTopK;
 int SparseNnxInterface();
 int SparseNnxFfiVersion();
 const char* SparseNnxOpcodes();
@@ -41,7 +43,6 @@ ffi::Error Gather(ffi::ThreadPool pool, ffi::AnyBuffer table, ffi::RemainingArgs
     const int64_t padded_width = ReadValues(groups, [&](size_t i) { return Result(results, i); });
     Team team(pool, UsefulThreads(TotalSize(groups), padded_width));
     Require(levels.size() == 0 || levels.size() == 4, "a quantizer has four numbers");
-    Require(format >= 0 && Format{format} <= Format::kInt4, "the table has an unknown format");
     for (const Group& group : groups) {
       Require(group.first_row + group.limit <= RowsOf(table, stride), "a row is outside the table");
     }
@@ -50,6 +51,68 @@ ffi::Error Gather(ffi::ThreadPool pool, ffi::AnyBuffer table, ffi::RemainingArgs
     UseHugePages(job.table, table.size_bytes());
     const auto slices = Slices(groups, std::clamp<int64_t>(TotalSize(groups) / 16, 256, 4096));
     team.Run(slices.size(), [&](int64_t i) { BestKernels().gather(job, *slices[i].group, slices[i].first, slices[i].last); });
+  });
+}
+
+// Operands: one group of padded bags, and a query for each bag. Result: a dot product for each id.
+ffi::Error Dots(ffi::ThreadPool pool, ffi::AnyBuffer table, ffi::RemainingArgs args, ffi::RemainingRets results,
+                Ints numbers, int64_t stride, int32_t format) {
+  return Guarded([&] {
+    auto groups = ReadGroups(args, numbers);
+    const int64_t padded_width = ReadValues(groups, [&](size_t) { return Argument(args, 1); });
+    const Group& group = groups[0];
+    Require(groups.size() == 1 && args.size() == 2 && !group.is_bfloat16, "a group is malformed");
+    Require(group.first_row + group.limit <= RowsOf(table, stride), "a row is outside the table");
+    const GatherJob job = DescribeTable(table, Format{format}, stride, padded_width);
+    float* const out = Data<float>(Result(results, 0), ffi::F32, group.size);
+    UseHugePages(job.table, table.size_bytes());
+    Team team(pool, UsefulThreads(group.size, padded_width));
+    const auto slices = Slices(groups, 2048);
+    team.Run(slices.size(), [&](int64_t i) { BestKernels().dots(job, group, slices[i].first, slices[i].last, out); });
+  });
+}
+
+// Finds each query's best among the `span[1]` rows from `span[0]` on. `excluded` has pairs of a query
+// and a row, and `allowed` a flag for each of those rows, or none. Results: scores and rows, best
+// first, and then -inf and -1. A row that scores -inf gets the lowest finite score.
+ffi::Error TopK(ffi::ThreadPool pool, ffi::AnyBuffer table, ffi::BufferR2<ffi::F32> queries, ffi::Buffer<ffi::S32> span,
+                ffi::Buffer<ffi::S32> excluded, ffi::Buffer<ffi::PRED> allowed, ffi::ResultBufferR2<ffi::F32> scores,
+                ffi::ResultBufferR2<ffi::S32> rows, int64_t stride, int32_t format, int64_t width) {
+  return Guarded([&] {
+    const int64_t count = queries.dimensions()[0], padded_width = queries.dimensions()[1], k = scores->dimensions()[1];
+    Require(span.element_count() == 2 && k > 0 && width <= padded_width, "the search is malformed");
+    Require(rows->element_count() == scores->element_count() && scores->dimensions()[0] == count, "the search is malformed");
+    const int64_t first = span.typed_data()[0], size = span.typed_data()[1], flags = allowed.element_count();
+    Require(first >= 0 && size >= 0 && first + size <= RowsOf(table, stride), "a row is outside the table");
+    Require(flags == 0 || flags >= size, "a row has no flag");
+    Eligibility eligibility{flags > 0 ? allowed.typed_data() : nullptr, first, {}};
+    for (size_t i = 0; i + 1 < excluded.element_count(); i += 2) {
+      const int32_t query = excluded.typed_data()[i], row = excluded.typed_data()[i + 1];
+      if (query >= 0 && row >= 0) eligibility.excluded.push_back(Eligibility::Pair(query, row));
+    }
+    std::sort(eligibility.excluded.begin(), eligibility.excluded.end());
+    std::vector<float> transposed((count + kQueryTile - 1) / kQueryTile * kQueryTile * padded_width);
+    for (int64_t i = 0; i < count * padded_width; ++i) {
+      const int64_t q = i / padded_width, column = i % padded_width;
+      transposed[(q / kQueryTile * padded_width + column) * kQueryTile + q % kQueryTile] = queries.typed_data()[i];
+    }
+    const ScanJob job{DescribeTable(table, Format{format}, stride, padded_width), queries.typed_data(), transposed.data(), count, width};
+    UseHugePages(job.table.table, table.size_bytes());
+
+    const int64_t parts = std::clamp<int64_t>(UsefulThreads(size * count, padded_width), 1, std::max<int64_t>(pool.num_threads(), 1));
+    Team team(pool, parts);
+    std::vector<BestRows> best(parts, BestRows(count, k, eligibility));
+    team.Run(parts, [&](int64_t i) { BestKernels().scan(job, first + size * i / parts, first + size * (i + 1) / parts, best[i]); });
+    team.Run(count, [&](int64_t q) {
+      std::vector<Candidate> all;
+      for (const BestRows& part : best) all.insert(all.end(), part.candidates(q).begin(), part.candidates(q).end());
+      const int64_t found = std::min<int64_t>(k, all.size());
+      std::partial_sort(all.begin(), all.begin() + found, all.end());
+      for (int64_t i = 0; i < k; ++i) {
+        scores->typed_data()[q * k + i] = i < found ? std::max(all[i].score, std::numeric_limits<float>::lowest()) : -INFINITY;
+        rows->typed_data()[q * k + i] = i < found ? all[i].row : -1;
+      }
+    });
   });
 }
 
@@ -307,6 +370,30 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(SparseNnxProbe, sparse_nnx::Find,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     SparseNnxChoose, sparse_nnx::Choose,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<ffi::Buffer<ffi::S32>>().RemainingArgs().RemainingRets());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(SparseNnxDots, sparse_nnx::Dots,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .RemainingArgs()
+                                  .RemainingRets()
+                                  .Attr<Ints>("groups")
+                                  .Attr<int64_t>("stride")
+                                  .Attr<int32_t>("format"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(SparseNnxTopK, sparse_nnx::TopK,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::BufferR2<ffi::F32>>()
+                                  .Arg<ffi::Buffer<ffi::S32>>()
+                                  .Arg<ffi::Buffer<ffi::S32>>()
+                                  .Arg<ffi::Buffer<ffi::PRED>>()
+                                  .Ret<ffi::BufferR2<ffi::F32>>()
+                                  .Ret<ffi::BufferR2<ffi::S32>>()
+                                  .Attr<int64_t>("stride")
+                                  .Attr<int32_t>("format")
+                                  .Attr<int64_t>("width"));
 
 int SparseNnxFfiVersion() { return 1000 * XLA_FFI_API_MAJOR + XLA_FFI_API_MINOR; }
 

@@ -24,11 +24,12 @@ struct Group {
   const int32_t* ids;
   const float* weights;    // Null for ones.
   const int32_t* offsets;  // Where each bag starts, or null if all bags have `length` entries.
-  float* values;           // [count, padded_width]: a gather's result, or the bags' gradients.
+  char* values;            // [count, padded_width]: a gather's result, the bags' gradients, or queries.
   int64_t size, count, length;
   uint32_t first_row, limit;
   Combiner combiner = Combiner::kSum;
   bool reads_nan = false;    // Whether a bag with an invalid id is NaN. If not, that id is padding.
+  bool is_bfloat16 = false;  // Of `values`, which are otherwise float32.
   bool bad_offsets = false;  // If so, every bag is empty here, and every id invalid.
 
   // The position of the first entry of a bag.
@@ -63,14 +64,16 @@ struct Sorted {
   const Entry* entries;
   const float* weights;  // One for each entry, or null for ones.
   int64_t size;
-  const float* const* blocks;  // The gradient of the first of each 2^shift bags.
+  const char* const* blocks;  // The gradient of the first of each 2^shift bags.
   int shift;
   int64_t padded_width;
+  bool is_bfloat16;  // Of the gradients.
 
+  int64_t RowBytes() const { return padded_width * (is_bfloat16 ? 2 : 4); }
   Sorted Part(int64_t first, int64_t last) const {
-    return {entries + first, weights != nullptr ? weights + first : nullptr, last - first, blocks, shift, padded_width};
+    return {entries + first, weights != nullptr ? weights + first : nullptr, last - first, blocks, shift, padded_width, is_bfloat16};
   }
-  const float* Gradient(uint32_t bag) const { return blocks[bag >> shift] + (bag & ((1u << shift) - 1)) * padded_width; }
+  const char* Gradient(uint32_t bag) const { return blocks[bag >> shift] + (bag & ((1u << shift) - 1)) * RowBytes(); }
 };
 
 // How a table's rows are stored. See `Storage` in storage/array.py, and `_FORMATS` in backend.py.
@@ -121,10 +124,24 @@ struct UpdateJob {
   int64_t registers, stride, width, padded_width;
 };
 
+// A search for each query's best rows. See top_k.h.
+class BestRows;
+struct ScanJob {
+  GatherJob table;
+  const float* queries;     // [count, padded_width].
+  const float* transposed;  // The same as [tiles, padded_width, kQueryTile], with zeros for the rest.
+  int64_t count, width;
+};
+constexpr int kQueryTile = 32;
+
 // One build of the vector code.
 struct Kernels {
   // Pools bags [first, last) of a group.
   void (*gather)(const GatherJob&, const Group&, int64_t first, int64_t last);
+  // For bags [first, last) of a group, the dot product of each id's row with the bag's values.
+  void (*dots)(const GatherJob&, const Group&, int64_t first, int64_t last, float* out);
+  // Scores rows [first, last), and offers those that may win.
+  void (*scan)(const ScanJob&, int64_t first, int64_t last, BestRows&);
   // Runs the rule on each row.
   void (*update)(const UpdateJob&, const Sorted&);
   // Writes the distinct rows, and the sum of each.

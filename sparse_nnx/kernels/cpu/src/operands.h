@@ -107,7 +107,8 @@ int64_t ReadValues(std::vector<Group>& groups, Values values) {
     const ffi::AnyBuffer array = values(i);
     Require(array.dimensions().size() == 2, "values must have two axes");
     if (i == 0) padded_width = array.dimensions()[1];
-    groups[i].values = Data<float>(array, ffi::F32, groups[i].count * padded_width);
+    groups[i].is_bfloat16 = array.element_type() == ffi::BF16;
+    groups[i].values = Data<char>(array, groups[i].is_bfloat16 ? ffi::BF16 : ffi::F32, groups[i].count * padded_width);
   }
   Require(padded_width > 0 && (padded_width % 16 == 0 || 16 % padded_width == 0), "the padded width is unsupported");
   return padded_width;
@@ -121,11 +122,13 @@ class Gradients {
     for (size_t i = 0; i < counts.size(); ++i) groups[i].count = counts[i];
     const int64_t padded_width = ReadValues(groups, [&](size_t i) { return Argument(args, first + 3 + i); });
     const BagNumbers numbers(groups);
-    blocks_ = numbers.Blocks(groups, padded_width);
+    const bool is_bfloat16 = !groups.empty() && groups[0].is_bfloat16;
+    for (const Group& group : groups) Require(group.is_bfloat16 == is_bfloat16, "the gradients differ in type");
+    blocks_ = numbers.Blocks(groups, padded_width * (is_bfloat16 ? 2 : 4));
     const ffi::AnyBuffer entries = Argument(args, first), weights = Argument(args, first + 1);
     room = entries.element_count() / 2;
     all = {Data<Entry>(entries, ffi::U32, 2 * room), weights.element_count() ? Data<float>(weights, ffi::F32, room) : nullptr,
-           *Data<int32_t>(Argument(args, first + 2), ffi::S32, 1), blocks_.data(), numbers.shift, padded_width};
+           *Data<int32_t>(Argument(args, first + 2), ffi::S32, 1), blocks_.data(), numbers.shift, padded_width, is_bfloat16};
     Require(all.size >= 0 && all.size <= room, "the sort is malformed");
   }
 
@@ -133,7 +136,7 @@ class Gradients {
   int64_t room;  // The number of entries, had there been no padding.
 
  private:
-  std::vector<const float*> blocks_;
+  std::vector<const char*> blocks_;
 };
 
 inline int64_t RowsOf(const ffi::AnyBuffer& table, int64_t stride) {
@@ -142,6 +145,7 @@ inline int64_t RowsOf(const ffi::AnyBuffer& table, int64_t stride) {
 }
 
 inline GatherJob DescribeTable(const ffi::AnyBuffer& table, Format format, int64_t stride, int64_t padded_width) {
+  Require(format >= Format::kFloat32 && format <= Format::kInt4, "the table has an unknown format");
   const bool is_float = format == Format::kFloat32, is_half = format == Format::kBfloat16;
   Require(table.element_type() == (is_float ? ffi::F32 : is_half ? ffi::BF16 : ffi::U32), "the table has the wrong type");
   const int64_t code_bytes = std::max<int64_t>(4, padded_width / (format == Format::kInt4 ? 2 : 1));

@@ -53,10 +53,10 @@ struct BagNumbers {
     for (const Group& group : groups) firsts.push_back(firsts.back() + (((group.count >> shift) + 1) << shift));
   }
 
-  std::vector<const float*> Blocks(const std::vector<Group>& groups, int64_t padded_width) const {
-    std::vector<const float*> blocks;
+  std::vector<const char*> Blocks(const std::vector<Group>& groups, int64_t row_bytes) const {
+    std::vector<const char*> blocks;
     for (const Group& group : groups) {
-      for (int64_t bag = 0; bag <= group.count; bag += int64_t{1} << shift) blocks.push_back(group.values + bag * padded_width);
+      for (int64_t bag = 0; bag <= group.count; bag += int64_t{1} << shift) blocks.push_back(group.values + bag * row_bytes);
     }
     return blocks;
   }

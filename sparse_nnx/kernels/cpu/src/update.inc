@@ -7,13 +7,14 @@ class RowSums {
  public:
   // Lists the rows and the gradients' addresses, in a loop that has no branch to mispredict.
   explicit RowSums(const Sorted& shared)
-      : weights_(shared.weights), padded_width_(shared.padded_width), ahead_(Distance(padded_width_, 48 * kReach)) {
+      : weights_(shared.weights), padded_width_(shared.padded_width), ahead_(Distance(padded_width_, 48 * kReach)),
+        is_bfloat16_(shared.is_bfloat16) {
     static thread_local std::vector<uint32_t> rows_memory, starts_memory;
-    static thread_local std::vector<const float*> gradients_memory;
+    static thread_local std::vector<const char*> gradients_memory;
     const Sorted sorted = shared;  // A local copy, which no store can alias.
     const int64_t size = sorted.size;
     uint32_t *const rows = AtLeast(rows_memory, size), *const starts = AtLeast(starts_memory, size + 1);
-    const float** const gradients = AtLeast(gradients_memory, size + ahead_);
+    const char** const gradients = AtLeast(gradients_memory, size + ahead_);
     int64_t count = 0;
     uint32_t before = UINT32_MAX;
     for (int64_t e = 0; e < size; ++e) {
@@ -24,7 +25,7 @@ class RowSums {
     }
     starts[count] = size;
     std::fill_n(gradients + size, ahead_, gradients[size - 1]);
-    for (int64_t e = 0; e < ahead_; ++e) Prefetch(gradients[e], padded_width_);
+    for (int64_t e = 0; e < ahead_; ++e) PrefetchBytes(gradients[e], sorted.RowBytes());
     rows_ = rows, starts_ = starts, gradients_ = gradients, count_ = count;
   }
 
@@ -40,10 +41,16 @@ class RowSums {
 
  private:
   SPARSE_NNX_INLINE void SumPiece(int64_t e, int64_t last, int64_t column, float* out) const {
+    is_bfloat16_ ? SumPieceIn<Format::kBfloat16>(e, last, column, out) : SumPieceIn<Format::kFloat32>(e, last, column, out);
+  }
+
+  template <Format kFormat>
+  SPARSE_NNX_INLINE void SumPieceIn(int64_t e, int64_t last, int64_t column, float* out) const {
+    constexpr int64_t kBytes = BitsOf(kFormat) / 8;
     Columns<N> sum;
     do {
-      Prefetch(gradients_[e + ahead_] + column, N);
-      sum.Add(weights_ != nullptr ? weights_[e] : 1.0f, gradients_[e], column);
+      PrefetchBytes(gradients_[e + ahead_] + column * kBytes, N * kBytes);
+      sum.template Add<kFormat>(weights_ != nullptr ? weights_[e] : 1.0f, gradients_[e], column);
     } while (++e < last);
     sum.Write(out);
   }
@@ -60,8 +67,9 @@ class RowSums {
 
   const float* const weights_;
   const int64_t padded_width_, ahead_;
+  const bool is_bfloat16_;
   const uint32_t *rows_, *starts_;  // Row r has the entries from starts_[r] up to starts_[r + 1].
-  const float* const* gradients_;   // For each entry, and `ahead_` more to prefetch.
+  const char* const* gradients_;    // For each entry, and `ahead_` more to prefetch.
   int64_t count_;
 };
 

@@ -40,6 +40,12 @@ struct Columns {
 #pragma GCC unroll 32
     for (int i = 0; i < kCount; ++i) parts[i] += weight * Decode<kFormat, kWidth>(start, i * kWidth);
   }
+  template <Format kFormat>
+  SPARSE_NNX_INLINE void Load(const void* row, int64_t column) {
+    const char* start = static_cast<const char*>(row) + column * BitsOf(kFormat) / 8;
+#pragma GCC unroll 32
+    for (int i = 0; i < kCount; ++i) parts[i] = Decode<kFormat, kWidth>(start, i * kWidth);
+  }
   SPARSE_NNX_INLINE void AddToAll(float x) {
 #pragma GCC unroll 32
     for (int i = 0; i < kCount; ++i) parts[i] += x;
@@ -48,12 +54,34 @@ struct Columns {
 #pragma GCC unroll 32
     for (int i = 0; i < kCount; ++i) reinterpret_cast<Part*>(p)[i] = parts[i];
   }
+  SPARSE_NNX_INLINE void WriteBfloat16(float scale, uint16_t* p) const {
+#pragma GCC unroll 32
+    for (int i = 0; i < kCount; ++i) StoreNearest<kWidth>(scale * parts[i], p + i * kWidth);
+  }
+  // The lanes of the result add up to the dot product with N floats.
+  SPARSE_NNX_INLINE Part Products(const float* p) const {
+    Part total = {};
+#pragma GCC unroll 32
+    for (int i = 0; i < kCount; ++i) total += parts[i] * Decode<Format::kFloat32, kWidth>(p, i * kWidth);
+    return total;
+  }
   template <Format kFormat = Format::kFloat32>
   static SPARSE_NNX_INLINE void Copy(const void* from, float* to) {
 #pragma GCC unroll 32
     for (int i = 0; i < kCount; ++i) reinterpret_cast<Part*>(to)[i] = Decode<kFormat, kWidth>(from, i * kWidth);
   }
 };
+
+template <int W, typename Floats>
+SPARSE_NNX_INLINE float SumOfLanes(Floats x) {
+  if constexpr (W == 1) {
+    return x[0];
+  } else {
+    typename Vector<float, W / 2>::Type low, high;
+    std::memcpy(&low, &x, sizeof low), std::memcpy(&high, reinterpret_cast<const char*>(&x) + sizeof low, sizeof high);
+    return SumOfLanes<W / 2>(low + high);
+  }
+}
 
 // The error of a float sum grows with its length. So longer sums than this are taken in pieces,
 // which are added up as doubles.
@@ -93,7 +121,6 @@ SPARSE_NNX_INLINE void PrefetchUnaligned(const char* p, int64_t bytes) {
   PrefetchLine(p + bytes - 1);
 }
 
-SPARSE_NNX_INLINE void Prefetch(const float* row, int64_t padded_width) { PrefetchBytes(row, 4 * padded_width); }
 
 // Scales how far ahead all prefetches go. 2 was fastest on a Xeon with AVX-512, and 1 on a Zen 3
 // with AVX2, whose second cache is smaller.
@@ -117,9 +144,10 @@ struct Upcoming {
 
 #include "gather.inc"
 #include "rule.inc"
+#include "scores.inc"
 #include "update.inc"
 
-constexpr Kernels kKernels = {Gather, Update, Merge, Squares};
+constexpr Kernels kKernels = {Gather, Dots, Scan, Update, Merge, Squares};
 
 #undef SPARSE_NNX_INLINE
 #undef SPARSE_NNX_ALWAYS
