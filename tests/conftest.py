@@ -1,6 +1,7 @@
 """Sets the environment before JAX is imported: eight CPU devices, and libtpu kept offline."""
 
 import collections
+import dataclasses
 import gc
 import importlib.metadata
 import os
@@ -86,3 +87,15 @@ def _release_compiled_code():
     import jax
 
     jax.clear_caches()
+
+
+@pytest.fixture
+def cuda_on_the_host(monkeypatch):
+    """Makes `backend="cuda"` run its kernels on the stand-in driver."""
+    from sparse_nnx.kernels import registry
+    from tests.kernels import cuda_host
+
+    cuda_host.driver()
+    on_host = {"create": lambda _: cuda_host.BACKEND, "platform": "cpu", "problem": lambda: None}
+    registration = dataclasses.replace(registry._REGISTRY["cuda"], **on_host)
+    monkeypatch.setitem(registry._REGISTRY, "cuda", registration)

@@ -13,6 +13,7 @@ from jax.extend import core, source_info_util
 from sparse_nnx.autodiff import control_flow, loops, rules
 from sparse_nnx.autodiff.tracking import CALLS, Tracked, equations
 from sparse_nnx.autodiff.values import ZERO, StandIn, Value, Whole, build
+from sparse_nnx.ops.dots import dots
 from sparse_nnx.ops.lookup import joint_lookup, lookup
 from sparse_nnx.storage.stack import Stack
 
@@ -25,7 +26,8 @@ _NESTED: dict[str, Callable[..., list[Value]]] = {
 
 def _reads_table(eqn: core.JaxprEqn) -> bool:
     nested = (e for inner in core.jaxprs_in_params(eqn.params) for e in equations(inner))
-    return any(joint_lookup.calls_in(each) for each in itertools.chain([eqn], nested))
+    every = itertools.chain([eqn], nested)
+    return any(each.primitive is dots.primitive or joint_lookup.calls_in(each) for each in every)
 
 
 def _bind(eqn: core.JaxprEqn, args: Sequence[Value]) -> list[Value]:

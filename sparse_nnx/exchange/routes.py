@@ -23,6 +23,7 @@ from sparse_nnx.exchange.messages import Collective, send_together
 from sparse_nnx.exchange.plan import Load, Plan, Route, plan_for
 from sparse_nnx.exchange.splitting import Share, SharedRagged
 from sparse_nnx.inputs.batch import Batch
+from sparse_nnx.storage.array import FLOAT32
 from sparse_nnx.storage.stack import Table
 
 
@@ -121,13 +122,19 @@ def _planned(context: Context, shares: Sequence[Share]) -> Routes:
     ]
     plan, features = plan_for(context.stack, context.copies, loads), []
     for i, route in zip(order, plan.routes, strict=True):
-        batch, scales = local[i].replace(combiner="sum"), local[i].bag_scales()
+        # Partial sums are added up later, so only whole rows may be rounded this early.
+        dtype = local[i].dtype if local[i].is_unpooled and route is not Route.POOL else FLOAT32
+        batch, scales = local[i].replace(combiner="sum", dtype=dtype), local[i].bag_scales()
         whole = (
             cast(SharedRagged, shares[i]).batch
             if is_shared[i]
             else jax.tree.map(lambda x: x[None], batch)
         )
-        everyones = whole.replace(combiner="sum").without_nan() if route is Route.POOL else None
+        everyones = (
+            whole.replace(combiner="sum", dtype=dtype).without_nan()
+            if route is Route.POOL
+            else None
+        )
         features.append(Feature(i, route, batch, scales, everyones, is_shared[i]))
     routes = Routes(context, plan, features)
     if not (fetched := [feature.batch for feature in routes.taking(Route.FETCH)]):

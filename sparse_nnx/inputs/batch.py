@@ -15,6 +15,7 @@ from jaxtyping import Bool, Float32, Int32
 from sparse_nnx import _meshes
 from sparse_nnx._arrays import align, sum_segments
 from sparse_nnx._types import COMPUTE_DTYPE, INVALID, PADDING, AxisSpec, Combiner, Count
+from sparse_nnx.storage.array import FLOAT32
 from sparse_nnx.storage.stack import MAX_ROWS, Table
 
 MAX_IDS = 2**30
@@ -70,6 +71,7 @@ class Batch:
       offsets: if ragged, where each bag starts, and then where the last ends. Ids outside every
         bag are padding. If the offsets decrease or leave the buffer, all its ids are invalid.
       combiner: how a bag is pooled. A lookup does not take `"max"`: see `inputs.maximum`.
+      dtype: the type of a lookup's result, float32 or bfloat16. Bags are always summed in float32.
     """
 
     ids: Int32[Array, "*leading n"]
@@ -77,6 +79,7 @@ class Batch:
     offsets: Int32[Array, "*leading bags+1"] | None
     table: Table = dataclasses.field(metadata={"static": True})
     combiner: Combiner = dataclasses.field(default="sum", metadata={"static": True})
+    dtype: np.dtype = dataclasses.field(default=FLOAT32, metadata={"static": True})
 
     @classmethod
     def of_rows(cls, rows: Int32[Array, "*n"], limit: int, width: int) -> "Batch":
@@ -105,7 +108,12 @@ class Batch:
     def is_empty(self) -> bool:
         return 0 in self.ids.shape or 0 in self.pooled_shape
 
-    def replace(self, **changes: Array | Table | Combiner | None) -> "Batch":
+    @property
+    def is_unpooled(self) -> bool:
+        """Whether each bag is one id without a weight, so that its result is a row."""
+        return self.offsets is None and self.ids.shape[-1] == 1 and self.weights is None
+
+    def replace(self, **changes: Array | Table | Combiner | np.dtype | None) -> "Batch":
         return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
 
     def without_nan(self) -> "Batch":

@@ -128,11 +128,9 @@ def make_batch(
     """The batch for a feature's ids, in any form. If `strict`, known invalid ids raise."""
     owner = f"Feature {feature!r}"
     if isinstance(given, RaggedBags):
-        if combiner == "none":
-            raise ValueError(
-                f"{owner}: RaggedBags need a combiner: 'sum', 'mean', 'sqrtn' or 'max'."
-            )
         batch = _ragged(owner, table, given, strict)
+        if combiner == "none":
+            batch = batch.unpooled(batch.weights)
     else:
         bags = given if isinstance(given, Bags) else Bags(given)
         ids = integers(owner, "ids", bags.ids)
@@ -143,8 +141,7 @@ def make_batch(
             batch = batch.unpooled(batch.weights)
     if combiner == "max" and batch.weights is not None:
         raise ValueError(f"{owner}: 'max' takes no weights. Drop them, or use 'sum'.")
-    is_alone = batch.offsets is None and batch.ids.shape[-1] == 1 and batch.weights is None
-    is_sum = combiner == "none" or (is_alone and combiner != "max")
+    is_sum = combiner == "none" or (batch.is_unpooled and combiner != "max")
     return batch.replace(combiner="sum" if is_sum else combiner)
 
 

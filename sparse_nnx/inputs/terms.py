@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jax
 from jax import Array
-from jaxtyping import Bool, Float32
+from jaxtyping import Bool, Float, Float32
 
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.storage.stack import Table
@@ -18,7 +18,7 @@ class SparseTerm:
     """The gradient of one lookup: each id's row gets its factor times `values[bag]`."""
 
     batch: Batch
-    values: Float32[Array, "*pooled width"]
+    values: Float[Array, "*pooled width"]  # In float32 or bfloat16.
 
     @property
     def table(self) -> Table:

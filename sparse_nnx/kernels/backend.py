@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import ClassVar, TypeAlias, TypeVar
 
@@ -16,6 +17,7 @@ from sparse_nnx import _meshes
 from sparse_nnx._arrays import sum_segments
 from sparse_nnx._types import (
     Arrays,
+    Count,
     Packed,
     PyTree,
     RowIndices,
@@ -36,6 +38,7 @@ from sparse_nnx.kernels.entries import (
 )
 from sparse_nnx.kernels.program import Program, compile_rule
 from sparse_nnx.kernels.rule import ADD, ASSIGN, Rule
+from sparse_nnx.kernels.search import Best, Search, scan
 from sparse_nnx.kernels.update import Gradient, Sorted, Update
 from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.quantization import QuantizationConfig
@@ -128,7 +131,15 @@ class Backend(abc.ABC):
         batches: Sequence[Batch],
         quantization: QuantizationConfig | None = None,
     ) -> list[Rows]:
-        """For each batch, its pooled bags: `[batch.count, batch.table.width]`."""
+        """For each batch, its pooled bags: `[batch.count, batch.table.width]`.
+
+        They are in the batch's `dtype` if the kernels can write it, and otherwise in float32.
+        """
+
+    def dots(self, stored: Stored, storage: Storage, batch: Batch, queries: Rows) -> Array:
+        """For padded bags, the dot product of each id's row with its bag's query."""
+        (rows,) = self.gather(stored, storage, [batch.unpooled().flat()])
+        return (rows.reshape(*batch.ids.shape, batch.table.width) * queries[:, None]).sum(axis=-1)
 
     @abc.abstractmethod
     def sort(self, batches: Sequence[Batch]) -> Sorted:
@@ -287,6 +298,14 @@ class Backend(abc.ABC):
         return self.finished(
             rows, lambda: cells.choose(self.read_packed(stored, storage, rows.ravel()), keys, wish)
         )
+
+    def best_rows(self, stored: Stored, storage: Storage, search: Search) -> Best:
+        """The scores and the rows that a search finds."""
+        return scan(functools.partial(self.read_lines, stored, storage), storage, search)
+
+    def read_lines(self, stored: Stored, storage: Storage, first: Count, count: int) -> Stored:
+        """`stored[first : first + count]`, which must be inside the array."""
+        return jax.lax.dynamic_slice_in_dim(stored, first, count)
 
     def fuses(self, program: Program, rule: Rule, storage: Storage) -> bool:
         """Whether `run` can take the program. If not, the rule runs in XLA on gathered rows."""

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float32, Int32
+from jaxtyping import Float, Int32
 
 from sparse_nnx._arrays import pad_to
 from sparse_nnx._types import Count, Flag, Hyperparameters, Rows
@@ -31,20 +31,26 @@ class Gradient:
 
     Attributes:
       entries: the `Sorted` ids of some batches, from the backend that is given this gradient.
-      values: for each of those batches, the gradient of its bags.
+      values: for each of those batches, the gradient of its bags, in float32 or bfloat16.
       width: the columns that count. Narrower values are zero beyond their own.
     """
 
     entries: Any
-    values: Sequence[Float32[Array, "bags _"]]
+    values: Sequence[Float[Array, "bags _"]]
     width: int
 
-    def padded_values(self, width: int | None = None) -> list[Rows]:
-        """The values, all cut or padded to one width."""
-        return [pad_to(x[:, : self.width], (len(x), width or self.width)) for x in self.values]
+    @property
+    def dtype(self) -> np.dtype:
+        """The type in which kernels read all the values: bfloat16 only if each has it."""
+        return BFLOAT16 if all(x.dtype == BFLOAT16 for x in self.values) else FLOAT32
+
+    def padded_values(self, width: int | None = None) -> list[Array]:
+        """The values in `dtype`, all cut or padded to one width."""
+        shapes = [(len(x), width or self.width) for x in self.values]
+        return [*map(pad_to, (x[:, : self.width].astype(self.dtype) for x in self.values), shapes)]
 
     def joined_values(self) -> Rows:
-        return jnp.concatenate(self.padded_values())
+        return jnp.concatenate(self.padded_values()).astype(FLOAT32)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,9 +10,9 @@ from flax import nnx
 from sparse_nnx._types import AnyMesh, ArrayInput, AxisNames, BackendName, Key, PyTree
 from sparse_nnx.inputs.bags import Ids
 from sparse_nnx.inputs.keys import Keys
+from sparse_nnx.kernels.search import Best
 from sparse_nnx.nn.module import TablesModule
 from sparse_nnx.nn.variables import variable_for
-from sparse_nnx.serving.top_k import Best
 from sparse_nnx.tables.tables import Combiners, EmbeddingTables
 from sparse_nnx.vocabulary.vocabulary import Vocabulary
 
@@ -124,15 +124,25 @@ class EmbedCollection(TablesModule):
         """
         self.embedding.set_value(self.tables.set_rows(name, ids, rows))
 
-    def top_k(self, name: str, query: ArrayInput, k: int, *, exclude: Ids = None) -> Best:
+    def top_k(
+        self,
+        name: str,
+        query: ArrayInput,
+        k: int,
+        *,
+        exclude: Ids = None,
+        allowed: ArrayInput = None,
+    ) -> Best:
         """Finds the rows of a table with the greatest dot products, exactly.
 
         Args:
           name: the table's.
           query: `[..., D]`.
           k: how many rows to find for each query.
-          exclude: ids to leave out, padded with -1: `[..., E]`, or `[E]` for all queries. For a
-            keyed table they are keys, and rows without a key are always left out.
+          exclude: ids to leave out: `[..., E]` or, for all queries, `[E]`, padded with -1, or
+            `RaggedBags` with a bag for each query. For a keyed table they are keys, and rows
+            without a key are always left out.
+          allowed: booleans `[V]`. Only the rows that it marks can win.
 
         Returns:
           Scores and rows `[..., k]`, best first. A NaN score never wins. If too few rows remain,
@@ -141,7 +151,7 @@ class EmbedCollection(TablesModule):
         Raises:
           ValueError: for an unknown table, or shapes that don't fit.
         """
-        return self.tables.top_k(name, query, k, exclude=exclude)
+        return self.tables.top_k(name, query, k, exclude=exclude, allowed=allowed)
 
     def sample(self, name: str, key: Key, shape: Sequence[int]) -> jax.Array | Keys:
         """Draws ids of a table uniformly and with replacement, as negatives.

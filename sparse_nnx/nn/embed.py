@@ -24,11 +24,11 @@ from sparse_nnx._types import (
 )
 from sparse_nnx.inputs.bags import Ids
 from sparse_nnx.inputs.keys import Keys
+from sparse_nnx.kernels.search import Best
 from sparse_nnx.nn import single
 from sparse_nnx.nn.module import TablesModule
 from sparse_nnx.nn.variables import variable_for
 from sparse_nnx.optim.base import OptimizerSpec
-from sparse_nnx.serving.top_k import Best
 from sparse_nnx.storage.slots import Initializer
 
 
@@ -47,7 +47,8 @@ class Embed(TablesModule):
       name: names the table in messages and checkpoints. Without one, checkpoints use its path.
       mesh, axis_name, backend: as for `EmbeddingTables.init`.
       slot_dtype, exchange_dtype, track_changes, invalid_ids: as for `TableSpec`.
-      dtype: the type of the output. Only the looked-up rows are cast.
+      dtype: the type of the output. Kernels write `jnp.bfloat16`, and read its gradient, with no
+        float32 copy.
       param_dtype: the type that is stored, as `TableSpec`'s `dtype`.
       embedding_init: a JAX initializer; by default, normal with variance `1 / features`.
       promote_dtype, rngs, embedding_metadata: as for `nnx.Embed`.
@@ -135,14 +136,16 @@ class Embed(TablesModule):
           combiner: overrides the module's.
 
         Returns:
-          `[*ids.shape, D]` or, with a combiner, the same without the last axis of the ids.
+          Without a combiner, a row for each id: `[*ids.shape, D]`, or `[len(values), D]` for
+            `RaggedBags`, with zeros outside every bag. With one, a row for each bag. The bags of an
+            array are its last axis, unless it has only one: then each id is a bag.
 
         Raises:
           ValueError: for an id outside the table. Under `jit` it reads as NaN instead.
           TypeError: if the ids are not integers.
         """
         with jax.named_scope("snx.Embed"):
-            rows = single.look_up(self.tables, inputs, combiner)
+            rows = single.look_up(self.tables, inputs, combiner, self.dtype)
         (rows,) = self.promote_dtype((rows,), dtype=self.dtype, inexact=False)
         return rows if out_sharding is None else jax.sharding.reshard(rows, out_sharding)
 
@@ -186,14 +189,18 @@ class Embed(TablesModule):
         """
         return self.tables.sample(self._name, key, shape)
 
-    def top_k(self, query: ArrayInput, k: int, *, exclude: Ids = None) -> Best:
+    def top_k(
+        self, query: ArrayInput, k: int, *, exclude: Ids = None, allowed: ArrayInput = None
+    ) -> Best:
         """Finds the rows with the greatest dot products, exactly.
 
         Args:
           query: `[..., D]`.
           k: how many rows to find for each query.
-          exclude: ids to leave out, padded with -1: `[..., E]`, or `[E]` for all queries. For a
-            `KeyedEmbed` they are keys, and rows without a key are always left out.
+          exclude: ids to leave out: `[..., E]` or, for all queries, `[E]`, padded with -1, or
+            `RaggedBags` with a bag for each query. For a keyed table they are keys, and rows
+            without a key are always left out.
+          allowed: booleans `[V]`. Only the rows that it marks can win.
 
         Returns:
           Scores and rows `[..., k]`, best first. A NaN score never wins. If too few rows remain,
@@ -202,7 +209,7 @@ class Embed(TablesModule):
         Raises:
           ValueError: if the shapes don't fit.
         """
-        return self.tables.top_k(self._name, query, k, exclude=exclude)
+        return self.tables.top_k(self._name, query, k, exclude=exclude, allowed=allowed)
 
     def get_table(self) -> jax.Array:
         """Returns the table as `[V, D]`, whole on every device. Integers read as float32."""

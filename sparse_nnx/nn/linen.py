@@ -21,9 +21,9 @@ from sparse_nnx._types import (
     InvalidIds,
 )
 from sparse_nnx.inputs.bags import Ids
+from sparse_nnx.kernels.search import Best
 from sparse_nnx.nn import single
 from sparse_nnx.optim.base import OptimizerSpec
-from sparse_nnx.serving.top_k import Best
 from sparse_nnx.storage.slots import Initializer
 from sparse_nnx.tables.tables import EmbeddingTables
 
@@ -121,7 +121,7 @@ class Embed(linen.Module):
 
     def __call__(self, inputs: Ids, *, combiner: Combiner | None = None) -> jax.Array:
         """Looks up an array of ids, `Bags` or `RaggedBags`."""
-        rows = single.look_up(self.embedding, inputs, combiner or self.combiner)
+        rows = single.look_up(self.embedding, inputs, combiner or self.combiner, self.dtype)
         return self.promote_dtype(rows, dtype=self.dtype or COMPUTE_DTYPE, inexact=False)[0]
 
     def attend(self, query: ArrayInput, ids: Ids = None) -> jax.Array:
@@ -133,9 +133,13 @@ class Embed(linen.Module):
         """As `snx.Embed.get_rows`."""
         return self.embedding.get_rows(single.table_name(self.embedding), ids)
 
-    def top_k(self, query: ArrayInput, k: int, *, exclude: ArrayInput = None) -> Best:
+    def top_k(
+        self, query: ArrayInput, k: int, *, exclude: Ids = None, allowed: ArrayInput = None
+    ) -> Best:
         """As `snx.Embed.top_k`."""
-        return self.embedding.top_k(single.table_name(self.embedding), query, k, exclude=exclude)
+        return self.embedding.top_k(
+            single.table_name(self.embedding), query, k, exclude=exclude, allowed=allowed
+        )
 
     def get_table(self) -> jax.Array:
         """The table as an array `[V, D]`."""

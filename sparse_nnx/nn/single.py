@@ -9,13 +9,12 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from sparse_nnx import _meshes
 from sparse_nnx._types import AnyMesh, AxisNames, BackendName, Combiner, Key
-from sparse_nnx.inputs.bags import Ids
-from sparse_nnx.serving.attend import attend_all
+from sparse_nnx.inputs.bags import Ids, RaggedBags
+from sparse_nnx.serving.attend import attend_all, attend_some
 from sparse_nnx.specs.feature import FeatureSpec
 from sparse_nnx.specs.table import TableSpec
-from sparse_nnx.tables.tables import EmbeddingTables, find_table
+from sparse_nnx.tables.tables import EmbeddingTables, candidates_of, find_table, look_up_as
 
 UNNAMED = "embedding"
 _SHARDING_KEYS = ("out_sharding", "sharding_names", "sharding")
@@ -69,9 +68,11 @@ def table_name(tables: EmbeddingTables) -> str:
     return tables.features[0].name
 
 
-def look_up(tables: EmbeddingTables, ids: Ids, combiner: Combiner | None) -> jax.Array:
-    name = table_name(tables)
-    return tables({name: ids}, combiner=combiner)[name]
+def look_up(
+    tables: EmbeddingTables, ids: Ids, combiner: Combiner | None, dtype: DTypeLike | None
+) -> jax.Array:
+    """The pooled rows, in bfloat16 if that is `dtype`, and otherwise in float32."""
+    return look_up_as(tables, table_name(tables), ids, combiner, dtype)
 
 
 def attend(tables: EmbeddingTables, query: jax.Array, ids: Ids) -> jax.Array:
@@ -83,13 +84,9 @@ def attend(tables: EmbeddingTables, query: jax.Array, ids: Ids) -> jax.Array:
         raise TypeError("attend's second argument is ids. Pass a sharding as out_sharding=.")
     if ids is None:
         return attend_all(stack, table, stored, query)
-    rows = look_up(tables, ids, "none").astype(query.dtype)
-    if rows.ndim == 2:
-        spec = (*_meshes.spec_of(query)[:-1], None)
-        return _meshes.automatic(lambda query, rows: query @ rows.T, spec, query, rows)
-    if rows.shape[:-2] != query.shape[:-1] or rows.ndim < 2:
-        raise ValueError(
-            f"attend takes ids [K] for all queries or {[*query.shape[:-1], 'K']} for each, got "
-            f"{list(rows.shape[:-1])}."
+    if isinstance(ids, RaggedBags):
+        raise TypeError(
+            "attend takes as many ids for each query. Pad them with -1, as snx.Bags.from_lists "
+            "does."
         )
-    return jnp.einsum("...d,...kd->...k", query, rows)
+    return attend_some(*candidates_of(tables, table_name(tables), ids), query)

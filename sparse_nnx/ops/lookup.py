@@ -37,7 +37,7 @@ def _lookup_types(stack: Stack, stored: Aval, batches: Sequence[Batch], primal: 
     checks.check_ids(stack, [batch.ids for batch in batches])
     mesh = _meshes.mesh_of((stored, batches))
     return [
-        array_type(b.pooled_shape, mesh, b.pooled_spec(mesh), _meshes.varying((stored, b)))
+        array_type(b.pooled_shape, mesh, b.pooled_spec(mesh), _meshes.varying((stored, b)), b.dtype)
         for b in batches
     ]
 
@@ -46,9 +46,10 @@ def _shaped(context: Context, batch: Batch, rows: Rows | None) -> Array:
     """A batch's result, from the rows that the devices found for it, if it has any ids."""
     shape = batch.pooled_shape
     if rows is None:
-        rows = jnp.zeros(shape, COMPUTE_DTYPE)
+        rows = jnp.zeros(shape, batch.dtype)
     else:
         rows = (rows[: math.prod(shape[:-1])] if context.splits_batch else rows).reshape(shape)
+        rows = rows.astype(batch.dtype)
     is_as_given = batch.ids.ndim == 1 and not (context.splits_batch or batch.is_empty)
     if batch.offsets is None or batch.table.invalid_ids == "pad" or is_as_given:
         return rows
@@ -184,8 +185,14 @@ def _lookup_jvp(
     found = lookup(stack, stored, singles, primal=primal) if weighted else []
     for i, rows in zip(weighted, found, strict=True):
         change = batches[i].sum_bags(rows * _factors_tangent(batches[i], d_batches[i].weights))
+        change = change.astype(batches[i].dtype)
         changes[i] = change if is_absent(changes[i]) else changes[i] + change
     return results, changes
+
+
+def zero_gradient(stored: Aval) -> Stored:
+    """The zeros to which a transpose adds its terms. `snx.grad` never builds them."""
+    return ad.zeros_like_aval(stored)
 
 
 def _lookup_transpose(
@@ -197,7 +204,7 @@ def _lookup_transpose(
 ) -> Sequence[Tangent]:
     pairs = zip(batches, cotangents, strict=True)
     sparse = [SparseTerm(batch, values) for batch, values in pairs if not is_absent(values)]
-    return scatter(stack, ad.zeros_like_aval(stored.aval), sparse) if sparse else [None]
+    return scatter(stack, zero_gradient(stored.aval), sparse) if sparse else [None]
 
 
 def _lookup_batch(
@@ -231,10 +238,14 @@ def _scatter_jvp(
 
 
 def _scatter_transpose(
-    stack: Stack, cotangents: Sequence[Tangent], stored: Linear, sparse: Sequence[SparseTerm]
+    stack: Stack, cotangents: Sequence[Tangent], stored: Linear, sparse: Sequence[Linear]
 ) -> list[Tangent]:
     cotangent = ad.instantiate_zeros(cotangents[0])
-    batches = [term.batch for term in sparse if ad.is_undefined_primal(term.values)]
+    batches = [
+        x.batch.replace(dtype=x.values.aval.dtype)
+        for x in sparse
+        if ad.is_undefined_primal(x.values)
+    ]
     found = lookup(stack, cotangent, batches, primal=False) if batches else []
     return [cotangent] * ad.is_undefined_primal(stored) + found
 

@@ -1,4 +1,4 @@
-"""Scores queries against every row of a table, without moving the table."""
+"""Scores queries against some rows of a table, or all, without moving the table."""
 
 import functools
 
@@ -8,8 +8,11 @@ from jax import Array
 from jaxtyping import Float
 
 from sparse_nnx import _meshes
-from sparse_nnx._types import Stored
+from sparse_nnx._types import COMPUTE_DTYPE, Stored
+from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.ops import checks, row_order
+from sparse_nnx.ops.dots import dots
+from sparse_nnx.ops.lookup import lookup
 from sparse_nnx.ops.rows import read_rows
 from sparse_nnx.storage.stack import Stack, Table
 
@@ -35,3 +38,27 @@ def attend_all(
         return row_order.in_logical_order(stack, table, scores, axis=-1)
 
     return _meshes.automatic(score, (*_meshes.spec_of(query)[:-1], None), query, rows)
+
+
+def attend_some(
+    stack: Stack, stored: Stored, batch: Batch, query: Float[Array, "*batch width"]
+) -> Float[Array, "*batch ids"]:
+    """The scores of a batch that has a bag for each id: `[K]` for all queries, or `K` for each."""
+    checks.check_stored(stack, stack.storage, stored)
+    shape = batch.ids.shape[:-1]
+    if not shape or shape[:-1] not in ((), query.shape[:-1]):
+        raise ValueError(
+            f"attend takes ids [K] for all queries or {[*query.shape[:-1], 'K']} for each, got "
+            f"{list(shape)}."
+        )
+    is_alone = stack.mesh is None and _meshes.is_one_device((stored, batch, query))
+    if len(shape) > 1 and is_alone and batch.weights is None and not batch.is_empty:
+        bags = batch.replace(ids=batch.ids[..., 0])
+        return dots(stack, stored, bags, query.astype(COMPUTE_DTYPE), primal=True)[0].astype(
+            query.dtype
+        )
+    rows = lookup(stack, stored, [batch], primal=True)[0].astype(query.dtype)
+    if len(shape) > 1:
+        return jnp.einsum("...d,...kd->...k", query, rows)
+    spec = (*_meshes.spec_of(query)[:-1], None)
+    return _meshes.automatic(lambda query, rows: query @ rows.T, spec, query, rows)

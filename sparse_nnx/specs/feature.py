@@ -5,6 +5,9 @@ import math
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
 
 from sparse_nnx import _checks
 from sparse_nnx._types import Combiner, PyTree
@@ -30,6 +33,8 @@ class FeatureSpec:
       output_shape: `(batch, ..., columns)`. It gives the sample count, keeps the leading
         `columns` of the table, and folds a flat batch of results into its middle axes.
       combiner: overrides the table's.
+      dtype: the type of the output, by default float32. Kernels write `jnp.bfloat16`, and read its
+        gradient, with no float32 copy. Bags are always summed in float32.
 
     Raises:
       ValueError, TypeError: naming the field that is wrong.
@@ -43,6 +48,7 @@ class FeatureSpec:
     input_shape: Sequence[int] | None = None
     output_shape: Sequence[int] | None = None
     combiner: Combiner | None = None
+    dtype: DTypeLike | None = None
     _stacked_as: dataclasses.InitVar[FeatureIdTransformation | None] = None  # As in `TableSpec`.
     _id_transformation: FeatureIdTransformation | None = dataclasses.field(
         default=None, init=False, compare=False, repr=False
@@ -56,6 +62,12 @@ class FeatureSpec:
             raise TypeError(f"{owner}: table_spec must be a TableSpec, got {self.table_spec!r}.")
         if self.combiner is not None:
             check_combiner(owner, self.combiner)
+        if self.dtype is not None:
+            object.__setattr__(self, "dtype", np.dtype(self.dtype))
+            if not jnp.issubdtype(self.dtype, jnp.floating):
+                raise ValueError(
+                    f"{owner}: dtype must be a float type, such as jnp.bfloat16, not {self.dtype}."
+                )
         for field in ("input_shape", "output_shape"):
             if (shape := getattr(self, field)) is not None:
                 if not isinstance(shape, Sequence) or not shape:

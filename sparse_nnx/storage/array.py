@@ -209,3 +209,8 @@ class Storage:
         line = jax.lax.broadcasted_iota(np.int32, stored.shape, 0)
         lane = jax.lax.broadcasted_iota(np.int32, stored.shape, self.rank - 1)
         return line if self.per_row else line * self.rows_per_line + lane // self.stride
+
+
+def kernel_dtype(dtype: DTypeLike | None) -> np.dtype:
+    """The type in which kernels write a result, or read a gradient, that users see as `dtype`."""
+    return BFLOAT16 if dtype is not None and jnp.result_type(dtype) == BFLOAT16 else FLOAT32

@@ -17,6 +17,7 @@ from sparse_nnx.ops.checks import refuse_integers
 from sparse_nnx.ops.lookup import add_terms
 from sparse_nnx.ops.row_order import constant_array, read_logical
 from sparse_nnx.ops.rows import read_rows
+from sparse_nnx.storage.array import kernel_dtype
 from sparse_nnx.storage.stack import Stack
 from sparse_nnx.tables.has_layout import HasLayout, layout_of
 from sparse_nnx.tables.layout import Layout
@@ -162,7 +163,7 @@ def terms_of(grad: SparseGrad) -> Terms:
         ids, offsets = jax.tree.map(lambda x: unseal(x, jnp.int32), (batch.ids, batch.offsets))
         weights = jax.tree.map(lambda x: unseal(x, COMPUTE_DTYPE), batch.weights)
         batch = batch.replace(ids=ids, weights=weights, offsets=offsets)
-        return SparseTerm(batch, term.values.astype(COMPUTE_DTYPE))
+        return SparseTerm(batch, term.values.astype(kernel_dtype(term.values.dtype)))
 
     dense = (
         DenseTerm(x.values.astype(COMPUTE_DTYPE), unseal(x.touched, jnp.uint32) > 0, x.table)

@@ -86,7 +86,7 @@ class Layout:
         if isinstance(self.features, Mapping):
             self._features |= {k: f for k, f in self.features.items() if isinstance(f, FeatureSpec)}
         readers = tuple(
-            (key, f.table_spec.name, f.combiner or f.table_spec.combiner, f.output_shape)
+            (key, f.table_spec.name, f.combiner or f.table_spec.combiner, f.output_shape, f.dtype)
             for key, f in self._features.items()
         )
         self._specs = list_tables(self.features)
@@ -178,8 +178,10 @@ class Layout:
         """All that two layouts can differ in, since JAX shows it when two pytrees don't match."""
         stacks = "; ".join(map(_describe, self.stacks))
         readers = ", ".join(
-            f"{key}: {combiner} of {table}" + (f" as {shape}" if shape else "")
-            for key, table, combiner, shape in self._readers
+            f"{key}: {combiner} of {table}"
+            + (f" as {shape}" if shape else "")
+            + ("" if dtype is None else f" in {dtype}")
+            for key, table, combiner, shape, dtype in self._readers
         )
         mesh = "" if self.mesh is None else f"; split over {self.axes} of {self.mesh}"
         own = {

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
-from jaxtyping import Float, Float32, Int32
+from jaxtyping import Float, Int32
 
 from sparse_nnx._types import (
     COMPUTE_DTYPE,
@@ -32,12 +32,14 @@ from sparse_nnx.inputs.maximum import pool_maxima
 from sparse_nnx.inputs.prepare import make_batch, total_invalid
 from sparse_nnx.inputs.terms import SparseTerm, Terms
 from sparse_nnx.kernels.registry import check_backend
+from sparse_nnx.kernels.search import Best
 from sparse_nnx.ops import by_id, checks, ordering, row_order
 from sparse_nnx.ops.lookup import joint_lookup, lookup
 from sparse_nnx.serving.convert import convert
-from sparse_nnx.serving.top_k import Best, top_k
+from sparse_nnx.serving.top_k import checked_mask, top_k
 from sparse_nnx.specs.feature import FeatureSpec, list_tables
 from sparse_nnx.specs.table import check_combiner, checked_dtype
+from sparse_nnx.storage.array import FLOAT32, kernel_dtype
 from sparse_nnx.storage.stack import Stack, Table
 from sparse_nnx.tables import copying, initialize, keyed
 from sparse_nnx.tables.callers import (
@@ -57,7 +59,7 @@ from sparse_nnx.vocabulary.vocabulary import Vocabulary
 Combiners: TypeAlias = Combiner | Mapping[str, Combiner] | None
 """One combiner for all features, or some by feature. `None` keeps those of the specs."""
 
-Outputs: TypeAlias = dict[str, Float32[Array, "... width"]]
+Outputs: TypeAlias = dict[str, Float[Array, "... width"]]
 
 _WRITES_NAMES = ("invalid_writes", "written_rows", "has_written_rows")
 
@@ -249,7 +251,15 @@ class EmbeddingTables(HasLayout):
         stored[index] = by_id.set_rows(stack, stack.storage, stored[index], batch, rows)
         return self._with(stored=tuple(stored), writes=self._writes.after_rows(stack, batch))
 
-    def top_k(self, name: str, query: ArrayInput, k: int, *, exclude: ArrayInput = None) -> Best:
+    def top_k(
+        self,
+        name: str,
+        query: ArrayInput,
+        k: int,
+        *,
+        exclude: Ids = None,
+        allowed: ArrayInput = None,
+    ) -> Best:
         """The rows of table `name` with the greatest dot products, exactly.
 
         It scans the table in blocks, so it never holds a score for every row.
@@ -257,8 +267,10 @@ class EmbeddingTables(HasLayout):
         Args:
           query: `[..., D]`.
           k: how many rows to find for each query.
-          exclude: ids to leave out, padded with -1: `[..., E]`, or `[E]` for all queries. For a
-            keyed table they are keys, and rows without a key are always left out.
+          exclude: ids to leave out: `[..., E]` or, for all queries, `[E]`, padded with -1, or
+            `RaggedBags` with a bag for each query. For a keyed table they are keys, and rows
+            without a key are always left out.
+          allowed: booleans `[V]`. Only the rows that it marks can win.
 
         Returns:
           Scores and ids `[..., k]`, best first. A NaN score never wins. If too few rows remain,
@@ -271,14 +283,13 @@ class EmbeddingTables(HasLayout):
         >>> [x.tolist() for x in embed.top_k(np.ones(1), 3, exclude=[1])]
         [[2.0, 1.0, -inf], [2, 0, -1]]
         """
-        allowed = None
-        if self._layout.is_keyed(self._layout.locate(name)[1].name):
+        stack, table, stored = find_table(self, name)
+        mask = None if allowed is None else checked_mask(table, allowed)
+        if self._layout.is_keyed(name):
             keys, index = self._vocabulary(name)
-            allowed, exclude = (
-                keys.owned_rows(index),
-                None if exclude is None else keys.find([index], [exclude])[0],
-            )
-        return top_k(*find_table(self, name), query, k, exclude, allowed)
+            mask = keys.owned_rows(index) & (True if mask is None else mask)
+            exclude = None if exclude is None else keys.find([index], [exclude])[0]
+        return top_k(stack, table, stored, query, k, exclude, mask)
 
     def find(self, name: str, keys: Ids) -> Ids:
         """Finds the rows of keys in a keyed table, without admitting any.
@@ -474,7 +485,8 @@ class EmbeddingTables(HasLayout):
             chosen = next(choice for choice in choices if choice is not None)
             check_combiner(f"Feature {key!r}", chosen)
             index, table = self._layout.locate(feature.table_spec.name)
-            batches[key] = make_batch(key, table, chosen, given, strict)
+            batch = make_batch(key, table, chosen, given, strict)
+            batches[key] = batch.replace(dtype=kernel_dtype(feature.dtype))
             checks.check_ids(self._layout.stacks[index], batches[key].ids)
         return batches
 
@@ -492,7 +504,8 @@ class EmbeddingTables(HasLayout):
         ):
             for key, x in zip(keys, pooled, strict=True):
                 x = pool_maxima(batches[key], x) if batches[key].combiner == "max" else x
-                shape = _output_shape(self._layout.feature(key), batches[key])
+                shape = _output_shape(feature := self._layout.feature(key), batches[key])
+                x = x.astype(batches[key].dtype if feature.dtype is None else feature.dtype)
                 outputs[key] = x if x.shape == shape else x[..., : shape[-1]].reshape(shape)
         return {key: outputs[key] for key in batches}
 
@@ -507,7 +520,10 @@ class EmbeddingTables(HasLayout):
         sparse = []
         for key, batch in batches.items():
             shape = _output_shape(self._layout.feature(key), batch)
-            values = jnp.asarray(d_out[key], COMPUTE_DTYPE)
+            values = jnp.asarray(d_out[key])
+            values = values.astype(
+                FLOAT32 if batch.combiner == "max" else kernel_dtype(values.dtype)
+            )
             if values.shape != shape:
                 raise ValueError(
                     f"Feature {key!r}: d_out has shape {values.shape}, but the output has {shape}."
@@ -544,3 +560,18 @@ def find_table(tables: EmbeddingTables, name: str) -> tuple[Stack, Table, Stored
     index, table = tables._layout.locate(name)
     stack, stored = tables._layout.stacks[index], tables._stored[index]
     return stack, table, stored if stack.optimizer else jax.lax.stop_gradient(stored)
+
+
+def look_up_as(
+    tables: EmbeddingTables, name: str, ids: Ids, combiner: Combiner | None, dtype: DTypeLike | None
+) -> Array:
+    """One feature's output: in bfloat16 if that is `dtype`, and otherwise in float32."""
+    batch = tables._batches({name: ids}, combiner)[name]
+    return tables._lookup({name: batch.replace(dtype=kernel_dtype(dtype))})[name]
+
+
+def candidates_of(tables: EmbeddingTables, name: str, ids: Ids) -> tuple[Stack, Stored, Batch]:
+    """For `attend`: a feature's stack, its weights, and a batch with a bag for each id."""
+    batch = tables._batches({name: ids}, "none")[name]
+    index = tables._layout.locate(batch.table.name)[0]
+    return tables._layout.stacks[index], tables._stored[index], batch

@@ -15,7 +15,7 @@ from flax import nnx
 import sparse_nnx as snx
 from sparse_nnx.check import cases, reference
 from sparse_nnx.examples import data, movielens
-from sparse_nnx.kernels import cuda, registry
+from sparse_nnx.kernels import cuda
 from sparse_nnx.kernels.cuda.tuning import Tuning
 from tests.helpers import (
     OPTIMIZERS,
@@ -31,15 +31,8 @@ from tests.helpers import (
 from tests.kernels import cuda_host
 
 
-@pytest.fixture
-def _cuda_on_the_host(monkeypatch):
-    on_host = {"create": lambda _: cuda_host.BACKEND, "platform": "cpu"}
-    registration = dataclasses.replace(registry._REGISTRY["cuda"], **on_host)
-    monkeypatch.setitem(registry._REGISTRY, "cuda", registration)
-
-
 @pytest.mark.parametrize("shards, count", [(None, 20_000), (2, 40)])
-def test_skewed_ids_give_the_same_bits_in_either_order(_cuda_on_the_host, shards, count):
+def test_skewed_ids_give_the_same_bits_in_either_order(cuda_on_the_host, shards, count):
     """Nine ids in ten are equal, so in a large batch a whole block finishes their run."""
     (spec, rule), table, d_out = OPTIMIZERS["rowwise"], normal(50, 6), normal(count // 4, 6)
     rng = np.random.default_rng(0)
@@ -88,7 +81,7 @@ def test_a_thousand_features(monkeypatch):
     cases.check_features(cuda_host.BACKEND, 4, features=1000, bags=5)
 
 
-def test_a_vocabulary_is_the_same_as_on_xla(_cuda_on_the_host):
+def test_a_vocabulary_is_the_same_as_on_xla(cuda_on_the_host):
     keys = snx.as_keys(np.random.default_rng(0).integers(0, 2**62, 300))
     found = []
     for backend in ("xla", "cuda"):
@@ -190,7 +183,7 @@ with pytest.raises(RuntimeError, match="needs NVRTC.*`cuda` extra"):
 
 
 @pytest.mark.once
-def test_the_example_trains_to_the_loss_of_the_cpu_backend(_cuda_on_the_host):
+def test_the_example_trains_to_the_loss_of_the_cpu_backend(cuda_on_the_host):
     ratings = data.movielens()
     found, expected = (movielens.train(ratings, name, epochs=1) for name in ("cuda", "cpu"))
     assert found.rmse == pytest.approx(expected.rmse, abs=1e-5) and found.rmse < 1

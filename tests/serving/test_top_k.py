@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import sparse_nnx as snx
-from sparse_nnx.serving import top_k
+from sparse_nnx.kernels import search
 from tests.helpers import assert_close, holding, init, mesh_of, normal, random_ids
 
 
@@ -23,7 +23,7 @@ def expected(table, query, k, exclude):
     [("float32", None), (jnp.bfloat16, None), (jnp.int8, (3, False)), (jnp.int4, (2, True))],
 )
 def test_stack_mates_and_padding_never_win(dtype, mesh, monkeypatch):
-    monkeypatch.setattr(top_k, "_BLOCK_VALUES", 300)
+    monkeypatch.setattr(search, "_BLOCK_VALUES", 300)
     table, query, exclude = -np.abs(normal(301, 5)), np.abs(normal(4, 5)), random_ids(301, 4, 99)
     mates = [holding(np.full((9, 8), 50.0), name=name) for name in "az"]
     mesh = mesh and mesh_of(mesh[0], explicit=mesh[1])
@@ -44,11 +44,10 @@ def test_ties_infinities_and_too_few_rows():
 def test_inside_shard_map():
     table, query, mesh = normal(50, 4), normal(6, 4, seed=1), mesh_of(2)
     tables, _ = init(holding(table), mesh=mesh)
-    specs = {"in_specs": (tables.partition_specs(), jax.P("x")), "out_specs": jax.P("x")}
-    found = jax.jit(jax.shard_map(lambda t, q: t.top_k("t", q, 3), mesh=mesh, **specs))(
-        tables, query
-    )
-    assert_close(tuple(found), expected(table, query, 3, np.full((6, 1), -1)))
+    specs = {"in_specs": (tables.partition_specs(), *[jax.P("x")] * 2), "out_specs": jax.P("x")}
+    search = jax.shard_map(lambda t, q, e: t.top_k("t", q, 3, exclude=e), mesh=mesh, **specs)
+    found = jax.jit(search)(tables, query, exclude := random_ids(50, 6, 30))
+    assert_close(tuple(found), expected(table, query, 3, exclude))
 
 
 def test_scores_have_a_sparse_gradient():
@@ -71,3 +70,23 @@ def test_a_nan_score_never_wins(shards):
 def test_k_has_a_limit():
     with pytest.raises(ValueError, match="k must be at most 1,048,576"):
         snx.Embed.from_weights(np.ones((2, 1)), optimizer=None).top_k(np.ones(1), 2**63)
+
+
+@pytest.mark.parametrize("backend, shards", [("cpu", None), ("xla", None), ("cpu", 3)])
+@pytest.mark.parametrize("queries, dtype", [(2, jnp.int8), (40, jnp.float32), (9, jnp.int4)])
+def test_allowed_rows_and_ragged_exclusions(backend, shards, queries, dtype):
+    query, allowed = normal(queries, 20, seed=1), np.arange(700) % 3 > 0
+    mesh, offsets = shards and mesh_of(shards), np.arange(queries + 1) ** 2
+    embed = snx.Embed.from_weights(normal(700, 20), optimizer=None, backend=backend, mesh=mesh)
+    embed, values = embed.astype(dtype), random_ids(700, offsets[-1] + 50)
+    found = embed.top_k(query, 30, exclude=snx.RaggedBags(values, offsets), allowed=allowed)
+    left_out = [np.r_[x, np.flatnonzero(~allowed)] for x in np.split(values, offsets[1:])[:-1]]
+    assert_close(tuple(found), expected(embed.get_table(), query, 30, left_out))
+
+
+def test_what_allowed_and_exclude_must_be():
+    embed = snx.Embed.from_weights(normal(5, 2), optimizer=None)
+    with pytest.raises(ValueError, match="a boolean for each of the 5 rows.*np.isin"):
+        embed.top_k(np.ones(2), 1, allowed=np.arange(5))
+    with pytest.raises(ValueError, match="2 bags for 3 queries"):
+        embed.top_k(np.ones((3, 2)), 1, exclude=snx.RaggedBags([1], [0, 0, 1]))

@@ -19,6 +19,7 @@ from sparse_nnx.kernels.cpu.assemble import assemble
 from sparse_nnx.kernels.native import COMBINERS
 from sparse_nnx.kernels.program import Program
 from sparse_nnx.kernels.rule import Rule
+from sparse_nnx.kernels.search import Best, Search
 from sparse_nnx.kernels.update import Gradient, Update
 from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.quantization import QuantizationConfig, quantization_step
@@ -59,6 +60,16 @@ def _operands(batches: Sequence[Batch]) -> tuple[list[Array], np.ndarray]:
     return jax.tree.leaves(batches), np.array(described, np.int32).ravel()
 
 
+def _format(storage: Storage) -> dict[str, np.generic]:
+    """The attributes that tell a kernel how the table is stored."""
+    return {"stride": np.int64(storage.stride), "format": np.int32(_FORMATS.index(storage.kind))}
+
+
+def _padded(queries: Rows, storage: Storage) -> Rows:
+    extra = Storage.padded_width(storage.width) - queries.shape[1]
+    return jnp.pad(queries, ((0, 0), (0, extra)))
+
+
 def _gradient_operands(gradient: Gradient) -> tuple[list[Array], np.ndarray]:
     """The sorted entries and the values, and each batch's number of bags."""
     values = gradient.padded_values(Storage.padded_width(gradient.width))
@@ -83,7 +94,7 @@ class CpuBackend(Backend):
     ) -> list[Array]:
         operands, described = _operands(batches)
         types = [
-            jax.ShapeDtypeStruct((x.count, Storage.padded_width(storage.width)), COMPUTE_DTYPE)
+            jax.ShapeDtypeStruct((x.count, Storage.padded_width(storage.width)), x.dtype)
             for x in batches
         ]
         levels = []
@@ -94,11 +105,29 @@ class CpuBackend(Backend):
             stored,
             *operands,
             groups=described,
-            stride=np.int64(storage.stride),
-            format=np.int32(_FORMATS.index(storage.kind)),
             levels=np.array(levels, np.float32),
+            **_format(storage),
         )
         return [x[:, : batch.table.width] for x, batch in zip(pooled, batches, strict=True)]
+
+    def dots(self, stored: Stored, storage: Storage, batch: Batch, queries: Rows) -> Array:
+        (ids,), described = _operands([batch])
+        call = jax.ffi.ffi_call("sparse_nnx_dots", jax.ShapeDtypeStruct(ids.shape, COMPUTE_DTYPE))
+        return call(stored, ids, _padded(queries, storage), groups=described, **_format(storage))
+
+    def best_rows(self, stored: Stored, storage: Storage, search: Search) -> Best:
+        shape = len(search.queries), search.k
+        types = [jax.ShapeDtypeStruct(shape, x) for x in (COMPUTE_DTYPE, jnp.int32)]
+        scores, rows = jax.ffi.ffi_call("sparse_nnx_topk", types)(
+            stored,
+            _padded(search.queries, storage),
+            jnp.stack([jnp.int32(search.table.offset), search.size]),
+            search.excluded,
+            jnp.zeros(0, bool) if search.allowed is None else search.allowed,
+            width=np.int64(search.table.width),
+            **_format(storage),
+        )
+        return scores, rows
 
     def count(self, batches: Sequence[Batch]) -> Array:
         operands, described = _operands([x.replace(weights=None) for x in batches])

@@ -23,7 +23,7 @@ from sparse_nnx.kernels.entries import SortedEntries
 from sparse_nnx.kernels.program import Program
 from sparse_nnx.kernels.rule import ASSIGN, Rule
 from sparse_nnx.kernels.update import Gradient, Update
-from sparse_nnx.storage.array import Storage
+from sparse_nnx.storage.array import FLOAT32, Storage
 from sparse_nnx.storage.quantization import QuantizationConfig
 from sparse_nnx.storage.stack import MAX_ROWS
 
@@ -37,11 +37,10 @@ _GRADIENT_CAPACITIES = (224, 2000)
 
 def _gradient_fields(gradient: Gradient) -> list[Field]:
     """`count` and `gradients` of src/update.cu. Those that don't fit are joined with the last."""
-    values, most = list(gradient.values), _GRADIENT_CAPACITIES[-1]
+    values, most = [x.astype(gradient.dtype) for x in gradient.values], _GRADIENT_CAPACITIES[-1]
     if len(values) > most:
-        values[most - 1 :] = [
-            dataclasses.replace(gradient, values=values[most - 1 :]).joined_values()
-        ]
+        rest = dataclasses.replace(gradient, values=values[most - 1 :])
+        values[most - 1 :] = [jnp.concatenate(rest.padded_values())]
     starts = itertools.accumulate(map(len, values), initial=0)
     each: Iterable[Sequence[Field]] = (
         (x, start, x.shape[1]) for x, start in zip(values, starts, strict=False)
@@ -83,14 +82,29 @@ class CudaBackend(Backend):
     ) -> list[Rows]:
         shape = RowShape(storage, storage.width, self.tuning.block, self.tuning.gather_loads)
         order, pooled = _longest_first(batches), []
+        if len({batch.dtype for batch in batches}) > 1:  # A launch writes one type.
+            batches = [batch.replace(dtype=FLOAT32) for batch in batches]
         for features in Features.split(self._launch, [batches[i] for i in order]):
             own = features.batches
             bags = [max(1, shape.rows_in_flight * x.count // x.ids.size) for x in own]
             blocks = [shape.blocks(-(-x.count // n)) for x, n in zip(own, bags, strict=True)]
-            text = source.gather(shape, features.capacity, quantization)
+            text = source.gather(shape, features.capacity, quantization, own[0].dtype)
             fields = [stored, *features.fields(blocks, bags, pools=True)]
             pooled += self._launch(text, "gather", sum(blocks), shape.block, fields)
         return [pooled[i] for i in np.argsort(order)]
+
+    def dots(self, stored: Stored, storage: Storage, batch: Batch, queries: Rows) -> Array:
+        table, (bags, length) = batch.table, batch.ids.shape
+        shape = RowShape(storage, table.width, self.tuning.block, self.tuning.gather_loads)
+        fields: list[Field] = [
+            stored,
+            batch.ids,
+            queries,
+            jax.ShapeDtypeStruct((bags, length), COMPUTE_DTYPE),
+        ]
+        fields += [bags, length, table.offset, table.rows, table.invalid_ids == "nan"]
+        blocks = shape.blocks(bags * -(-length // shape.rows_in_flight))
+        return self._launch(source.dots(shape), "dots", blocks, shape.block, fields)[0]
 
     def count(self, batches: Sequence[Batch]) -> Array:
         # This is the first launch of the sort, which XLA then runs once for both.
@@ -130,7 +144,7 @@ class CudaBackend(Backend):
         chunk = min(tuning.chunk, max(_SHORTEST_CHUNK, len(rows) // tuning.teams))
         chunks, gradients = -(-len(rows) // chunk), _gradient_fields(gradient)
         capacity = _GRADIENT_CAPACITIES[len(gradient.values) > _GRADIENT_CAPACITIES[0]]
-        text = source.update(shape, capacity, rule_code)
+        text = source.update(shape, capacity, rule_code, gradient.dtype)
         shared = rows, bags, weights, None if enabled is True else jnp.asarray(enabled), words
         partial = jax.ShapeDtypeStruct((chunks, shape.padded), COMPUTE_DTYPE)
         fields = [*shared, partial, partial, *map(InPlace, arrays), len(rows), chunk, *gradients]

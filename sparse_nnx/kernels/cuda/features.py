@@ -75,7 +75,7 @@ class Features:
         bags, first_blocks = _starts([batch.count for batch in self.batches]), _starts(blocks)
         fields: list[Field] = [self.bad_offsets, len(self.batches)]
         for i, x in enumerate(self.batches):
-            pooled = jax.ShapeDtypeStruct((x.count, x.table.width), COMPUTE_DTYPE)
+            pooled = jax.ShapeDtypeStruct((x.count, x.table.width), x.dtype)
             fields += [x.ids, x.weights, x.offsets, pooled if pools else None]
             fields += [x.ids.size, x.count, x.ids.shape[-1], x.table.offset, x.table.rows]
             fields += [x.table.width, COMBINERS.index(x.combiner), x.table.invalid_ids == "nan"]

@@ -12,7 +12,7 @@ from sparse_nnx.kernels import program as programs
 from sparse_nnx.kernels.cuda.tuning import Tuning
 from sparse_nnx.kernels.program import Kind, Program
 from sparse_nnx.kernels.rule import Rule
-from sparse_nnx.storage.array import Storage
+from sparse_nnx.storage.array import BFLOAT16, Storage
 from sparse_nnx.storage.quantization import QuantizationConfig, quantization_step
 
 _TYPES = {"float32": "float", "int32": "int", "bool": "bool"}
@@ -206,11 +206,26 @@ def sort(features: int, tuning: Tuning) -> str:
     )
 
 
-def gather(shape: RowShape, features: int, quantization: QuantizationConfig | None) -> str:
+def _element(dtype: np.dtype) -> str:
+    return f"using Element = {'unsigned short' if dtype == BFLOAT16 else 'float'};"
+
+
+def _source(storage: Storage) -> str:
+    return f"using Source = {_FORMATS[storage.kind]};"
+
+
+def dots(shape: RowShape) -> str:
+    return _text(read("rows.cuh"), _source(shape.storage), read("dots.cu"), **shape.constants)
+
+
+def gather(
+    shape: RowShape, features: int, quantization: QuantizationConfig | None, dtype: np.dtype
+) -> str:
     return _text(
         read("features.cuh"),
         read("rows.cuh"),
-        f"using Source = {_FORMATS[shape.storage.kind]};",
+        _source(shape.storage),
+        _element(dtype),
         f"INLINE float Read(float x) {{ return {_quantized(quantization)}; }}",
         read("gather.cu"),
         Features=features,
@@ -218,5 +233,6 @@ def gather(shape: RowShape, features: int, quantization: QuantizationConfig | No
     )
 
 
-def update(shape: RowShape, gradients: int, rule: str) -> str:
-    return _text(read("rows.cuh"), rule, read("update.cu"), Gradients=gradients, **shape.constants)
+def update(shape: RowShape, gradients: int, rule: str, dtype: np.dtype) -> str:
+    parts = read("rows.cuh"), _element(dtype), rule, read("update.cu")
+    return _text(*parts, Gradients=gradients, **shape.constants)

@@ -9,7 +9,7 @@ struct Feature {
   const int* ids;
   const float* weights;  // Null for ones.
   const int* offsets;    // Null if every bag has `length` ids.
-  float* pooled;         // A gather's result.
+  void* pooled;          // A gather's result.
   int size, count, length;  // The number of ids, of bags, and of ids in a padded bag.
   int first_row, rows, width, combiner, reads_nan;
   int first_entry, first_bag, first_block;  // Counted through the features of this launch.

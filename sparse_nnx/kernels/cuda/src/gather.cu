@@ -1,8 +1,8 @@
 // The pooled gather. A team takes enough whole bags to keep its loads in flight, and walks through
 // their ids in order, so a bag's sum does not depend on what is around it.
 //
-// The generated text defines `Source`, the table's format, and `Read(x)`, what becomes of each
-// value that is loaded from it.
+// The generated text defines `Source`, the table's format, `Read(x)`, what becomes of each value
+// that is loaded from it, and `Element`, the type of the results.
 
 struct Job {
   const void* table;
@@ -16,11 +16,12 @@ KERNEL(gather, kBlock, Job) {
   if (first >= f.count) return;
   const int last = Min(first + f.bags_a_team, f.count);
   const float of_invalid = f.reads_nan ? __int_as_float(0x7fc00000) : 0.0f;
+  Element* const results = static_cast<Element*>(f.pooled);
   int bag = first;
   if (job.features.HasBadOffsets(index)) {
     Row filled;
     FOR_EACH_COLUMN(i) filled[i] = of_invalid;
-    for (; bag < last; ++bag) StoreExact(f.pooled, bag, f.width, filled);
+    for (; bag < last; ++bag) StoreExact(results, bag, f.width, filled);
     return;
   }
 
@@ -33,7 +34,7 @@ KERNEL(gather, kBlock, Job) {
       const float scale = f.Scale(divisor.Value());
       Row pooled;
       FOR_EACH_COLUMN(i) pooled[i] = sum[i].Value() * scale, sum[i] = {};
-      StoreExact(f.pooled, bag++, f.width, pooled);
+      StoreExact(results, bag++, f.width, pooled);
       divisor = {}, begin = end, end = f.StartOf(Min(bag + 1, last));
     }
   };

@@ -104,30 +104,41 @@ struct Codes {
 
 using Partial = Float32<kPadded>;  // Partial sums.
 
+// The elements of outputs and gradients are floats, or the bits of bfloat16 numbers.
+INLINE float Widen(float x) { return x; }
+INLINE float Widen(unsigned short x) { return __int_as_float(static_cast<unsigned>(x) << 16); }
+INLINE void Narrow(float x, float& to) { to = x; }
+INLINE void Narrow(float x, unsigned short& to) {  // To the nearest, and at a tie to the even one.
+  const unsigned bits = __float_as_int(x);
+  to = x == x ? (bits + 0x7fffu + (bits >> 16 & 1)) >> 16 : 0x7fc0u;
+}
+
 // A row of a feature's own array, which has exactly `width` columns: its output, or that's gradient.
-INLINE Row LoadExact(const float* array, Index row, int width) {
+template <typename T>
+INLINE Row LoadExact(const T* array, Index row, int width) {
   Row values = {};
   UNROLLED for (int i = 0; i < kOwn; i += kPack) {
-    const float* const at = array + row * width + Column(i);
+    const T* const at = array + row * width + Column(i);
     if (width % kPack != 0) {
-      UNROLLED for (int j = 0; j < kPack; ++j) values[i + j] = Column(i + j) < width ? at[j] : 0.0f;
+      UNROLLED for (int j = 0; j < kPack; ++j) values[i + j] = Column(i + j) < width ? Widen(at[j]) : 0.0f;
     } else if (Column(i) < width) {
-      const Pack<float> pack = *reinterpret_cast<const Pack<float>*>(at);
-      UNROLLED for (int j = 0; j < kPack; ++j) values[i + j] = pack.values[j];
+      const Pack<T> pack = *reinterpret_cast<const Pack<T>*>(at);
+      UNROLLED for (int j = 0; j < kPack; ++j) values[i + j] = Widen(pack.values[j]);
     }
   }
   return values;
 }
 
-INLINE void StoreExact(float* array, Index row, int width, const Row& values) {
+template <typename T>
+INLINE void StoreExact(T* array, Index row, int width, const Row& values) {
   UNROLLED for (int i = 0; i < kOwn; i += kPack) {
-    float* const at = array + row * width + Column(i);
+    T* const at = array + row * width + Column(i);
     if (width % kPack != 0) {
-      UNROLLED for (int j = 0; j < kPack; ++j) if (Column(i + j) < width) at[j] = values[i + j];
+      UNROLLED for (int j = 0; j < kPack; ++j) if (Column(i + j) < width) Narrow(values[i + j], at[j]);
     } else if (Column(i) < width) {
-      Pack<float> pack;
-      UNROLLED for (int j = 0; j < kPack; ++j) pack.values[j] = values[i + j];
-      *reinterpret_cast<Pack<float>*>(at) = pack;
+      Pack<T> pack;
+      UNROLLED for (int j = 0; j < kPack; ++j) Narrow(values[i + j], pack.values[j]);
+      *reinterpret_cast<Pack<T>*>(at) = pack;
     }
   }
 }

@@ -6,13 +6,14 @@
 // one. The second launch adds those up. Each row has one writer, and each sum a fixed order.
 //
 // The generated text defines kGradients, the most that the parameter has room for, kArrays, and:
+//   Element                                                the type of the gradients
 //   State                                                  a row of the table and of each slot
 //   ReadState(arrays, row)                                 loads it
 //   RunRule(words, gradient, old, arrays, row, position)   stores the new one. `position` is that
 //                                                          of one of the row's entries.
 
 struct Gradient {
-  const float* values;
+  const Element* values;
   int first_bag, width;
 };
 
