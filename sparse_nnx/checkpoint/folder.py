@@ -16,7 +16,7 @@ import xxhash
 from absl import logging
 from etils import epath
 
-from sparse_nnx.checkpoint import files, locks, version_1, version_2
+from sparse_nnx.checkpoint import contents, files, locks, version_1
 from sparse_nnx.checkpoint.files import Path, Record
 
 _GENERATION = re.compile(r"data-(\d+)")
@@ -47,7 +47,7 @@ def _files_of(folder: Path, manifest: Record) -> list[str]:
     """The files that the save of a manifest wrote, relative to its generation."""
     if manifest["version"] == 1:
         return version_1.own_files(manifest, _files_below(folder / manifest["data"]))
-    return list(version_2.part_names(manifest))
+    return list(contents.part_names(manifest))
 
 
 def _remove(generation: Path, names: Iterable[str]) -> None:
@@ -158,7 +158,7 @@ def begin(folder: Path, records: Record) -> str:
     last = max((int(found[1]) for x in names if (found := _GENERATION.fullmatch(x))), default=0)
     generation, nonce = f"data-{last + 1}", secrets.token_hex(8)
     tidy(folder)
-    own_files = [*version_2.part_names(records), files.DRAFT]
+    own_files = [*contents.part_names(records), files.DRAFT]
     record = {"files": replaced | {generation: own_files}}
     journal = _journal(folder, nonce)
     draft = folder / f"{journal.name}.new"

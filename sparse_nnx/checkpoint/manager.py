@@ -15,9 +15,9 @@ from etils import epath
 
 from sparse_nnx._types import PyTree
 from sparse_nnx.checkpoint import files, folder, restoring, saving
+from sparse_nnx.checkpoint.contents import Contents, Fetch
 from sparse_nnx.checkpoint.hosts import Hosts
 from sparse_nnx.checkpoint.inventory import Inventory
-from sparse_nnx.checkpoint.version_2 import Contents, Fetch
 
 _LEAST_MAPPED_BYTES = 2**16
 _SECONDS_FOR_FIRST_HOST = 15

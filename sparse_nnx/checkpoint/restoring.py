@@ -11,15 +11,15 @@ import numpy as np
 from etils import epath
 
 from sparse_nnx._types import AnyMesh, ArrayInput, PyTree, Stored
-from sparse_nnx.checkpoint import dense, files, fitting, locks, matching, version_1, version_2
+from sparse_nnx.checkpoint import contents, dense, files, fitting, locks, matching, version_1
 from sparse_nnx.checkpoint.files import Record
 from sparse_nnx.checkpoint.fitting import Fit, Judge
 from sparse_nnx.checkpoint.hosts import Hosts
 from sparse_nnx.checkpoint.inventory import Inventory, Item
-from sparse_nnx.checkpoint.shards import Builder, Part, on_every_device
 from sparse_nnx.checkpoint.upgrade_from_2 import with_keys_in_their_tables
 from sparse_nnx.checkpoint.vocabularies import Moves, SavedKeys, read_key_map
 from sparse_nnx.ops.checks import refuse_not_finite
+from sparse_nnx.ops.parts import Builder, Part, on_every_device
 from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.row_optimizer import LAST_CHANGE, OWN_STEP, ROW_STEPS, slot_specs, slots_of
 from sparse_nnx.storage.slots import StepSlot
@@ -31,7 +31,7 @@ from sparse_nnx.tables.slots_by_id import step_of_new_rows
 from sparse_nnx.vocabulary.key_map import KeyMap
 from sparse_nnx.vocabulary.vocabulary import Vocabulary, key_map_of
 
-Reader: TypeAlias = version_1.Reader | version_2.Reader
+Reader: TypeAlias = version_1.Reader | contents.Reader
 _STEPS_A_PART = 2**22
 _MOST_ATTEMPTS = 100
 
@@ -88,7 +88,7 @@ class _Incomplete(NamedTuple):
 
 
 def _saved_keys(reader: Reader, item: Item, name: str, record: Record) -> SavedKeys:
-    return SavedKeys(cast(version_2.Reader, reader), record, math.prod(item.batch_shape), name)
+    return SavedKeys(cast(contents.Reader, reader), record, math.prod(item.batch_shape), name)
 
 
 def _plan_keys(
@@ -170,7 +170,7 @@ def _restore_array(
         if (saved := fit.arrays.get(slot)) is not None:
             wants, what = functools.partial(builder.wants, table), f"the {slot} of table {name!r}"
             parts = reader.rows(saved, math.prod(item.batch_shape), wants, what)
-            source = version_2.storage_of(saved)
+            source = contents.storage_of(saved)
             builder.write(
                 table, source, _finite(table, parts) if storage.bits and not source.bits else parts
             )
@@ -297,7 +297,7 @@ def _read(
         reader = version_1.Reader(folder / manifest["data"])
         manifest = version_1.with_batched_tables(manifest, items, reader)
     else:
-        reader = version_2.Reader(files.Generation(folder / manifest["data"], manifest["nonce"]))
+        reader = contents.Reader(files.Generation(folder / manifest["data"], manifest["nonce"]))
         if manifest["version"] == 2:
             manifest = with_keys_in_their_tables(manifest, reader)
     tables, leaves = matching.match(manifest, items, strict)

@@ -8,9 +8,9 @@ from etils import epath
 
 from sparse_nnx._types import PyTree
 from sparse_nnx.checkpoint import files, folder, locks
+from sparse_nnx.checkpoint.contents import Contents, Fetch
 from sparse_nnx.checkpoint.hosts import Hosts
 from sparse_nnx.checkpoint.inventory import Inventory
-from sparse_nnx.checkpoint.version_2 import Contents, Fetch
 
 
 def contents_of(tree: PyTree, is_first_host: bool) -> Contents:

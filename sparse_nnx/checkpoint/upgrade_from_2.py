@@ -6,8 +6,8 @@ table's record, as does a dense leaf with its seed.
 
 import numpy as np
 
+from sparse_nnx.checkpoint.contents import Reader
 from sparse_nnx.checkpoint.files import Record
-from sparse_nnx.checkpoint.version_2 import Reader
 from sparse_nnx.vocabulary.key_map import BUCKETS
 
 

@@ -16,10 +16,10 @@ from jax.sharding import AbstractMesh
 
 from sparse_nnx._types import PyTree
 from sparse_nnx.checkpoint import files
+from sparse_nnx.checkpoint.contents import PART_BYTES
 from sparse_nnx.checkpoint.files import Record
 from sparse_nnx.checkpoint.inventory import Item, Path
-from sparse_nnx.checkpoint.shards import Part
-from sparse_nnx.checkpoint.version_2 import PART_BYTES
+from sparse_nnx.ops.parts import Part
 from sparse_nnx.specs.feature import FeatureSpec, list_tables
 from sparse_nnx.specs.stacking import auto_stack_tables
 from sparse_nnx.storage.array import FLOAT32
@@ -42,7 +42,7 @@ def own_files(manifest: Record, names: Iterable[str]) -> list[str]:
 
 
 class Reader:
-    """As `version_2.Reader`. Orbax writes each saved shard as one chunk, which is read whole."""
+    """As `contents.Reader`. Orbax writes each saved shard as one chunk, which is read whole."""
 
     def __init__(self, data: files.Path) -> None:
         self._data = data

@@ -11,11 +11,11 @@ import numpy as np
 from jax import Array
 
 from sparse_nnx._arrays import over_members
-from sparse_nnx.checkpoint import version_2
+from sparse_nnx.checkpoint import contents
 from sparse_nnx.checkpoint.files import Record
-from sparse_nnx.checkpoint.shards import Builder, Part, on_every_device
 from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.kernels.buckets import CELLS
+from sparse_nnx.ops.parts import Builder, Part, on_every_device
 from sparse_nnx.vocabulary import free_rows, operations
 from sparse_nnx.vocabulary.key_map import BUCKETS, KeyMap
 from sparse_nnx.vocabulary.placing import Arrivals
@@ -35,7 +35,7 @@ def _occupied(buckets: np.ndarray) -> np.ndarray:
 class SavedKeys:
     """One vocabulary in a checkpoint. Every host reads all of it."""
 
-    def __init__(self, reader: version_2.Reader, record: Record, members: int, name: str) -> None:
+    def __init__(self, reader: contents.Reader, record: Record, members: int, name: str) -> None:
         self._reader, self.record, self._members, self._name = reader, record, members, name
 
     def parts(self) -> Iterator[Part]:

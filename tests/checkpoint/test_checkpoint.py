@@ -11,7 +11,6 @@ import pytest
 from flax import nnx
 
 import sparse_nnx as snx
-from sparse_nnx.checkpoint import version_2
 from tests.helpers import (
     ADAGRAD,
     ADAM,
@@ -218,7 +217,7 @@ def test_an_abstract_model_is_restored_onto_its_devices(tmp_path):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "int8", "int4"])
 def test_every_type_keeps_its_bits_in_any_stack(dtype, tmp_path, monkeypatch):
-    monkeypatch.setattr(version_2, "PART_BYTES", 2**9)
+    monkeypatch.setattr("sparse_nnx.checkpoint.contents.PART_BYTES", 2**9)
     features = [feature("a", 101, 17, None, dtype=dtype), feature("b", 37, 24, None, dtype=dtype)]
     snx.save(tmp_path, tables := init(*features, mesh=mesh_of(2))[0])
     like = jax.eval_shape(lambda: init(features[0], mesh=mesh_of(3), backend="interpret")[0])

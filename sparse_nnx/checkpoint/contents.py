@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparse_nnx.checkpoint import files, shards
+from sparse_nnx.checkpoint import files
 from sparse_nnx.checkpoint.files import Generation, Record
 from sparse_nnx.checkpoint.inventory import Item, Path, is_key
-from sparse_nnx.checkpoint.shards import Part
+from sparse_nnx.ops.parts import Part, own_shards, read_part
 from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.stack import StoredArray, Table
 from sparse_nnx.vocabulary.key_map import BUCKETS, KeyMap
@@ -109,12 +109,12 @@ class Contents:
         value = jnp.asarray(value)
         if value.sharding.shard_shape(value.shape) != batch + storage.shape(stack.shard_rows):
             value = _as_laid_out(array)
-        for shard in shards.own_shards(value, self._is_first_host):
+        for shard in own_shards(value, self._is_first_host):
             held = stack.placement(table).ids_in(stack.shard_of(shard.index, storage))
             for name, member, ids in _parts(saved, members, held.start):
                 rows = stack.placement(table).rows_of(ids)
                 self.parts[name] = functools.partial(
-                    shards.read, storage, shard.data, member, rows, table.width
+                    read_part, storage, shard.data, member, rows, table.width
                 )
         return saved
 
@@ -136,7 +136,7 @@ class Contents:
         x = jax.random.key_data(x) if is_key(x) else x
         if isinstance(x, jax.Array) and (jax.process_count() == 1 or not x.is_fully_addressable):
             indices = x.sharding.devices_indices_map(x.shape).values()
-            own = [(shard.index, shard.data) for shard in shards.own_shards(x, self._is_first_host)]
+            own = [(shard.index, shard.data) for shard in own_shards(x, self._is_first_host)]
         else:  # Each host has its own, and the first host's is saved.
             indices = [(slice(None),) * x.ndim]  # type: ignore[assignment]
             own = [(index, x) for index in indices if self._is_first_host]

@@ -58,7 +58,7 @@ def _take(storage: Storage, count: int, shard: Stored, member: Count, first: Cou
     return jax.lax.dynamic_slice(members, starts[: members.ndim], sizes[: members.ndim])[0]
 
 
-def read(storage: Storage, shard: Stored, member: int, rows: range, width: int) -> np.ndarray:
+def read_part(storage: Storage, shard: Stored, member: int, rows: range, width: int) -> np.ndarray:
     """Consecutive rows of a single device's array, compacted."""
     per_line, lines = storage.rows_per_line, shard.shape[-storage.rank]
     first, last = rows.start // per_line, -(-rows.stop // per_line)
