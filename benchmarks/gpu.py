@@ -182,6 +182,36 @@ def compiled_model(backend, devices=8):
     return tpu_target.compile_for(mesh, step, *both, ids, dense)
 
 
+def stand_in_mesh(devices: int) -> jax.sharding.Mesh:
+    """CPUs in place of the cards. A card that is not there has no host memory to name."""
+    return jax.sharding.Mesh(np.array(jax.devices("cpu")[:devices]), ("x",))
+
+
+def with_host_memory(both, mesh):
+    """Abstract tables and their state, with the arrays of whole rows in pinned host memory."""
+
+    def place(x, spec):
+        kind = "pinned_host" if x.ndim == 2 and x.dtype != np.int32 else "device"
+        sharding = jax.NamedSharding(mesh, spec, memory_kind=kind)
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+    return [jax.tree.map(place, x, x.partition_specs()) for x in both]
+
+
+def memory_with_host(devices, function, *args, donate=()):
+    """The memory of a program, lowered on the `stand_in_mesh` and compiled for the cards."""
+    from jax._src import compiler
+    from jax._src.lib import xla_client
+
+    cards = tuple(mesh_of(devices).devices.flat)
+    traced = jax.jit(function, donate_argnums=donate).trace(*args)
+    module = traced.lower(lowering_platforms=("cuda",)).compiler_ir()
+    options = compiler.get_compile_options(1, devices, np.arange(devices)[None])
+    options.executable_build_options.use_spmd_partitioning = devices > 1
+    program = cards[0].client.compile(module, xla_client.DeviceList(cards), options)
+    return program.get_compiled_memory_stats()
+
+
 def dense_work_during_exchanges(compiled) -> int:
     """How many matrix products the schedule has between the start and the end of an exchange."""
     running = products = 0

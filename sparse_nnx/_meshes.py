@@ -10,6 +10,7 @@ from typing import TypeVar
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from sparse_nnx._types import AnyMesh, Aval, AxisNames, AxisSpec, PyTree
@@ -126,3 +127,17 @@ def ids_of_all_hosts(ids: np.ndarray, source: jax.Array) -> np.ndarray:
             np.pad(ids, (0, most + 1 - len(ids)), constant_values=-1)
         )
     return np.sort(ids[ids >= 0])
+
+
+def without_placement(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
+    """The context of a lowering, with only the shapes and dtypes of its operands and results."""
+    plain_in, plain_out = (
+        [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in map(type_of, avals)]
+        for avals in (ctx.avals_in, ctx.avals_out)
+    )
+    return ctx.replace(avals_in=plain_in, avals_out=plain_out)
+
+
+def is_eager() -> bool:
+    """Whether operations run now, and are not being traced as under `jit` or `eval_shape`."""
+    return not isinstance(jax.lax.iota(np.int32, 1), jax.core.Tracer)

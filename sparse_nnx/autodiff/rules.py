@@ -205,6 +205,7 @@ RULES: dict[str, Callable[..., Result]] = {
     **dict.fromkeys(["eq", "ne", "not", "and", "or"], _on_predicates),
     **dict.fromkeys(["empty", "empty2"], lambda *_: ZERO),
     **dict.fromkeys(["reshape", "squeeze"], _reshape),
+    "device_put": lambda _, __, x, *others: ZERO if is_zero(x) and not others else None,
     "broadcast_in_dim": _broadcast,
     "transpose": _transpose,
     "reduce_sum": _reduce_sum,

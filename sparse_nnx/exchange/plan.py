@@ -75,8 +75,8 @@ class Plan:
 def row_storage(stack: Stack) -> Storage:
     """How rows travel: as they are stored or, under `exchange_dtype`, float32 ones in 16 bits."""
     if stack.dtype != FLOAT32:
-        return stack.storage
-    return dataclasses.replace(stack.storage, dtype=stack.exchange_dtype)
+        return stack.storage.on_device
+    return dataclasses.replace(stack.storage.on_device, dtype=stack.exchange_dtype)
 
 
 def row_bytes(stack: Stack) -> int:
@@ -117,7 +117,8 @@ def _routes(stack: Stack, replicas: int, loads: Sequence[Load]) -> tuple[Route, 
     for load in loads:
         pooling = pool_bytes(stack, replicas, load)
         fetching = _fetch_bytes(stack, replicas, load.table, load.ids)
-        if load.can_pool and _POOLING_MARGIN * pooling < fetching:
+        # A row that both routes read would cross the host's bus twice.
+        if load.can_pool and not stack.on_host and _POOLING_MARGIN * pooling < fetching:
             routes.append(Route.POOL)
             pooled_bytes[load.table] += pooling
         else:

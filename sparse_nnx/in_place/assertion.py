@@ -86,7 +86,9 @@ def assert_in_place(
         )
     problems += [*dense_gradients(eqns, allowed), *copies_by_vmap(eqns, arrays)]
     if not problems:
-        found = re.findall(r"= (\w+)\[([\d,]+)\]\S* copy\(", lowered.compile().as_text() or "")
+        found = re.findall(
+            r"= \(?(\w+)\[([\d,]+)\][^=\n]* copy(?:-start)?\(", lowered.compile().as_text() or ""
+        )
         copies = {(kind, tuple(map(int, shape.split(",")))) for kind, shape in found}
         problems = [
             f"The compiled step copies {describe_array(x)}: the old values are still needed when "

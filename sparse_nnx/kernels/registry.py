@@ -143,6 +143,22 @@ def platform_for(name: BackendName, mesh: AnyMesh | None) -> str:
     return "tpu" if device.device_kind.startswith("TPU") else getattr(device, "platform", "cpu")
 
 
+def has_host_memory(name: BackendName, mesh: AnyMesh | None) -> bool:
+    """Whether `memory="host"` means anything: not on a CPU. It raises if it can't be served."""
+    if name == "cuda":
+        return True
+    if name == "interpret" or (platform := platform_for(name, mesh)) == "cpu":
+        return False
+    if name != "auto" or platform == "tpu":
+        raise ValueError(
+            f"Only backend='cuda', on an NVIDIA card, can read a table with memory='host', and not "
+            f"backend={name!r} on a {platform}. Pass that backend, or keep the table in device "
+            f"memory and shard it with mesh=."
+        )
+    check_backend("cuda")
+    return True
+
+
 def resolve(name: BackendName, platform: str, stack: Stack | None = None) -> BackendName:
     """The backend that `name` stands for when compiling a stack for `platform`."""
     if platform == "tpu" and stack is not None and not stack.storage.suits_tpu:
@@ -155,6 +171,8 @@ def resolve(name: BackendName, platform: str, stack: Stack | None = None) -> Bac
         return "xla" if name == "auto" else name
     if name != "auto":
         return name
+    if stack is not None and stack.on_host:
+        return "cuda"
     is_float32 = stack is None or not _narrow_kind(stack)
     for candidate, registration in _REGISTRY.items():
         if registration.automatic and registration.platform == platform:

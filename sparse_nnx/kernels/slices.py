@@ -1,4 +1,4 @@
-"""Reads and writes consecutive lines of a stored array, in place.
+"""Makes a stored array, and reads and writes consecutive lines of it in place, in either memory.
 
 XLA for CPUs in jax 0.10 casts a whole bfloat16 array to float32 to take a slice of it in a loop, or
 to replace one. There, the C++ moves the lines.
@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from sparse_nnx import _compat, _meshes
-from sparse_nnx._types import Count, Stored
-from sparse_nnx.kernels import cpu
+from sparse_nnx._types import Count, RowIndices, Stored
+from sparse_nnx.kernels import cpu, host_memory
 from sparse_nnx.storage.array import BFLOAT16, Storage
 
 
@@ -24,24 +24,36 @@ def _either(stored: Stored, in_cpp: Callable[[], Array], in_xla: Callable[[], Ar
     )
 
 
-def _as_rows(stored: Stored, first: Count | int, count: int) -> tuple[Storage, Array]:
-    lines = jnp.int32(first) + jnp.arange(count, dtype=jnp.int32)
-    return Storage(stored.shape[1], stored.shape[1], stored.dtype), lines
+def _lines(first: Count | int, count: int) -> RowIndices:
+    return jnp.int32(first) + jnp.arange(count, dtype=jnp.int32)
 
 
-def take_lines(stored: Stored, first: Count | int, count: int) -> Stored:
+def take_lines(stored: Stored, storage: Storage, first: Count | int, count: int) -> Stored:
     """`stored[first : first + count]`, which must be inside the array."""
+    if storage.on_host:
+        return host_memory.read_lines(stored, storage, first, count)
     return _either(
         stored,
-        lambda: cpu.CpuBackend().read_packed(stored, *_as_rows(stored, first, count)),
+        lambda: cpu.CpuBackend().read_packed(stored, storage.by_line, _lines(first, count)),
         lambda: jax.lax.dynamic_slice_in_dim(stored, first, count),
     )
 
 
-def put_lines(stored: Stored, first: Count | int, new: Stored) -> Stored:
+def put_lines(stored: Stored, storage: Storage, first: Count | int, new: Stored) -> Stored:
     """The array with those lines replaced."""
+    if storage.on_host:
+        return host_memory.write_rows(stored, storage.by_line, _lines(first, len(new)), new)
     return _either(
         stored,
-        lambda: cpu.CpuBackend().write_packed(stored, *_as_rows(stored, first, len(new)), new),
+        lambda: cpu.CpuBackend().write_packed(
+            stored, storage.by_line, _lines(first, len(new)), new
+        ),
         lambda: jax.lax.dynamic_update_slice_in_dim(stored, new, first, 0),
     )
+
+
+def filled(storage: Storage, rows: int, value: float) -> Stored:
+    """Under `jit`, a new array for that many rows of one device, with one value throughout."""
+    if storage.on_host:
+        return host_memory.full(storage, rows, value)
+    return jnp.full(storage.shape(rows), value, storage.dtype)

@@ -13,6 +13,7 @@ from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.kernels.search import Best
 from sparse_nnx.nn.module import TablesModule
 from sparse_nnx.nn.variables import variable_for
+from sparse_nnx.ops.operation import overwriting_host_arrays
 from sparse_nnx.tables.tables import Combiners, EmbeddingTables
 from sparse_nnx.vocabulary.vocabulary import Vocabulary
 
@@ -81,6 +82,7 @@ class EmbedCollection(TablesModule):
         """
         return self.tables.get_table(name)
 
+    @overwriting_host_arrays()
     def set_table(self, name: str, array: ArrayInput) -> None:
         """Replaces all of a table's weights, in place. The optimizer's slots stay as they are.
 
@@ -109,6 +111,7 @@ class EmbedCollection(TablesModule):
         """
         return self.tables.get_rows(name, ids)
 
+    @overwriting_host_arrays()
     def set_rows(self, name: str, ids: ArrayInput, rows: ArrayInput) -> None:
         """Replaces some rows of a table, in place. The optimizer's slots stay as they are.
 
@@ -199,6 +202,7 @@ class EmbedCollection(TablesModule):
         """
         return self.tables.keys_of(name, ids)
 
+    @overwriting_host_arrays()
     def assign(self, name: str, ids: ArrayInput, keys: ArrayInput) -> None:
         """Gives certain rows of a keyed table to certain keys, or erases their keys, in place.
 

@@ -20,6 +20,7 @@ from sparse_nnx._types import (
     Combiner,
     InvalidIds,
     Key,
+    Memory,
     OutSharding,
 )
 from sparse_nnx.inputs.bags import Ids
@@ -28,7 +29,9 @@ from sparse_nnx.kernels.search import Best
 from sparse_nnx.nn import single
 from sparse_nnx.nn.module import TablesModule
 from sparse_nnx.nn.variables import variable_for
+from sparse_nnx.ops.operation import overwriting_host_arrays
 from sparse_nnx.optim.base import OptimizerSpec
+from sparse_nnx.specs.initializers import is_sliceable
 from sparse_nnx.storage.slots import Initializer
 
 
@@ -46,7 +49,7 @@ class Embed(TablesModule):
       combiner: `"sum"`, `"mean"`, `"sqrtn"` or `"max"` pools the last axis of the ids.
       name: names the table in messages and checkpoints. Without one, checkpoints use its path.
       mesh, axis_name, backend: as for `EmbeddingTables.init`.
-      slot_dtype, exchange_dtype, track_changes, invalid_ids: as for `TableSpec`.
+      slot_dtype, exchange_dtype, memory, track_changes, invalid_ids: as for `TableSpec`.
       dtype: the type of the output. Kernels write `jnp.bfloat16`, and read its gradient, with no
         float32 copy.
       param_dtype: the type that is stored, as `TableSpec`'s `dtype`.
@@ -67,6 +70,7 @@ class Embed(TablesModule):
         backend: BackendName = "auto",
         slot_dtype: DTypeLike | None = None,
         exchange_dtype: DTypeLike | None = None,
+        memory: Memory = "device",
         track_changes: bool = False,
         invalid_ids: InvalidIds = "nan",
         dtype: DTypeLike | None = None,
@@ -91,6 +95,7 @@ class Embed(TablesModule):
             combiner=combiner,
             slot_dtype=slot_dtype,
             exchange_dtype=exchange_dtype,
+            memory=memory,
             track_changes=track_changes,
             invalid_ids=invalid_ids,
             **self._more_table_fields(),
@@ -109,7 +114,8 @@ class Embed(TablesModule):
         """A module that starts from pretrained weights.
 
         Args:
-          array: `[V, D]`. From a NumPy array, each device is sent only its own rows.
+          array: `[V, D]`: an array, or anything that can be sliced like one, such as a `np.memmap`.
+            It is read in parts, and each device is sent only its own rows.
           optimizer, **kwargs: as for the constructor. `rngs` is not needed.
 
         Raises:
@@ -118,11 +124,11 @@ class Embed(TablesModule):
         >>> snx.Embed.from_weights(np.eye(2), optimizer=None)([1]).tolist()
         [[0.0, 1.0]]
         """
-        if np.ndim(array) != 2:
+        array = array if is_sliceable(array) else np.asarray(array)
+        if len(array.shape) != 2:
             raise ValueError(f"from_weights needs an array [V, D], got shape {np.shape(array)}.")
         rows, width = np.shape(array)
         kwargs = {"rngs": nnx.Rngs(0), **kwargs}
-        array = array if isinstance(array, jax.Array) else np.asarray(array)
         return cls(rows, width, optimizer=optimizer, embedding_init=array, **kwargs)
 
     def __call__(
@@ -215,6 +221,7 @@ class Embed(TablesModule):
         """Returns the table as `[V, D]`, whole on every device. Integers read as float32."""
         return self.tables.get_table(self._name)
 
+    @overwriting_host_arrays()
     def set_table(self, array: ArrayInput) -> None:
         """Replaces all the weights, in place. The optimizer's slots stay as they are.
 
@@ -240,6 +247,7 @@ class Embed(TablesModule):
         """
         return self.tables.get_rows(self._name, ids)
 
+    @overwriting_host_arrays()
     def set_rows(self, ids: ArrayInput, rows: ArrayInput) -> None:
         """Replaces some rows, in place. The optimizer's slots stay as they are.
 

@@ -11,6 +11,7 @@ from sparse_nnx._types import ArrayInput
 from sparse_nnx.inputs.bags import Ids
 from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.nn.embed import Embed
+from sparse_nnx.ops.operation import overwriting_host_arrays
 from sparse_nnx.optim.base import OptimizerSpec
 from sparse_nnx.tables.access import keys_in, with_keys
 from sparse_nnx.tables.has_layout import layout_of
@@ -118,6 +119,7 @@ class KeyedEmbed(Embed):
         """
         return self.tables.keys_of(self._name, ids)
 
+    @overwriting_host_arrays()
     def assign(self, ids: ArrayInput, keys: ArrayInput) -> None:
         """Gives certain rows to certain keys, or erases their keys, in place.
 

@@ -19,6 +19,7 @@ from sparse_nnx._types import (
     BackendName,
     Combiner,
     InvalidIds,
+    Memory,
 )
 from sparse_nnx.inputs.bags import Ids
 from sparse_nnx.kernels.search import Best
@@ -63,6 +64,7 @@ class Embed(linen.Module):
     slot_dtype: DTypeLike | None = None
     keyed: bool = False
     min_count: int = 1
+    memory: Memory = "device"
 
     def setup(self) -> None:
         def make() -> EmbeddingTables:
@@ -82,6 +84,7 @@ class Embed(linen.Module):
                 invalid_ids=self.invalid_ids,
                 exchange_dtype=self.exchange_dtype,
                 slot_dtype=self.slot_dtype,
+                memory=self.memory,
                 keyed=self.keyed,
                 min_count=self.min_count,
             )

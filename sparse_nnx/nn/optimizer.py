@@ -17,6 +17,7 @@ from sparse_nnx.nn.keyed import KeyedEmbed
 from sparse_nnx.nn.module import TablesModule
 from sparse_nnx.nn.tx_checks import check_extra_arguments, checked_init, is_trained
 from sparse_nnx.nn.variables import TableState, UnnamedTableParam, UnnamedTableState
+from sparse_nnx.ops.operation import overwriting_host_arrays
 from sparse_nnx.ops.processor import GradientProcessor
 from sparse_nnx.storage.slots import Initializer
 from sparse_nnx.tables.has_layout import layout_of
@@ -199,6 +200,7 @@ class Optimizer(nnx.Pytree):
         path, own = names.locate(self._holders, name)
         return self._state(path).get_slots(own, ids)
 
+    @overwriting_host_arrays()
     def set_slots(self, name: str, slots: Mapping[str, ArrayInput], ids: ArrayInput = None) -> None:
         """As `OptimizerState.set_slots`, in place."""
         path, own = names.locate(self._holders, name)
@@ -210,6 +212,7 @@ class Optimizer(nnx.Pytree):
         tables = None if model is None else self._split_model(model)[0][path].get_value()
         return mixed.changed_rows(self._state(path), own, self.step[...], since, tables)
 
+    @overwriting_host_arrays()
     def reset_rows(
         self,
         model: PyTree,
@@ -226,6 +229,7 @@ class Optimizer(nnx.Pytree):
         param.set_value(tables)
         self.tables[path].set_value(state)
 
+    @overwriting_host_arrays()
     def admit(self, module: TablesModule, inputs: PyTree) -> None:
         """Gives rows to a batch's new keys, and starts those rows and their slots afresh, in place.
 
@@ -265,6 +269,7 @@ class Optimizer(nnx.Pytree):
         module.embedding.set_value(tables)
         self.tables[paths[0]].set_value(state)
 
+    @overwriting_host_arrays()
     def evict(self, model: PyTree, name: str, *, older_than: int) -> np.ndarray:
         """Frees the rows of the keys that have not been seen for a while, in place, on the host.
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from sparse_nnx import _meshes
 from sparse_nnx._types import AnyMesh, AxisNames, BackendName, Combiner, Key
 from sparse_nnx.inputs.bags import Ids, RaggedBags
 from sparse_nnx.serving.attend import attend_all, attend_some
@@ -59,9 +59,8 @@ def take_sharding(
             f"embedding_metadata splits the table as {spec}, but no mesh is set. Make the module "
             "under jax.set_mesh(mesh), or pass mesh= and axis_name=."
         )
-    is_traced = isinstance(jnp.zeros(()) + 0, jax.core.Tracer)
     has_devices = isinstance(current, jax.sharding.Mesh)
-    return current if has_devices or is_traced else jax.sharding.get_mesh(), axes, rest
+    return current if has_devices or not _meshes.is_eager() else jax.sharding.get_mesh(), axes, rest
 
 
 def table_name(tables: EmbeddingTables) -> str:

@@ -63,8 +63,20 @@ def refuse_integers(use: str) -> NoReturn:
     )
 
 
+def refuse_whole_table(stack: Stack, use: str, fix: str) -> NoReturn:
+    raise TypeError(
+        f"Stack {stack.name!r} has memory='host', and {use} needs all of it on the card. {fix}."
+    )
+
+
 def check_accumulates(stack: Stack) -> None:
-    """Raises if a gradient would be summed in an array of the table's own, narrow type."""
+    """Raises if a gradient would be summed in an array of a narrow type, or on the host."""
+    if stack.on_host:
+        refuse_whole_table(
+            stack,
+            "a dense gradient",
+            "Differentiate with snx.grad, and read the table only through lookups",
+        )
     if stack.dtype != FLOAT32:
         raise TypeError(
             f"Stack {stack.name!r} is {stack.dtype}, in which JAX would sum a dense gradient: "
@@ -118,3 +130,18 @@ def check_finite(storage: Storage, table: Table, rows: ArrayInput) -> None:
         with jax.ensure_compile_time_eval():
             if not (np if isinstance(rows, np.ndarray) else jnp).isfinite(rows).all():
                 refuse_not_finite(table)
+
+
+def check_shape(storage: Storage, table: Table, weights: ArrayInput) -> None:
+    """Raises unless a user's array has a value for each of a table's rows and columns."""
+    if tuple(weights.shape) != (shape := storage.decoded_shape(table.rows, table.width)):
+        raise ValueError(
+            f"Table {table.name!r} has shape {shape}, but the weights given have {weights.shape}."
+        )
+
+
+def check_values(storage: Storage, table: Table, weights: ArrayInput) -> None:
+    """Raises unless the table can store those values."""
+    if not (jnp.issubdtype(weights.dtype, jnp.floating) or weights.dtype.kind in "iu"):
+        raise TypeError(f"Table {table.name!r}: weights must be real numbers, not {weights.dtype}.")
+    check_finite(storage, table, weights)

@@ -18,6 +18,7 @@ from sparse_nnx.exchange.rows import Source, look_up
 from sparse_nnx.exchange.splitting import Share
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.terms import DenseTerm, SparseTerm, Terms
+from sparse_nnx.kernels.host_memory import DEVICE, HOST, is_on_host
 from sparse_nnx.ops import checks
 from sparse_nnx.ops.joint import JointOperation, for_one_stack
 from sparse_nnx.ops.operation import (
@@ -192,7 +193,8 @@ def _lookup_jvp(
 
 def zero_gradient(stored: Aval) -> Stored:
     """The zeros to which a transpose adds its terms. `snx.grad` never builds them."""
-    return ad.zeros_like_aval(stored)
+    zeros = ad.zeros_like_aval(stored.update(memory_space=DEVICE))
+    return jax.device_put(zeros, HOST) if is_on_host(stored) else zeros
 
 
 def _lookup_transpose(

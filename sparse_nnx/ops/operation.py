@@ -7,11 +7,13 @@ Its operands are pytrees. The first leaf is a stored array: the stack's weights,
 argument `storage` describes it. Its batch axes lead every other operand and result too.
 """
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, Literal, TypeAlias, cast
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, Literal, NoReturn, TypeAlias, cast
 
 import jax
 from jax import Array
@@ -27,6 +29,7 @@ from sparse_nnx.exchange.context import Context
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.inputs.terms import SparseTerm
+from sparse_nnx.kernels import host_memory
 from sparse_nnx.kernels.member import MemberBackend
 from sparse_nnx.kernels.registry import get_backend
 from sparse_nnx.storage.array import Storage
@@ -79,7 +82,8 @@ def _sharding_of_first(
     storage, mesh = storage or stack.storage, cast(Mesh, stack.mesh)
     is_stored = first.shape[-storage.rank] % stack.shards == 0
     spec = stack.batched_spec(len(storage.batch_shape(first)))
-    return NamedSharding(mesh, spec if is_stored else PartitionSpec())
+    kind = "pinned_host" if host_memory.is_on_host(first) else None
+    return NamedSharding(mesh, spec if is_stored else PartitionSpec(), memory_kind=kind)
 
 
 def _holds_ids(x: object) -> bool:
@@ -124,6 +128,36 @@ def _for_each_member(
     return written or [x.reshape(*batch, *x.shape[1:]) for x in read]
 
 
+def _refuse_moved(stack: Stack) -> NoReturn:
+    raise ValueError(
+        f"Stack {stack.name!r} has memory='host', but its array is in device memory here. A "
+        f"sharding that you give it, in device_put, in_shardings, out_shardings or a "
+        f"ShapeDtypeStruct, must keep its memory kind: take it from jax.tree.map(lambda x: "
+        f"x.sharding, tables). For its gradient, use snx.grad."
+    )
+
+
+_overwrites = contextvars.ContextVar("overwrites", default=False)
+
+
+@contextlib.contextmanager
+def overwriting_host_arrays() -> Iterator[None]:
+    """Inside this, a write outside `jit` consumes an array in host memory instead of copying it.
+
+    It is for methods that change a module in place. The host may have no room for a second table.
+    """
+    token = _overwrites.set(True)
+    try:
+        yield
+    finally:
+        _overwrites.reset(token)
+
+
+def may_overwrite(x: Array) -> bool:
+    """Whether a write may consume an array."""
+    return _overwrites.get() and host_memory.is_on_host(x)
+
+
 class Operation:
     """A primitive, called as `operation(stack, *operands, **static)`, that gives a list of arrays.
 
@@ -133,6 +167,7 @@ class Operation:
       lower: `(context, *operands, **static) -> results`, without batch axes.
       access: whether it reaches its first operand only through the kernels, and either `"reads"`
         it or `"writes"` it and returns it. That operand then keeps its batch axes, uncopied.
+      writes: for one without `access`, whether it returns new values for its stored arrays.
     """
 
     def __init__(
@@ -141,12 +176,19 @@ class Operation:
         types: Callable[..., list[Aval]],
         lower: Callable[..., PyTree],
         access: Literal["reads", "writes"] | None = None,
+        writes: bool = False,
     ) -> None:
         self.primitive = primitive = core.Primitive(f"sparse_nnx_{name}")
         primitive.multiple_results = True
         self.name, self.types, self._lower, self._access = name, types, lower, access
         self._jitted = jax.jit(
             lambda flat, params: primitive.bind(*flat, **dict(params)), static_argnums=1
+        )
+        self._writes = access == "writes" or writes
+        self._donating = functools.lru_cache(
+            lambda consumed, params: jax.jit(
+                functools.partial(primitive.bind, **dict(params)), donate_argnums=consumed
+            )
         )
         primitive.def_impl(self._run)
         primitive.def_abstract_eval(
@@ -207,6 +249,10 @@ class Operation:
         if isinstance(stack.mesh, Mesh) and not any(spans_devices):  # As with a cotangent's zeros.
             flat = jax.device_put(flat[0], _sharding_of_first(flat[0], **params)), *flat[1:]
         with jax.disable_jit(False):
+            if consumed := tuple(
+                i for i, x in enumerate(flat) if self._writes and may_overwrite(x)
+            ):
+                return self._donating(consumed, tuple(params.items()))(*flat)
             return self._jitted(flat, tuple(params.items()))
 
     def _lowering(
@@ -227,12 +273,18 @@ class Operation:
         kernels = get_backend(stack.backend, platform, stack)
         context = Context(stack, platform, kernels, mesh, replicas)
 
+        storage = static.get("storage", stack.storage)
+        if storage.on_host and self._access and not host_memory.is_on_host(ctx.avals_in[0]):
+            _refuse_moved(stack)
+
         def run(context: Context, flat: Sequence[Array]) -> list[Array]:
             return jax.tree.leaves(self._lower(context, *tree.unflatten(flat), **static))
 
         def lower(*flat: Array) -> list[Array]:
-            if not (batch := static.get("storage", stack.storage).batch_shape(flat[0])):
+            if not (batch := storage.batch_shape(flat[0])):
                 return run(context, flat)
+            if storage.on_host and self._access:
+                host_memory.refuse_batch_axes()
             if self._access is None or not 0 < math.prod(batch) * stack.shard_rows <= MAX_ROWS:
                 return jax.lax.map(lambda flat: lower(*flat), flat)
             stored = tree.children()[0].num_leaves
@@ -246,12 +298,7 @@ class Operation:
                 specs = [aval.sharding.spec for aval in ctx.avals_out]
                 return jax.lax.with_sharding_constraint(results, specs)
 
-        plain_in, plain_out = (
-            [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in map(_meshes.type_of, avals)]
-            for avals in (ctx.avals_in, ctx.avals_out)
-        )
-        plain = ctx.replace(avals_in=plain_in, avals_out=plain_out)
-        return mlir.lower_fun(on_mesh, multiple_results=True)(plain, *flat)
+        return mlir.lower_fun(on_mesh, multiple_results=True)(_meshes.without_placement(ctx), *flat)
 
 
 def to_front(flat: Sequence[Array], dims: BatchDims) -> list[Array]:

@@ -12,17 +12,19 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from sparse_nnx._types import AnyMesh, Bounds, Count, RowIndices, Stored
+from sparse_nnx._arrays import in_few_sizes
+from sparse_nnx._types import AnyMesh, Bounds, Count, Packed, RowIndices, Stored
 from sparse_nnx.inputs.batch import check_size
-from sparse_nnx.kernels import cpu
+from sparse_nnx.kernels import cpu, host_memory
+from sparse_nnx.kernels.backend import Backend
 from sparse_nnx.kernels.member import MemberBackend
-from sparse_nnx.kernels.slices import take_lines
+from sparse_nnx.kernels.slices import filled, take_lines
 from sparse_nnx.kernels.xla import XlaBackend
 from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.rounding import keep_in_bounds
 from sparse_nnx.storage.stack import Stack, Table
 
-_CLEARED_BYTES = 2**24
+_PART_VALUES = 2**22
 
 
 class Part(NamedTuple):
@@ -52,7 +54,7 @@ def own_shards(x: Array, is_first_host: bool) -> Iterator[jax.Shard]:
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _take(storage: Storage, count: int, shard: Stored, member: Count, first: Count) -> Stored:
     if not storage.batch_shape(shard):
-        return take_lines(shard, first, count)
+        return take_lines(shard, storage, first, count)
     members = shard.reshape(-1, *shard.shape[-storage.rank :])
     starts, sizes = (member, first, np.int32(0)), (1, count, storage.line_width)
     return jax.lax.dynamic_slice(members, starts[: members.ndim], sizes[: members.ndim])[0]
@@ -69,6 +71,38 @@ def read_part(storage: Storage, shard: Stored, member: int, rows: range, width: 
     return storage.compact(packed[rows.start - first * per_line :][: len(rows)], width)
 
 
+def _kernels(platform: str) -> Backend:
+    in_cpp = platform == "cpu" and not cpu.problem()
+    return cpu.CpuBackend() if in_cpp else XlaBackend.for_platform(platform)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _take_rows(
+    platform: str, storage: Storage, width: int, shard: Stored, rows: RowIndices
+) -> Array:
+    read = host_memory.read_rows if storage.on_host else _kernels(platform).read_packed
+    return storage.unpack(read(shard, storage, rows), width)
+
+
+def read_scattered(storage: Storage, shard: Stored, rows: np.ndarray, width: int) -> np.ndarray:
+    """Any rows of a single device's array, as users see them."""
+    (device,), (padded,) = shard.devices(), in_few_sizes(rows, max(len(rows), rows_a_part(width)))
+    return np.asarray(_take_rows(device.platform, storage, width, shard, padded))[: len(rows)]
+
+
+def rows_a_part(width: int) -> int:
+    """How many rows of that width to move at once: a power of two."""
+    return 1 << (max(1, _PART_VALUES // width).bit_length() - 1)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def converted(source: Storage, target: Storage, bounds: Bounds | None, rows: Array) -> Packed:
+    """Compacted rows as `target` stores them."""
+    if source.kind == target.kind:
+        return target.expand(rows)
+    return target.pack(keep_in_bounds(source.unpack(source.expand(rows)), bounds, target.dtype))
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), donate_argnums=4)
 def _put(
     platform: str,
@@ -81,14 +115,9 @@ def _put(
     where: RowIndices,
 ) -> Stored:
     """Writes compacted rows, converting them if their type is another."""
-    if source.kind == target.kind:
-        packed = target.expand(rows)
-    else:
-        packed = target.pack(
-            keep_in_bounds(source.unpack(source.expand(rows)), bounds, target.dtype)
-        )
-    in_cpp = platform == "cpu" and not cpu.problem()
-    kernels = cpu.CpuBackend() if in_cpp else XlaBackend.for_platform(platform)
+    packed, kernels = converted(source, target, bounds, rows), _kernels(platform)
+    if target.on_host:
+        return host_memory.write_rows(shard, target, where, packed)
     if batch := target.batch_shape(shard):
         return MemberBackend(kernels, batch, first_of_member).assign(shard, target, where, packed)
     return kernels.write_packed(shard, target, where, packed)
@@ -101,37 +130,60 @@ def common(ids: range, held: range) -> slice:
     return slice(next((i for i in range(min(period, stop)) if ids[i] in held), stop), stop, period)
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _zeros(storage: Storage, rows: int) -> Stored:
+    return filled(storage, rows, 0)
+
+
 class Builder:
     """One of a stack's arrays, as it is filled on this host's devices."""
 
     def __init__(
-        self, stack: Stack, storage: Storage, batch: tuple[int, ...], start: Stored | None
+        self,
+        stack: Stack,
+        storage: Storage,
+        batch: tuple[int, ...],
+        start: Stored | None,
+        consumes: bool = False,
     ) -> None:
-        """`start` has the values of the rows that will not be written. By default they are zero."""
+        """`start` has the values of the rows that will not be written. By default they are zero.
+
+        It is copied, unless the builder `consumes` it.
+        """
         check_size(math.prod(batch) * stack.shard_rows - 1)
         self._stack, self._storage, self._members = stack, storage, math.prod(batch)
         self._shape = batch + storage.shape(stack.shards * stack.shard_rows)
-        self._sharding, own_shape = None, batch + storage.shape(stack.shard_rows)
+        self._sharding, self._numbers = None, [0]
         if stack.mesh is not None and not isinstance(stack.mesh, Mesh):
             raise ValueError(
                 f"Stack {stack.name!r} has an abstract mesh. Make `like` with a mesh of devices."
             )
+
+        def zeros(device: jax.Device | None) -> Stored:
+            if not storage.on_host:
+                return jnp.zeros(
+                    batch + storage.shape(stack.shard_rows), storage.dtype, device=device
+                )
+            with jax.default_device(device):
+                return _zeros(storage, stack.shard_rows)
+
+        def taken(x: Stored) -> Stored:
+            if storage.on_host and not consumes:
+                return jax.device_put(x, x.sharding, may_alias=False)
+            return x if consumes else jnp.array(x)
+
         if stack.mesh is None:
-            self._numbers = [0]
-            self._shards = [
-                jnp.zeros(own_shape, storage.dtype) if start is None else jnp.array(start)
-            ]
+            self._shards = [zeros(None) if start is None else taken(start)]
             return
-        self._sharding = jax.NamedSharding(stack.mesh, stack.batched_spec(len(batch)))
+        self._sharding = stack.sharding_of(storage, len(batch))
         indices = self._sharding.addressable_devices_indices_map(self._shape)
         self._numbers = [stack.shard_of(index, storage) for index in indices.values()]  # type: ignore[arg-type]
         if start is None:
-            self._shards = [jnp.zeros(own_shape, storage.dtype, device=x) for x in indices]
+            self._shards = [*map(zeros, indices)]
         else:
-            given = {
-                x.device: x.data for x in jax.device_put(start, self._sharding).addressable_shards
-            }
-            self._shards = [jnp.array(given[device]) for device in indices]
+            shards = jax.device_put(start, self._sharding).addressable_shards
+            given = {x.device: x.data for x in shards}
+            self._shards = [taken(given[device]) for device in indices]
 
     def wants(self, table: Table, ids: range) -> bool:
         """Whether this host holds any of those ids."""
@@ -160,7 +212,7 @@ class Builder:
 
     def clear(self, table: Table) -> None:
         """Fills a table with zeros."""
-        size = max(1, _CLEARED_BYTES // self._storage.nbytes(1))
+        size = rows_a_part(table.width)
         zeros = np.zeros(
             self._storage.compact_shape(min(size, table.rows), table.width), self._storage.dtype
         )

@@ -20,7 +20,10 @@ from jaxtyping import Shaped
 from sparse_nnx import _meshes
 from sparse_nnx._arrays import pad_to, round_up
 from sparse_nnx._types import AnyMesh, ArrayInput, Count, PyTree, Stored
+from sparse_nnx.kernels.slices import filled
 from sparse_nnx.ops import checks
+from sparse_nnx.ops.operation import may_overwrite
+from sparse_nnx.ops.pretrained import loads_in_parts, write_in_parts
 from sparse_nnx.ops.rows import read_rows, write_rows
 from sparse_nnx.storage.array import BFLOAT16, Storage
 from sparse_nnx.storage.rounding import keep_in_bounds
@@ -53,8 +56,7 @@ def shard_index(stack: Stack) -> Count:
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def constant_array(stack: Stack, storage: Storage, value: float) -> Stored:
     """One of the stack's arrays, filled with one value."""
-    shape = storage.shape(stack.shard_rows)
-    array = on_shards(stack, lambda: jnp.full(shape, value, storage.dtype), ())()
+    array = on_shards(stack, lambda: filled(storage, stack.shard_rows, value), ())()
     if _meshes.manual_axes() and stack.axes:
         return jax.lax.pcast(array, stack.axes, to="varying")
     return array
@@ -156,15 +158,9 @@ def _rows_from_device(stack: Stack, table: Table, storage: Storage, weights: Arr
 
 def rows_from_array(stack: Stack, table: Table, storage: Storage, weights: ArrayInput) -> Array:
     """A user's values for all of a table's rows in one of the stack's arrays, in shard order."""
-    shape = storage.decoded_shape(table.rows, table.width)
+    checks.check_shape(storage, table, weights)
     weights = weights if isinstance(weights, Array) else np.asarray(weights)
-    if weights.shape != shape:
-        raise ValueError(
-            f"Table {table.name!r} has shape {shape}, but the weights given have {weights.shape}."
-        )
-    if not (jnp.issubdtype(weights.dtype, jnp.floating) or weights.dtype.kind in "iu"):
-        raise TypeError(f"Table {table.name!r}: weights must be real numbers, not {weights.dtype}.")
-    checks.check_finite(storage, table, weights)
+    checks.check_values(storage, table, weights)
     on_one_device = not isinstance(weights, jax.core.Tracer) and (
         isinstance(weights, np.ndarray) or len(weights.sharding.device_set) == 1
     )
@@ -178,6 +174,10 @@ def write_logical(
 ) -> Stored:
     """The array with all of a table's rows replaced by a user's."""
     checks.check_stored(stack, storage, stored)
+    if loads_in_parts(
+        stack, storage, stored, values := values if hasattr(values, "shape") else np.asarray(values)
+    ):
+        return write_in_parts(stack, table, storage, stored, values, may_overwrite(stored))
     may_leave_bounds = table.bounds is not None and storage.dtype == BFLOAT16
     rows = rows_from_array(
         stack, table, stack.in_float32.storage if may_leave_bounds else storage, values

@@ -43,7 +43,12 @@ def _lower_read(context: Context, stored: Stored, table: Table, storage: Storage
     first, last, skipped = _span(storage, table)
 
     def read(stored: Stored) -> Array:
-        rows = storage.decode(stored[first:last], table.width)[skipped:][: table.shard_rows]
+        lines = (
+            take_lines(stored, storage, first, last - first)
+            if storage.on_host
+            else stored[first:last]
+        )
+        rows = storage.decode(lines, table.width)[skipped:][: table.shard_rows]
         return rows.astype(_wide(storage))
 
     return context.per_device(read, context.stack.spec, context.stack.spec)(stored)
@@ -63,9 +68,11 @@ def _lower_write(
         elif skipped or table.shard_rows % storage.rows_per_line:
             row = storage.row_of_element(new) - skipped
             new = jnp.where(
-                (row >= 0) & (row < table.shard_rows), new, take_lines(stored, first, len(new))
+                (row >= 0) & (row < table.shard_rows),
+                new,
+                take_lines(stored, storage, first, len(new)),
             )
-        return put_lines(stored, first, new)
+        return put_lines(stored, storage, first, new)
 
     return context.per_device(write, context.stack.spec, context.stack.spec)(stored, rows)
 

@@ -143,6 +143,8 @@ def _update_types(
     config: GradientClipConfig | None,
 ) -> list[Aval]:
     checks.check_terms(stack, terms.sparse)
+    if terms.dense and stack.on_host:
+        checks.check_accumulates(stack)
     checks.check_replicas(stack, arrays, (terms.dense, controls.hyperparameters))
     return list(arrays)
 

@@ -24,6 +24,8 @@ def attend_all(
     """`query @ table.T`, in the query's type."""
     checks.check_stored(stack, stack.storage, stored)
     checks.check_ids(stack, query)
+    if stack.on_host:
+        checks.refuse_whole_table(stack, "attend without ids", "Pass sampled ids, or use top_k")
     rows = read_rows(stack, stored, table=table, storage=stack.storage)[0].astype(query.dtype)
 
     def score(query: Array, rows: Array) -> Array:

@@ -11,7 +11,7 @@ from jaxtyping import Bool
 from sparse_nnx import _meshes
 from sparse_nnx._arrays import over_members
 from sparse_nnx._types import Count, Stored
-from sparse_nnx.kernels.slices import put_lines, take_lines
+from sparse_nnx.kernels.slices import filled, put_lines, take_lines
 from sparse_nnx.ops import checks, row_order
 from sparse_nnx.ops.norms import table_of_row
 from sparse_nnx.storage.array import LANES
@@ -31,7 +31,9 @@ def _convert(old: Stack, new: Stack, stored: Stored) -> _State:
 
     def on_shard(stored: Stored) -> _State:
         def move(first: Count | int, count: int, state: _State) -> _State:
-            lines = take_lines(stored, first // source.rows_per_line, source.shape(count)[0])
+            lines = take_lines(
+                stored, source, first // source.rows_per_line, source.shape(count)[0]
+            )
             values = source.decode(lines)[:count]
             owner = table_of_row(old, first + jnp.arange(count, dtype=jnp.int32))
             widths = jnp.array([table.width for table in tables])[owner]
@@ -42,9 +44,9 @@ def _convert(old: Stack, new: Stack, stored: Stored) -> _State:
                 values = jnp.where(has_them, keep_in_bounds(values, bounds, target.dtype), values)
             lines = target.in_lines(target.pack(jnp.where(own, values, 0), widths))
             bad = state[1].at[owner].max(is_bad, indices_are_sorted=True)
-            return put_lines(state[0], first // target.rows_per_line, lines), bad
+            return put_lines(state[0], target, first // target.rows_per_line, lines), bad
 
-        state = jnp.zeros(target.shape(new.shard_rows), target.dtype), jnp.zeros(len(tables), bool)
+        state = filled(target, new.shard_rows, 0), jnp.zeros(len(tables), bool)
         state = jax.tree.map(lambda x: _meshes.varying_like(x, stored), state)
         if rows >= step:
             state = jax.lax.fori_loop(0, rows // step, lambda i, x: move(i * step, step, x), state)

@@ -60,11 +60,16 @@ class RowIdInitializer(RowInitializer):
         return jax.lax.broadcasted_iota(dtype, tuple(shape), 0) + jnp.asarray(self.offset, dtype)
 
 
+def is_sliceable(x: object) -> bool:
+    """Whether `x` is an array of any library, such as a `np.memmap` or an HDF5 dataset."""
+    return hasattr(x, "shape") and hasattr(x, "__getitem__")
+
+
 class Pretrained:
     """An array given where an initializer is expected. Two are equal if they hold one object."""
 
     def __init__(self, weights: ArrayInput) -> None:
-        self.weights, self.shape, self._identity = weights, weights.shape, id(weights)
+        self.weights, self.shape, self._identity = weights, tuple(weights.shape), id(weights)
 
     def released(self) -> "Pretrained":
         """A copy without the array, for tables to keep: they would otherwise hold it for ever."""

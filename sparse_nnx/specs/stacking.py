@@ -39,6 +39,7 @@ _SHARED = (
     "dtype",
     "slot_dtype",
     "exchange_dtype",
+    "memory",
     "track_changes",
 )
 

@@ -3,14 +3,13 @@
 import dataclasses
 from typing import get_args
 
-import jax
 import numpy as np
 from jax.typing import DTypeLike
 
 from sparse_nnx import _checks
-from sparse_nnx._types import ArrayInput, Bounds, Combiner, InvalidIds
+from sparse_nnx._types import ArrayInput, Bounds, Combiner, InvalidIds, Memory
 from sparse_nnx.optim.base import OptimizerSpec
-from sparse_nnx.specs.initializers import Pretrained, ScaledNormal
+from sparse_nnx.specs.initializers import Pretrained, ScaledNormal, is_sliceable
 from sparse_nnx.storage.array import BFLOAT16, FLOAT32, INTEGER_BITS, TABLE_TYPES
 from sparse_nnx.storage.quantization import QuantizationConfig
 from sparse_nnx.storage.slots import Initializer
@@ -89,8 +88,8 @@ class TableSpec:
 
     Attributes:
       name: the table's identity, in lookups and checkpoints.
-      initializer: a JAX initializer, or an array of pretrained weights. By default, normal with
-        variance `1 / embedding_dim`.
+      initializer: a JAX initializer, or an array of pretrained weights, which is read in parts and
+        so may be a `np.memmap`. By default, normal with variance `1 / embedding_dim`.
       optimizer: the rule that trains the table; `None` freezes it.
       combiner: `"sum"`, `"mean"`, `"sqrtn"`, `"max"`, or `"none"` for no pooling.
       max_ids_per_partition: the most rows that one device sends another in a round.
@@ -104,6 +103,8 @@ class TableSpec:
         value for each row. Their updates round stochastically.
       exchange_dtype: `jnp.bfloat16` sends rows, pooled sums and gradients between devices in 16
         bits. By default nothing is rounded on the way.
+      memory: `"host"` keeps the weights, and the slots that are as wide, in the pinned host memory
+        of an NVIDIA card, for tables that the card can't hold. On a CPU it changes nothing.
       keyed: whether its features take keys, as `as_keys` gives, in place of row numbers. The table
         then has a vocabulary, which gives up to `vocabulary_size` keys a row each.
       min_count: how often a keyed table must see a key before it gives it a row.
@@ -133,6 +134,7 @@ class TableSpec:
     dtype: DTypeLike = np.float32
     slot_dtype: DTypeLike | None = None
     exchange_dtype: DTypeLike | None = None
+    memory: Memory = "device"
     keyed: bool = False
     min_count: int = 1
     track_changes: bool = False
@@ -168,6 +170,8 @@ class TableSpec:
             raise ValueError(
                 f"{owner}: invalid_ids must be 'nan' or 'pad', got {self.invalid_ids!r}."
             )
+        if self.memory not in get_args(Memory):
+            raise ValueError(f"{owner}: memory must be 'device' or 'host', got {self.memory!r}.")
         check_combiner(owner, self.combiner)
         if not isinstance(self.optimizer, OptimizerSpec | None):
             raise TypeError(
@@ -196,7 +200,7 @@ class TableSpec:
 
     def _checked_initializer(self, owner: str) -> Initializer:
         initializer = ScaledNormal() if self.initializer is None else self.initializer
-        if isinstance(initializer, np.ndarray | jax.Array):
+        if is_sliceable(initializer):
             initializer = Pretrained(initializer)
         if not callable(initializer):
             raise TypeError(

@@ -38,6 +38,7 @@ class Storage:
       dtype: the type of the array.
       per_row: whether it holds one value a row, and has no axis for columns.
       bits: those of a code, or 0 if values are stored as they are.
+      on_host: whether the array lies in the host's pinned memory, where only kernels may touch it.
     """
 
     width: int
@@ -45,6 +46,7 @@ class Storage:
     dtype: np.dtype = FLOAT32
     per_row: bool = False
     bits: int = 0
+    on_host: bool = False
 
     @classmethod
     def of_width(cls, width: int, dtype: DTypeLike = FLOAT32, tight: bool = False) -> "Storage":
@@ -69,6 +71,16 @@ class Storage:
         if slot.per_row:
             return Storage(1, 1, np.dtype(slot.dtype), per_row=True)
         return dataclasses.replace(self, dtype=dtype)
+
+    @property
+    def on_device(self) -> "Storage":
+        """The same layout, for a buffer in the device's own memory."""
+        return dataclasses.replace(self, on_host=False)
+
+    @property
+    def by_line(self) -> "Storage":
+        """The same array, with each of its lines taken for a row."""
+        return Storage(self.line_width, self.line_width, self.dtype, on_host=self.on_host)
 
     @property
     def kind(self) -> str:

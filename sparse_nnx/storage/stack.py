@@ -63,6 +63,7 @@ class Stack:
       optimizer: `None` if the tables are frozen.
       capacity: the most rows that one device may send another in a round of the exchange.
       dtype, tight: how the weights are stored, as for `Storage.of_width`.
+      on_host: whether the weights, and the slots that are as wide, lie in pinned host memory.
       slot_dtype: the type of the slots that are as wide as a row.
       exchange_dtype: the type in which sums and gradients travel between devices.
       tracks_changes, counts_own_steps: which hidden slots it has, as for `Bookkeeping`.
@@ -80,6 +81,7 @@ class Stack:
     axes: tuple[str, ...] = ()
     dtype: np.dtype = FLOAT32
     tight: bool = False
+    on_host: bool = False
     slot_dtype: np.dtype = FLOAT32
     exchange_dtype: np.dtype = FLOAT32
     tracks_changes: bool = False
@@ -99,7 +101,8 @@ class Stack:
     @functools.cached_property
     def storage(self) -> Storage:
         """How the weights are stored."""
-        return Storage.of_width(max(table.width for table in self.tables), self.dtype, self.tight)
+        own = Storage.of_width(max(table.width for table in self.tables), self.dtype, self.tight)
+        return dataclasses.replace(own, on_host=self.on_host)
 
     @functools.cached_property
     def slot_storages(self) -> dict[str, Storage]:
@@ -128,6 +131,12 @@ class Stack:
     def sharding(self) -> NamedSharding | None:
         return None if self.mesh is None else NamedSharding(self.mesh, self.spec)
 
+    def sharding_of(self, storage: Storage, batch_axes: int = 0) -> NamedSharding:
+        """That of one of the arrays of a stack that has a mesh, memory kind included."""
+        assert self.mesh is not None
+        kind = "pinned_host" if storage.on_host else None
+        return NamedSharding(self.mesh, self.batched_spec(batch_axes), memory_kind=kind)
+
     @functools.cached_property
     def key(self) -> str:
         """The stack's name in pytrees. It changes whenever a row would move.
@@ -147,7 +156,7 @@ class Stack:
     @property
     def in_float32(self) -> "Stack":
         """The same tables, as their gradient is stored if it has to be."""
-        return dataclasses.replace(self, dtype=FLOAT32)
+        return dataclasses.replace(self, dtype=FLOAT32, on_host=False)
 
     def placement(self, table: Table) -> Placement:
         """Where the ids of one of its tables lie."""

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from sparse_nnx._types import COMPUTE_DTYPE, Stored
+from sparse_nnx.ops.checks import refuse_whole_table
 from sparse_nnx.ops.rows import read_rows, write_rows
 from sparse_nnx.tables.loading import adopt_tables
 from sparse_nnx.tables.tables import EmbeddingTables
@@ -21,6 +22,8 @@ _unscaled: dict[int, tuple[Stored, ...]] = {}
 
 def scaled(tables: EmbeddingTables, factor: ArrayLike) -> EmbeddingTables:
     """The tables with their weights multiplied."""
+    for stack in (x for x in tables._layout.stacks if x.on_host):
+        refuse_whole_table(stack, "an average", "Leave the tables out with the filter of nnx.EMA")
     result = tables._with(stored=tuple((x * factor).astype(x.dtype) for x in tables._stored))
     _unscaled[id(first := result._stored[0])] = tables._stored
     weakref.finalize(first, _unscaled.pop, id(first), None)

@@ -5,6 +5,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from sparse_nnx._types import PyTree
+from sparse_nnx.kernels.host_memory import HOST
 from sparse_nnx.tables.layout import Layout
 
 
@@ -33,13 +34,30 @@ def batch_shape_of(x: HasLayout) -> tuple[int, ...]:
 
 
 def rebuilt(kind: PyTree, static: object, children: tuple[PyTree, ...]) -> PyTree:
-    """Tables or a state of arrays that come from a file, and so are not yet on their mesh."""
+    """Tables or a state of arrays that come from a file, and so are not yet in their place."""
     holder = kind.tree_unflatten(static, children)
-    if not isinstance(mesh := layout_of(holder).mesh, Mesh):
+    mesh, stacks = layout_of(holder).mesh, layout_of(holder).stacks
+
+    def placed(x: object, spec: jax.P, on_host: bool) -> object:
+        if not isinstance(x, np.ndarray | jax.Array) or isinstance(x, jax.core.Tracer):
+            return x
+        if isinstance(mesh, Mesh):
+            return jax.device_put(
+                x, jax.NamedSharding(mesh, spec, memory_kind="pinned_host" if on_host else None)
+            )
+        return jax.device_put(x, HOST) if on_host else x
+
+    if not isinstance(mesh, Mesh) and not any(stack.on_host for stack in stacks):
         return holder
-
-    def placed(x: object, spec: jax.P) -> object:
-        concrete = isinstance(x, np.ndarray | jax.Array) and not isinstance(x, jax.core.Tracer)
-        return jax.device_put(x, jax.NamedSharding(mesh, spec)) if concrete else x
-
-    return jax.tree.map(placed, holder, holder.partition_specs())
+    # The first children are the weights of each stack, or its slots. Per-row ones have one axis.
+    on_host = [stack.on_host for stack in stacks] + [False] * (len(children) - len(stacks))
+    each = zip(children, holder.partition_specs().tree_flatten()[0], on_host, strict=True)
+    return kind.tree_unflatten(
+        static,
+        tuple(
+            jax.tree.map(
+                lambda x, spec, own=own: placed(x, spec, own and np.ndim(x) == 2), child, specs
+            )
+            for child, specs, own in each
+        ),
+    )

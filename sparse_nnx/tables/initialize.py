@@ -1,7 +1,7 @@
 """Makes a stack's arrays. Values depend on the key, the table's name and the logical row only."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -12,9 +12,12 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Int32
 
 from sparse_nnx import _checks
+from sparse_nnx._arrays import pad_to
 from sparse_nnx._types import COMPUTE_DTYPE, ArrayInput, Count, Key, Stored
+from sparse_nnx.kernels import host_memory
 from sparse_nnx.kernels.slices import put_lines, take_lines
 from sparse_nnx.ops import row_order
+from sparse_nnx.ops.pretrained import loads_in_parts, write_in_parts
 from sparse_nnx.ops.row_order import constant_array
 from sparse_nnx.ops.rows import write_rows
 from sparse_nnx.specs.initializers import Pretrained, RowInitializer, name_words, table_key
@@ -59,11 +62,16 @@ def _make_chunk(
     return storage.encode(make(places.keys[jnp.where(ids >= 0, own, 0)], ids)), ids >= 0
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def _put_chunk(stored: Stored, start: Count, new: Stored, is_real: Array) -> Stored:
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def _put_chunk(
+    storage: Storage, stored: Stored, start: Count, new: Stored, is_real: Array
+) -> Stored:
     mine = jnp.repeat(is_real, new.size // len(is_real)).reshape(new.shape)[: len(stored)]
     return put_lines(
-        stored, start, jnp.where(mine, new[: len(mine)], take_lines(stored, start, len(mine)))
+        stored,
+        storage,
+        start,
+        jnp.where(mine, new[: len(mine)], take_lines(stored, storage, start, len(mine))),
     )
 
 
@@ -74,7 +82,7 @@ def _put_chunks(
     def fill(stored: Stored, places: _Places, starts: Array) -> Stored:
         def put(stored: Stored, start: Count) -> tuple[Stored, None]:
             chunk = _make_chunk(recipe, places, row_order.shard_index(stack), start)
-            return _put_chunk(stored, start, *chunk), None
+            return _put_chunk(recipe.storage, stored, start, *chunk), None
 
         return jax.lax.scan(put, stored, starts)[0]
 
@@ -122,7 +130,7 @@ def _fill_by_row(
         return _put_chunks(stack, recipe, stored, places, starts)
     for start in starts:  # A loop in Python compiles only the copy for this table's size.
         chunk = _make_chunk(recipe, places, np.int32(0), start)
-        stored = _put_chunk(stored.block_until_ready(), start, *chunk)
+        stored = _put_chunk(storage, stored.block_until_ready(), start, *chunk)
     return stored
 
 
@@ -134,6 +142,34 @@ def _write(stack: Stack, storage: Storage, table: Table, stored: Stored, rows: A
 def draw(initializer: Initializer, key: Key, shape: tuple[int, ...]) -> Array:
     """Calls an initializer, which need not take a type."""
     return initializer(key, shape, *[COMPUTE_DTYPE] * _checks.accepts(initializer, 3))
+
+
+def _fill_by_slices(
+    stack: Stack,
+    storage: Storage,
+    table: Table,
+    make: Callable[[Key], Array],
+    stored: Stored,
+    key: Key,
+) -> Stored:
+    """Fills a shard in host memory. Each turn computes only its own slice of `make(key)`."""
+    placement, shard = stack.placement(table), row_order.shard_index(stack)
+    count = min(table.shard_rows, max(1, _LARGE_CHUNK // table.width))
+
+    def put(stored: Stored, part: Count) -> tuple[Stored, None]:
+        # Without the barrier, XLA would make the whole table once, before the loop.
+        own_key, start = jax.lax.optimization_barrier(
+            (key, jnp.minimum(part * count, table.shard_rows - count))
+        )
+        by_shard = pad_to(make(own_key), (table.shard_rows * stack.shards,)).reshape(
+            table.shard_rows, stack.shards, -1
+        )
+        corner = start, placement.first_id(shard), np.int32(0)
+        values = jax.lax.dynamic_slice(by_shard, corner, (count, 1, table.width))[:, 0]
+        rows = table.offset + start + jnp.arange(count, dtype=jnp.int32)
+        return host_memory.write_rows(stored, storage, rows, storage.pack(values)), None
+
+    return jax.lax.scan(put, stored, jnp.arange(-(-table.shard_rows // count), dtype=jnp.int32))[0]
 
 
 def _fill_whole(
@@ -152,6 +188,11 @@ def _fill_whole(
         return jnp.asarray(values, COMPUTE_DTYPE)
 
     def fill(stored: Stored, key: Key) -> Stored:
+        if storage.on_host:
+            fill_shard = functools.partial(_fill_by_slices, stack, storage, table, make)
+            return row_order.on_shards(stack, fill_shard, (stack.spec, PartitionSpec()))(
+                stored, key
+            )
         return _write(stack, storage, table, stored, row_order.make_rows(stack, table, make, key))
 
     return jax.jit(fill, donate_argnums=0)(stored, key)
@@ -167,6 +208,12 @@ def initial_array(
         initializer = initializers[table.name]
         if isinstance(initializer, RowInitializer):
             by_row.setdefault((initializer, table.width), []).append(table)
+        elif isinstance(initializer, Pretrained) and loads_in_parts(
+            stack, storage, stored, initializer.array()
+        ):
+            stored = write_in_parts(
+                stack, table, storage, stored, initializer.array(), consumes=True
+            )
         elif isinstance(initializer, Pretrained):
             rows = row_order.rows_from_array(stack, table, storage, initializer.array())
             stored = _write(stack, storage, table, stored, rows)

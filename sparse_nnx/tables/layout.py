@@ -204,6 +204,7 @@ def _describe(stack: Stack) -> str:
     options = {
         "quantization": stack.quantization,
         "capacity": stack.capacity,
+        "memory": "host" if stack.on_host else None,
         "slot_dtype": None if stack.slot_dtype == FLOAT32 else stack.slot_dtype,
         "exchange_dtype": None if stack.exchange_dtype == FLOAT32 else stack.exchange_dtype,
         "track_changes": stack.tracks_changes or None,

@@ -59,7 +59,7 @@ def _moved(x: Stored, spec: Any, own: Layout, source: Layout | KeySpace) -> Stor
     if own.mesh == source.mesh or not isinstance(x, Array) or isinstance(x, jax.core.Tracer):
         return x
     if isinstance(own.mesh, Mesh):
-        return jax.device_put(x, NamedSharding(own.mesh, spec))
+        return jax.device_put(x, NamedSharding(own.mesh, spec, memory_kind=x.sharding.memory_kind))
     return jax.numpy.asarray(np.asarray(x)) if own.mesh is None else x
 
 

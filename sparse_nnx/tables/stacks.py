@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from sparse_nnx._types import AnyMesh, BackendName
-from sparse_nnx.kernels.registry import check_storage
+from sparse_nnx.kernels.registry import check_storage, has_host_memory
 from sparse_nnx.optim.adam import AdamWOptimizerSpec
 from sparse_nnx.specs.table import CAPACITIES, TableSpec
 from sparse_nnx.storage.array import BFLOAT16, FLOAT32
@@ -50,6 +50,7 @@ def make_stack(
         backend=backend,
         dtype=np.dtype(tables[0].dtype),
         tight=tight,
+        on_host=tables[0].memory == "host" and has_host_memory(backend, mesh),
         slot_dtype=np.dtype(tables[0].slot_dtype or FLOAT32),
         exchange_dtype=np.dtype(tables[0].exchange_dtype or FLOAT32),
         tracks_changes=bool(tables[0].track_changes),

@@ -11,7 +11,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jaxtyping import Bool
 
-from sparse_nnx import _checks
+from sparse_nnx import _checks, _meshes
 from sparse_nnx._arrays import in_few_sizes
 from sparse_nnx._types import PADDING, ArrayInput, Count, Key, Stored
 from sparse_nnx.inputs.bags import Ids
@@ -23,6 +23,7 @@ from sparse_nnx.inputs.terms import Terms
 from sparse_nnx.ops import by_id, checks, row_order
 from sparse_nnx.ops.checks import refuse_integers
 from sparse_nnx.ops.counts import count_ids
+from sparse_nnx.ops.operation import may_overwrite
 from sparse_nnx.ops.processor import GradientProcessor
 from sparse_nnx.ops.row_order import replicated_zeros
 from sparse_nnx.storage.row_optimizer import LAST_CHANGE, OWN_STEP, slots_of
@@ -41,6 +42,7 @@ from sparse_nnx.tables.grad import (
 from sparse_nnx.tables.has_layout import HasLayout, rebuilt
 from sparse_nnx.tables.layout import Layout
 from sparse_nnx.tables.new_rows import draw_rows
+from sparse_nnx.tables.room import check_room
 from sparse_nnx.tables.stepping import RateScale, Where, as_flag
 from sparse_nnx.tables.tables import EmbeddingTables
 from sparse_nnx.tables.writes import keeps_marks
@@ -135,6 +137,8 @@ class OptimizerState(HasLayout):
         if tables._batch_shape:  # As in an ensemble, or a stack of layers.
             return jax.vmap(lambda tables: cls.init(tables, processor))(tables)
         layout = tables._layout
+        if _meshes.is_eager():
+            check_room(layout, with_slots=True)
         slots = [
             {n: initialize.initial_slot(stack, n, x) for n, x in slots_of(stack.rule).items()}
             for stack in layout.stacks
@@ -316,7 +320,11 @@ class OptimizerState(HasLayout):
         both, evicted = (tables, self), [np.zeros(0, np.int64)]
         for i, ids in enumerate(in_few_sizes(stale, _EVICTED_TOGETHER)):
             evicted.append(np.asarray(both[0].keys_of(name, ids))[ids >= 0])
-            both = (_evict_in_place if i else _evict)(*both, ids, name)
+            if not i and any(map(may_overwrite, tables._stored)):  # Only small arrays are copied.
+                both = jax.tree.map(lambda x: x if may_overwrite(x) else jnp.copy(x), both)
+            both = (_evict_in_place if i or any(map(may_overwrite, both[0]._stored)) else _evict)(
+                *both, ids, name
+            )
         return *both, np.concatenate(evicted)
 
     def changed_rows(

@@ -1,7 +1,6 @@
 """A readable account of a layout."""
 
 import itertools
-import math
 from collections.abc import Mapping
 
 import jax
@@ -13,19 +12,14 @@ from sparse_nnx.specs.feature import list_features
 from sparse_nnx.storage.array import FLOAT32
 from sparse_nnx.storage.stack import Stack
 from sparse_nnx.tables.layout import Layout
-
-
-def format_bytes(count: float) -> str:
-    """A size with a binary prefix."""
-    power = min(4, int(math.log(max(count, 1), 1024)))
-    return f"{count:.0f} B" if power == 0 else f"{count / 1024**power:.1f} {' KMGT'[power]}iB"
+from sparse_nnx.tables.room import bytes_in_memory, format_bytes
 
 
 def _describe(stack: Stack, copies: int) -> str:
     weights = copies * stack.storage.nbytes(stack.shard_rows)
-    slots = copies * sum(
-        storage.nbytes(stack.shard_rows) for storage in stack.slot_storages.values()
-    )
+    slots = copies * sum(x.nbytes(stack.shard_rows) for x in stack.slot_storages.values())
+    on_card = bytes_in_memory([stack], on_host=False, with_slots=True)
+    where = f", all in host memory but {format_bytes(on_card)}" * stack.on_host
     storage = stack.storage
     bits, scales = storage.bits or 8 * storage.dtype.itemsize, 64 * (storage.bits > 0)
     used = sum(table.rows * (table.width * bits + scales) for table in stack.tables) / 8
@@ -35,7 +29,7 @@ def _describe(stack: Stack, copies: int) -> str:
     optimizer = stack.optimizer.short_name() if stack.optimizer else "frozen"
     return (
         f"stack {stack.name} ({optimizer}): {format_bytes(weights)} of {kind}weights and "
-        f"{format_bytes(slots)} of {slot_kind}slots per device, {padding:.0%} padding"
+        f"{format_bytes(slots)} of {slot_kind}slots per device{where}, {padding:.0%} padding"
     )
 
 

@@ -12,6 +12,7 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int32
 
+from sparse_nnx import _meshes
 from sparse_nnx._types import (
     COMPUTE_DTYPE,
     AnyMesh,
@@ -50,6 +51,7 @@ from sparse_nnx.tables.callers import (
 from sparse_nnx.tables.grad import SparseGrad, make_grad
 from sparse_nnx.tables.has_layout import HasLayout, rebuilt
 from sparse_nnx.tables.layout import Layout
+from sparse_nnx.tables.room import check_room
 from sparse_nnx.tables.summary import describe_exchange, summarize
 from sparse_nnx.tables.writes import Writes
 from sparse_nnx.vocabulary.key_map import KeyMap
@@ -125,11 +127,14 @@ class EmbeddingTables(HasLayout):
         Raises:
           ValueError: if two features or two different tables share a name, or for an unknown
             axis or backend.
+          MemoryError: if the weights can't fit the card, or XLA's limit on pinned host memory.
           RuntimeError: if the backend is not available in this installation.
         """
         check_backend(backend)
         initializers = {name: spec.initializer for name, spec in list_tables(features).items()}
         layout = Layout(features, mesh, axis_name, backend)
+        if _meshes.is_eager():
+            check_room(layout, with_slots=False)
         space = layout.key_space
         return cls(
             layout,

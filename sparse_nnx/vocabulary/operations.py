@@ -260,7 +260,7 @@ find = Operation(
 """`find(stack, buckets, keys, indices=...)`: the rows of each array of keys, which must not be
 empty, in the vocabulary with its index."""
 
-admit = Operation("admit", _admit_types, _lower_admit)
+admit = Operation("admit", _admit_types, _lower_admit, writes=True)
 """`admit(stack, arrays, stored, scalars, keys, space=..., indices=..., reset=...)`: the new
 `KeyArrays`, the leaves of `stored` as the `RowReset` left them, and whether each key had a row."""
 

@@ -9,12 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sparse_nnx._types import COMPUTE_DTYPE, Arrays, Flag, PyTree, Rows, Stored, Token
+from sparse_nnx._types import (
+    COMPUTE_DTYPE,
+    Arrays,
+    Count,
+    Flag,
+    Packed,
+    PyTree,
+    RowIndices,
+    Rows,
+    Stored,
+    Token,
+)
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.kernels.backend import Backend, SortedPairs, sort_in_passes
 from sparse_nnx.kernels.cuda import launcher, nvrtc, source
 from sparse_nnx.kernels.cuda.features import Features
+from sparse_nnx.kernels.cuda.host_rows import HostRows
 from sparse_nnx.kernels.cuda.launcher import Field, InPlace
 from sparse_nnx.kernels.cuda.sort import Sorter, Unsorted
 from sparse_nnx.kernels.cuda.source import RowShape
@@ -80,6 +92,8 @@ class CudaBackend(Backend):
         batches: Sequence[Batch],
         quantization: QuantizationConfig | None = None,
     ) -> list[Rows]:
+        if storage.on_host:
+            stored, batches = HostRows(self, self._launch, stored, storage).stage(batches)
         shape = RowShape(storage, storage.width, self.tuning.block, self.tuning.gather_loads)
         order, pooled = _longest_first(batches), []
         if len({batch.dtype for batch in batches}) > 1:  # A launch writes one type.
@@ -94,6 +108,8 @@ class CudaBackend(Backend):
         return [pooled[i] for i in np.argsort(order)]
 
     def dots(self, stored: Stored, storage: Storage, batch: Batch, queries: Rows) -> Array:
+        if storage.on_host:
+            stored, (batch,) = HostRows(self, self._launch, stored, storage).stage([batch])
         table, (bags, length) = batch.table, batch.ids.shape
         shape = RowShape(storage, table.width, self.tuning.block, self.tuning.gather_loads)
         fields: list[Field] = [
@@ -105,6 +121,25 @@ class CudaBackend(Backend):
         fields += [bags, length, table.offset, table.rows, table.invalid_ids == "nan"]
         blocks = shape.blocks(bags * -(-length // shape.rows_in_flight))
         return self._launch(source.dots(shape), "dots", blocks, shape.block, fields)[0]
+
+    def read_packed(self, stored: Stored, storage: Storage, rows: RowIndices) -> Packed:
+        if not storage.on_host:
+            return super().read_packed(stored, storage, rows)
+        buffer, indices = HostRows(self, self._launch, stored, storage).read_distinct(rows)
+        return buffer[indices]
+
+    def write_packed(
+        self, stored: Stored, storage: Storage, rows: RowIndices, new: Packed
+    ) -> Stored:
+        if not storage.on_host:
+            return super().write_packed(stored, storage, rows, new)
+        return HostRows(self, self._launch, stored, storage).write(rows, new)
+
+    def read_lines(self, stored: Stored, storage: Storage, first: Count, count: int) -> Stored:
+        if not storage.on_host:
+            return super().read_lines(stored, storage, first, count)
+        lines = first + jnp.arange(count, dtype=jnp.int32)
+        return HostRows(self, self._launch, stored, storage.by_line).read(lines)
 
     def count(self, batches: Sequence[Batch]) -> Array:
         # This is the first launch of the sort, which XLA then runs once for both.

@@ -196,6 +196,10 @@ def plain(file: str) -> str:
     return _text(read(file))
 
 
+def copy(unit_bytes: int) -> str:
+    return _text(read("copy.cu"), UnitBytes=unit_bytes)
+
+
 def bags(features: int) -> str:
     return _text(read("features.cuh"), read("bags.cu"), Features=features)
 
