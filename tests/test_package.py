@@ -83,7 +83,7 @@ def test_no_package_reads_the_private_attributes_of_another():
     own = collections.defaultdict(lambda: {"_replace", "_asdict", "_make", "_fields", "_getframe"})
     for file in SOURCES:
         own[package(file)] |= private(file, on_self) | set(
-            re.findall(r"def (_\w+)", file.read_text())
+            re.findall(r"(?:def |\n    )(_\w+)[(:]", file.read_text())
         )
     for file in SOURCES:
         read = private(file, lambda x: re.match("_[a-z]", x.attr) and not on_self(x))

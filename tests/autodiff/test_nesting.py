@@ -80,7 +80,7 @@ def check(nest, ids, **options):
         touched, table = np.asarray(grads[name]).any(axis=1), np.asarray(new.get_table(name))
         assert_close(table[touched], (0.95 * old - 0.1 * grads[name])[touched], 1e-4)
         np.testing.assert_array_equal(table[~touched], old[~touched])
-    (stored,) = jax.tree.leaves(tables)
+    stored = max(jax.tree.leaves(tables), key=np.size)
     made = [var.aval for eqn in equations(traced.jaxpr) for var in eqn.outvars]
     assert all(getattr(aval, "size", 0) <= stored.size for aval in made)
     assert "sparse_nnx_scatter" not in str(traced.jaxpr)

@@ -75,7 +75,7 @@ def test_a_save_replaces_a_damaged_manifest_and_keeps_its_data(tmp_path, damage)
 
 def test_a_newer_checkpoint_is_not_replaced(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(files, "VERSION", 3)
+        patch.setattr(files, "VERSION", files.VERSION + 1)
         snx.save(tmp_path, {"step": 1})
     with pytest.raises(FileExistsError, match="newer release"):
         snx.save(tmp_path, {"step": 2})

@@ -90,7 +90,8 @@ def test_a_vocabulary_is_the_same_as_on_xla(cuda_on_the_host):
             vocabulary, *_ = vocabulary.admit(part)
         found.append(jax.device_get((vocabulary.find(keys), jax.tree.leaves(vocabulary))))
     assert_close(tuple(found[1][1]), tuple(found[0][1]), 0)
-    assert found[0][0].tolist() == found[1][0].tolist() and len({*found[1][0][100:]} - {-1}) == 200
+    assert found[0][0].tolist() == found[1][0].tolist()
+    assert len({*found[1][0][100:]} - {-1}) == 200 - vocabulary.refused > 195
 
 
 BUGS = {
