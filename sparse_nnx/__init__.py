@@ -5,7 +5,7 @@ import typing
 
 from sparse_nnx import linen
 from sparse_nnx.autodiff.grad import grad, value_and_grad
-from sparse_nnx.checkpoint import restore, save
+from sparse_nnx.checkpoint import apply_delta, restore, save, save_delta
 from sparse_nnx.in_place.assertion import assert_in_place
 from sparse_nnx.inputs.bags import Bags, RaggedBags
 from sparse_nnx.inputs.hashing import hash_ids
@@ -101,6 +101,7 @@ __all__ = [
     "TableSettingInStack",
     "TableSpec",
     "Vocabulary",
+    "apply_delta",
     "as_keys",
     "assert_in_place",
     "auto_stack_tables",
@@ -114,6 +115,7 @@ __all__ = [
     "prepare_feature_specs_for_training",
     "restore",
     "save",
+    "save_delta",
     "stack_tables",
     "stats",
     "sum_grads",

@@ -59,7 +59,7 @@ def sum_segments(
     `segment_sum` adds one value at a time, so its error grows with a segment's length. Here each
     chunk that lies inside one segment is summed first, and then those sums likewise.
     """
-    chunks, width = len(x) // _CHUNK, x.shape[1]
+    chunks, width = x.shape[0] // _CHUNK, x.shape[1]
     if jax.export.is_symbolic_dim(chunks) or chunks < 2:
         return jax.ops.segment_sum(x, segments, count, indices_are_sorted=True)
     size = chunks * _CHUNK

@@ -32,9 +32,10 @@ PUBLIC = """
     RaggedBags RestoreArgs RowIdInitializer RowwiseAdagradOptimizerSpec
     RowwiseAdamOptimizerSpec SGDOptimizerSpec SaveArgs
     SlotSpec SparseAdamConfig SparseGrad StackedTableSpec TableSettingInStack TableSpec Vocabulary
-    as_keys assert_in_place auto_stack_tables clip_by_global_norm dense_only from_columns
-    global_norm grad hash_ids linen
-    prepare_feature_specs_for_training restore save stack_tables stats sum_grads value_and_grad
+    apply_delta as_keys assert_in_place auto_stack_tables clip_by_global_norm dense_only
+    from_columns global_norm grad hash_ids linen
+    prepare_feature_specs_for_training restore save save_delta stack_tables stats
+    sum_grads value_and_grad
 """.split()
 
 

@@ -1,6 +1,7 @@
-"""Checkpoints by table name and logical row. docs/checkpoints.md describes the format."""
+"""Checkpoints and deltas, by table name and logical row. docs/checkpoints.md has the format."""
 
+from sparse_nnx.checkpoint.deltas import apply_delta, save_delta
 from sparse_nnx.checkpoint.restoring import restore
 from sparse_nnx.checkpoint.saving import save
 
-__all__ = ["restore", "save"]
+__all__ = ["apply_delta", "restore", "save", "save_delta"]

@@ -13,7 +13,7 @@ import numpy as np
 from sparse_nnx.checkpoint import files
 from sparse_nnx.checkpoint.files import Generation, Record
 from sparse_nnx.checkpoint.inventory import Item, Path, is_key
-from sparse_nnx.ops.parts import Part, own_shards, read_part
+from sparse_nnx.ops.parts import Part, own_shards, read_part, rows_a_part
 from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.stack import StoredArray, Table
 from sparse_nnx.vocabulary.key_map import BUCKETS, KeyMap
@@ -65,7 +65,7 @@ class Contents:
         self._is_first_host = is_first_host
         self.parts: dict[str, Fetch] = {}
         self._numbers = itertools.count()
-        self.records = {
+        self.records: Record = {
             "tables": [record for item in items for record in self._tables(item)],
             "dense": [self._dense(*leaf) for item in items for leaf in item.dense_leaves()],
         }
@@ -82,6 +82,23 @@ class Contents:
                 record["keys"] = self._keys(*vocabulary)
             yield record | facts | item.clocks(index, table)
 
+    def add_rows(
+        self, shape: tuple[int, ...], dtype: np.dtype, read: Callable[[slice], np.ndarray] | None
+    ) -> Record:
+        """Adds an array whose rows `read` gives, unless another host has them. Gives its record."""
+        size = rows_a_part(math.prod(shape[1:]))
+        saved = {
+            "shape": shape,
+            "dtype": dtype.name,
+            "number": next(self._numbers),
+            "shards": 1,
+            "part_rows": size,
+        }
+        for name, _, ids in _parts(saved, 1, 0):
+            if read is not None:
+                self.parts[name] = functools.partial(read, slice(ids.start, ids.stop))
+        return saved
+
     def _keys(self, keys: KeyMap, index: int) -> Record:
         """A vocabulary. All else that it holds follows from its buckets."""
         counters = Counters.of(cast(jax.Array, np.asarray(keys.arrays.counters)))._asdict()
@@ -97,7 +114,7 @@ class Contents:
 
     def _rows(self, array: StoredArray, table: Table) -> Record:
         stack, _, storage, value = array
-        members = math.prod(batch := storage.batch_shape(value))
+        members = math.prod(storage.batch_shape(value))
         saved = {
             "shape": storage.decoded_shape(table.rows, table.width),
             "dtype": storage.kind,
@@ -106,10 +123,7 @@ class Contents:
             "part_rows": 1
             << max(0, int(math.log2(PART_BYTES / storage.stride / storage.dtype.itemsize))),
         }
-        value = jnp.asarray(value)
-        if value.sharding.shard_shape(value.shape) != batch + storage.shape(stack.shard_rows):
-            value = _as_laid_out(array)
-        for shard in own_shards(value, self._is_first_host):
+        for shard in own_shards(as_laid_out(array), self._is_first_host):
             held = stack.placement(table).ids_in(stack.shard_of(shard.index, storage))
             for name, member, ids in _parts(saved, members, held.start):
                 rows = stack.placement(table).rows_of(ids)
@@ -149,9 +163,12 @@ class Contents:
         return {"path": path, "shape": leaf.shape, "dtype": str(leaf.dtype), "data": data}
 
 
-def _as_laid_out(array: StoredArray) -> jax.Array:
-    """An array that a user split in another way, with one of the stack's shards on each device."""
+def as_laid_out(array: StoredArray) -> jax.Array:
+    """The array with one of the stack's shards on each device, however a user split it."""
     stack, value = array.stack, jnp.asarray(array.value)
+    own_shape = array.storage.batch_shape(value) + array.storage.shape(stack.shard_rows)
+    if value.sharding.shard_shape(value.shape) == own_shape:
+        return value
     mesh = getattr(value.sharding, "mesh", None) if stack.mesh is None else stack.mesh
     if not isinstance(mesh, jax.sharding.Mesh):
         raise ValueError(

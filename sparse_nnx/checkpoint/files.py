@@ -20,6 +20,9 @@ FORMAT = "sparse_nnx"
 VERSION = 3
 MANIFEST = "manifest.json"
 DRAFT = "manifest.json.new"
+DELTA = "delta"
+"""The entry that only a delta's manifest has."""
+
 MAX_MANIFEST_BYTES = 2**28
 MAX_MANIFEST_DEPTH = 64
 _THREADS = 4

@@ -111,7 +111,7 @@ def _is_our_damaged_manifest(folder: Path, names: list[str]) -> bool:
     return is_alike and any(map(_GENERATION.fullmatch, names))
 
 
-def _replaced_files(folder: Path, names: list[str]) -> dict[str, list[str]]:
+def _replaced_files(folder: Path, names: list[str], is_delta: bool) -> dict[str, list[str]]:
     """The files of the checkpoint that a save will replace, by generation."""
     if files.MANIFEST not in names:
         if names and not any(map(_JOURNAL.fullmatch, names)):
@@ -134,6 +134,11 @@ def _replaced_files(folder: Path, names: list[str]) -> dict[str, list[str]]:
             ) from error
         _keep_damaged_manifest(folder)
         return {}
+    if (files.DELTA in manifest) != is_delta:
+        held, new = ("checkpoint", "delta") if is_delta else ("delta", "checkpoint")
+        raise FileExistsError(
+            f"{folder} holds a {held}, which a {new} would replace. Give each its own directory."
+        )
     return {manifest["data"]: _files_of(folder, manifest)}
 
 
@@ -154,7 +159,7 @@ def _keep_damaged_manifest(folder: Path) -> None:
 def begin(folder: Path, records: Record) -> str:
     """Makes room for a save. Returns its generation's name and nonce, with a space between."""
     names = names_in(folder)
-    replaced = _replaced_files(folder, names)
+    replaced = _replaced_files(folder, names, files.DELTA in records)
     last = max((int(found[1]) for x in names if (found := _GENERATION.fullmatch(x))), default=0)
     generation, nonce = f"data-{last + 1}", secrets.token_hex(8)
     tidy(folder)

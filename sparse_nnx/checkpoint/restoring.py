@@ -1,8 +1,10 @@
-"""Restoring."""
+"""Reads a checkpoint into a tree like the one given."""
 
+import contextlib
 import functools
 import math
 import os
+import pathlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, cast
 
@@ -16,6 +18,7 @@ from sparse_nnx.checkpoint.files import Record
 from sparse_nnx.checkpoint.fitting import Fit, Judge
 from sparse_nnx.checkpoint.hosts import Hosts
 from sparse_nnx.checkpoint.inventory import Inventory, Item
+from sparse_nnx.checkpoint.mapping import Cache, open_cache
 from sparse_nnx.checkpoint.upgrade_from_2 import with_keys_in_their_tables
 from sparse_nnx.checkpoint.vocabularies import Moves, SavedKeys, read_key_map
 from sparse_nnx.ops.checks import refuse_not_finite
@@ -23,7 +26,7 @@ from sparse_nnx.ops.parts import Builder, Part, on_every_device
 from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.row_optimizer import LAST_CHANGE, OWN_STEP, ROW_STEPS, slot_specs, slots_of
 from sparse_nnx.storage.slots import StepSlot
-from sparse_nnx.storage.stack import WRITTEN, Stack, StoredArray, Table
+from sparse_nnx.storage.stack import WEIGHTS, WRITTEN, Stack, StoredArray, Table
 from sparse_nnx.tables.access import state_with, tables_with, with_keys
 from sparse_nnx.tables.clocks import Clocks
 from sparse_nnx.tables.has_layout import layout_of
@@ -81,8 +84,8 @@ def _counts_of_trained_rows(
         yield Part(member, ids, has_moved * np.int32(step.flat[member]))
 
 
-class _Incomplete(NamedTuple):
-    """A value with vocabularies. `complete()` needs every host, so none may have failed before."""
+class Incomplete(NamedTuple):
+    """A value that is not made yet. `complete()` needs every host, so none may have failed."""
 
     complete: Callable[[], Any]
 
@@ -139,7 +142,7 @@ def _plan_vocabulary(
     if not judge.is_there(item, item.names[0], record):
         return lambda: jax.tree.map(functools.partial(fitting.kept, item.path), item.value)
     read = cast(Callable[[], Callable[[], KeyMap]], _plan_keys(reader, judge, item, [record]))
-    return lambda: _Incomplete(
+    return lambda: Incomplete(
         functools.partial(lambda keys: Vocabulary(keys(), key_map_of(item.value)[1]), read())
     )
 
@@ -151,6 +154,7 @@ def _restore_array(
     fits: dict[str, tuple[str, Fit]],
     moves: Mapping[str, Moves],
     step: np.ndarray,
+    cache: Cache | None,
 ) -> Stored:
     """A stack's weights, or a slot. `fits` has each table's name in the checkpoint, and its fit."""
     stack, slot, storage, like = array
@@ -164,7 +168,12 @@ def _restore_array(
     )
     if not is_whole:
         fitting.check_concrete(item.path, like)
-    builder = Builder(stack, storage, item.batch_shape, None if is_whole else like)
+    if cache and is_whole and slot == WEIGHTS and stack.optimizer is None and not item.batch_shape:
+        builder: Builder = cache.builder(
+            stack, [fits[table.name][1].arrays[slot] for table in stack.tables]
+        )
+    else:
+        builder = Builder(stack, storage, item.batch_shape, None if is_whole else like)
     for table in stack.tables:
         name, fit = fits[table.name]
         if (saved := fit.arrays.get(slot)) is not None:
@@ -213,7 +222,12 @@ def _restore_array(
 
 
 def _plan_holder(
-    reader: Reader, manifest: Record, judge: Judge, item: Item, records: Sequence[Record | None]
+    reader: Reader,
+    manifest: Record,
+    judge: Judge,
+    item: Item,
+    records: Sequence[Record | None],
+    mapped: pathlib.Path | None,
 ) -> Callable[[], Any]:
     tables = item.tables()
     fits = [
@@ -257,18 +271,19 @@ def _plan_holder(
     def read() -> Any:
         moves = _moves(reader, manifest, item, records)
         step = counters[0] if counters else np.zeros(())
-        arrays = [
-            {
-                x.name: _restore_array(reader, item, x, by_table, moves, step)
-                for x in item.arrays(index)
-            }
-            for index in range(len(item.stacks))
-        ]
+        with open_cache(mapped, manifest) if mapped else contextlib.nullcontext() as cache:
+            arrays = [
+                {
+                    x.name: _restore_array(reader, item, x, by_table, moves, step, cache)
+                    for x in item.arrays(index)
+                }
+                for index in range(len(item.stacks))
+            ]
         if not counters:
             invalid = max(np.max((x or {}).get("invalid_writes", 0)) for x in records)
             tables = tables_with(item.value, arrays, lambda x: filled(x, np.float32), invalid)
             keys = read_keys and read_keys()
-            return _Incomplete(lambda: with_keys(tables, keys())) if keys else tables
+            return Incomplete(lambda: with_keys(tables, keys())) if keys else tables
         clocks = [clocks_for(index, stack) for index, stack in enumerate(item.stacks)]
         steps, invalid = (on_every_device(item.mesh, x) for x in counters)
         return state_with(item.value, arrays, step=steps, invalid_ids=invalid, clocks=clocks)
@@ -288,12 +303,44 @@ def _plan_dense(
     return lambda: fitting.kept(item.path, item.value)
 
 
+class Source(NamedTuple):
+    """What a directory is read as: a checkpoint, or a delta.
+
+    Attributes:
+      check: raises unless the manifest is one of those. It also gets the directory.
+      plan_tables: `(reader, manifest, judge, item, records)` compares a set of tables, or a state,
+        with its records, and gives a function that reads it.
+    """
+
+    check: Callable[[files.Path, Record], None]
+    plan_tables: Callable[..., Callable[[], Any]]
+
+
+def _refuse_delta(folder: files.Path, manifest: Record) -> None:
+    if files.DELTA in manifest:
+        raise ValueError(f"{folder} holds a delta, not a checkpoint. Pass it to snx.apply_delta.")
+
+
+def checkpoint_source(mapped: pathlib.Path | None = None) -> Source:
+    return Source(_refuse_delta, functools.partial(_plan_holder, mapped=mapped))
+
+
 def _read(
-    folder: files.Path, manifest: Record, items: Sequence[Item], strict: bool, mesh: AnyMesh
+    folder: files.Path,
+    manifest: Record,
+    items: Sequence[Item],
+    strict: bool,
+    mesh: AnyMesh,
+    source: Source,
 ) -> list[Any]:
     """A value for each item. Everything is compared before anything is read."""
+    source.check(folder, manifest)
     reader: Reader
     if manifest["version"] == 1:
+        # It has no nonce, so only its files can tell it from another with the same shapes.
+        manifest = manifest | {
+            "nonce": f"{folder} {epath.Path(folder / files.MANIFEST).stat().mtime}"
+        }
         reader = version_1.Reader(folder / manifest["data"])
         manifest = version_1.with_batched_tables(manifest, items, reader)
     else:
@@ -308,7 +355,7 @@ def _read(
         if item.kind == "vocabulary":
             plans.append(_plan_vocabulary(reader, judge, item, records[0]))
         elif item.stacks:
-            plans.append(_plan_holder(reader, manifest, judge, item, records))
+            plans.append(source.plan_tables(reader, manifest, judge, item, records))
         elif item.dense_leaves():
             plans.append(_plan_dense(reader, judge, item, next(remaining), meshes))
         else:
@@ -324,7 +371,9 @@ def _current_save(path: epath.PathLike) -> str:
         return "none"
 
 
-def restore_on(hosts: Hosts, path: epath.PathLike, like: PyTree, strict: bool) -> PyTree:
+def restore_on(
+    hosts: Hosts, path: epath.PathLike, like: PyTree, strict: bool, source: Source
+) -> PyTree:
     """`restore`, on some hosts. All get the same save, also while another job is replacing it."""
     mesh = jax.sharding.get_mesh()
 
@@ -337,7 +386,7 @@ def restore_on(hosts: Hosts, path: epath.PathLike, like: PyTree, strict: bool) -
                 "on a shared file system."
             )
         with locks.reading(folder / manifest["data"]), jax.set_mesh(None):
-            return inventory, _read(folder, manifest, inventory.items, strict, mesh)
+            return inventory, _read(folder, manifest, inventory.items, strict, mesh, source)
 
     for _ in range(_MOST_ATTEMPTS):
         agreed = hosts.first(lambda: _current_save(path))
@@ -353,11 +402,17 @@ def restore_on(hosts: Hosts, path: epath.PathLike, like: PyTree, strict: bool) -
             "less often, or keep a history with Orbax's CheckpointManager."
         )
     with jax.set_mesh(None):
-        values = [x.complete() if isinstance(x, _Incomplete) else x for x in values]
+        values = [x.complete() if isinstance(x, Incomplete) else x for x in values]
     return inventory.rebuild(values)
 
 
-def restore(path: epath.PathLike, like: PyTree, *, strict: bool = True) -> PyTree:
+def restore(
+    path: epath.PathLike,
+    like: PyTree,
+    *,
+    strict: bool = True,
+    mapped: str | os.PathLike[str] | None = None,
+) -> PyTree:
     """A new tree with the structure of `like` and the saved values. All hosts call it.
 
     If another job saves to `path` meanwhile, the result is the old checkpoint or the new one.
@@ -368,9 +423,17 @@ def restore(path: epath.PathLike, like: PyTree, *, strict: bool = True) -> PyTre
         and `nnx.eval_shape` give. Its tables may have any stacking, mesh and backend.
       strict: if false, this is a warm start. It takes what fits, keeps the values of `like` for the
         rest, and logs a line for each thing that is not restored whole.
+      mapped: on a CPU, a local directory. Frozen and integer tables are then not loaded, but mapped
+        from files that this builds there. Later calls use the files again if they still match the
+        checkpoint, and they are safe to delete. Make `like` abstract, so that it takes no memory
+        either.
+
+    Returns:
+      The new tree.
 
     Raises:
       FileNotFoundError: if there is no checkpoint.
       ValueError: if it is damaged, or does not fit `like`. A table's width must always fit.
     """
-    return restore_on(Hosts(), path, like, strict)
+    cache = None if mapped is None else pathlib.Path(mapped).expanduser().resolve()
+    return restore_on(Hosts(), path, like, strict, checkpoint_source(cache))

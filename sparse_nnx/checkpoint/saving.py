@@ -1,4 +1,4 @@
-"""Saving."""
+"""Writes a checkpoint, and replaces the one before it in one atomic step."""
 
 import contextlib
 import functools
@@ -10,16 +10,21 @@ from sparse_nnx._types import PyTree
 from sparse_nnx.checkpoint import files, folder, locks
 from sparse_nnx.checkpoint.contents import Contents, Fetch
 from sparse_nnx.checkpoint.hosts import Hosts
-from sparse_nnx.checkpoint.inventory import Inventory
+from sparse_nnx.checkpoint.inventory import Inventory, Item
 
 
-def contents_of(tree: PyTree, is_first_host: bool) -> Contents:
+def items_to_save(tree: PyTree) -> list[Item]:
+    """What a tree holds, if all of it has values."""
     items = Inventory(tree).items
     for item in items:
         for leaf in jax.tree.leaves(item.value):
             if isinstance(leaf, jax.ShapeDtypeStruct | jax.core.Tracer):
                 raise TypeError(f"{'/'.join(item.path)!r} has no value to save: it is abstract.")
-    return Contents(items, is_first_host)
+    return items
+
+
+def contents_of(tree: PyTree, is_first_host: bool) -> Contents:
+    return Contents(items_to_save(tree), is_first_host)
 
 
 def write(directory: files.Path, contents: Contents, hosts: Hosts) -> None:

@@ -223,3 +223,18 @@ class RaggedBags:
 
 Ids: TypeAlias = Bags | RaggedBags | ArrayInput
 """A feature's ids, in any form."""
+
+
+def _register_for_export(form: type, empty: object) -> None:
+    """Lets `jax.export` serialize a function that takes or gives ids in this form."""
+    static = jax.tree.structure(empty).node_data()[1]  # type: ignore[index]
+    jax.export.register_pytree_node_serialization(
+        form,
+        serialized_name=f"sparse_nnx.{form.__name__}",
+        serialize_auxdata=lambda _: b"",
+        deserialize_auxdata=lambda _: static,
+    )
+
+
+for _empty in (Bags(0), RaggedBags(0, 0), Keys(*[np.int32(0)] * 2), WideIds(0, 0)):  # type: ignore[arg-type]
+    _register_for_export(type(_empty), _empty)

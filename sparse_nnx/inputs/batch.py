@@ -222,7 +222,7 @@ class Batch:
         def by_bag(is_invalid: Array, offsets: Array) -> Array:
             so_far = jnp.pad(jnp.cumsum(is_invalid, dtype=jnp.int32), (1, 0))
             has_any = jnp.diff(so_far.at[offsets].get(mode="clip")) > 0
-            return (has_any | ~_are_sound(offsets, len(is_invalid)))[:, None]
+            return (has_any | ~_are_sound(offsets, is_invalid.size))[:, None]
 
         spec = self.pooled_spec(_meshes.mesh_of(self))
         return jnp.where(self._map_buffers(by_bag, spec, is_invalid, self.offsets), np.nan, pooled)

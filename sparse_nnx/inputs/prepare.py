@@ -105,7 +105,7 @@ def _ragged(owner: str, table: Table, bags: RaggedBags, strict: bool) -> Batch:
             f"{offsets.shape}."
         )
     check_size(ids.size, offsets.size)
-    size, used = len(ids), False
+    size, used = ids.size, False
     if (known := _known(offsets)) is not None:
         if (known[1:] < known[:-1]).any() or known[0] < 0 or known[-1] > size:
             raise ValueError(

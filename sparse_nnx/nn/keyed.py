@@ -13,7 +13,7 @@ from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.nn.embed import Embed
 from sparse_nnx.ops.operation import overwriting_host_arrays
 from sparse_nnx.optim.base import OptimizerSpec
-from sparse_nnx.tables.access import keys_in, with_keys
+from sparse_nnx.tables.access import keys_in, with_all_rows_written, with_keys
 from sparse_nnx.tables.has_layout import layout_of
 from sparse_nnx.tables.loading import adopt_keys
 from sparse_nnx.vocabulary.key_map import KeyMap
@@ -37,7 +37,8 @@ class LiveVocabulary:
         """Gives the module the keys of `vocabulary`, which must have its capacity and mesh."""
         tables = self._variable.get_value()
         keys = adopt_keys(layout_of(tables), key_map_of(vocabulary)[0], vocabulary)
-        self._variable.set_value(with_keys(tables, cast(KeyMap, keys)))
+        tables = with_keys(tables, cast(KeyMap, keys))
+        self._variable.set_value(with_all_rows_written(tables, self._name))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.get_value(), name)

@@ -32,7 +32,7 @@ def _lower_get(context: Context, stored: Stored, batch: Batch, storage: Storage)
         packed = direct.read(
             context, batch.table, storage, stored, direct.from_everyone(context, ids)
         )
-        return storage.unpack(direct.own_part(context, packed, len(ids)), batch.table.width)
+        return storage.unpack(direct.own_part(context, packed, ids.size), batch.table.width)
 
     shape = batch.pooled_shape[: -1 if storage.per_row else None]
     if batch.is_empty:

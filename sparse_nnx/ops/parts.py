@@ -45,6 +45,13 @@ def _power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
+def padded_to_power_of_two(rows: np.ndarray, fill: int = 0) -> np.ndarray:
+    missing = _power_of_two(len(rows)) - len(rows)
+    return (
+        np.pad(rows, [(0, missing), (0, 0)][: rows.ndim], constant_values=fill) if missing else rows
+    )
+
+
 def own_shards(x: Array, is_first_host: bool) -> Iterator[jax.Shard]:
     """The shards that this host saves. Of an array that each host has by itself, the first's."""
     if is_first_host or not x.is_fully_addressable:
@@ -150,14 +157,7 @@ class Builder:
 
         It is copied, unless the builder `consumes` it.
         """
-        check_size(math.prod(batch) * stack.shard_rows - 1)
-        self._stack, self._storage, self._members = stack, storage, math.prod(batch)
-        self._shape = batch + storage.shape(stack.shards * stack.shard_rows)
-        self._sharding, self._numbers = None, [0]
-        if stack.mesh is not None and not isinstance(stack.mesh, Mesh):
-            raise ValueError(
-                f"Stack {stack.name!r} has an abstract mesh. Make `like` with a mesh of devices."
-            )
+        self._lay_out(stack, storage, batch)
 
         def zeros(device: jax.Device | None) -> Stored:
             if not storage.on_host:
@@ -172,18 +172,31 @@ class Builder:
                 return jax.device_put(x, x.sharding, may_alias=False)
             return x if consumes else jnp.array(x)
 
-        if stack.mesh is None:
-            self._shards = [zeros(None) if start is None else taken(start)]
-            return
-        self._sharding = stack.sharding_of(storage, len(batch))
-        indices = self._sharding.addressable_devices_indices_map(self._shape)
-        self._numbers = [stack.shard_of(index, storage) for index in indices.values()]  # type: ignore[arg-type]
         if start is None:
-            self._shards = [*map(zeros, indices)]
+            self._shards = [zeros(None if stack.mesh is None else x) for x in self._devices]
+        elif self._sharding is None:
+            self._shards = [taken(start)]
         else:
             shards = jax.device_put(start, self._sharding).addressable_shards
             given = {x.device: x.data for x in shards}
-            self._shards = [taken(given[device]) for device in indices]
+            self._shards = [taken(given[device]) for device in self._devices]
+
+    def _lay_out(self, stack: Stack, storage: Storage, batch: tuple[int, ...]) -> None:
+        """Finds this host's devices, and the number of the shard that each holds."""
+        check_size(math.prod(batch) * stack.shard_rows - 1)
+        self._stack, self._storage, self._members = stack, storage, math.prod(batch)
+        self._shape = batch + storage.shape(stack.shards * stack.shard_rows)
+        self._sharding, self._numbers, self._devices = None, [0], jax.local_devices()[:1]
+        if stack.mesh is None:
+            return
+        if not isinstance(stack.mesh, Mesh):
+            raise ValueError(
+                f"Stack {stack.name!r} has an abstract mesh. Make `like` with a mesh of devices."
+            )
+        self._sharding = stack.sharding_of(storage, len(batch))
+        indices = self._sharding.addressable_devices_indices_map(self._shape)
+        self._numbers = [stack.shard_of(index, storage) for index in indices.values()]  # type: ignore[arg-type]
+        self._devices = list(indices)
 
     def wants(self, table: Table, ids: range) -> bool:
         """Whether this host holds any of those ids."""
@@ -223,13 +236,9 @@ class Builder:
     def _write(
         self, i: int, table: Table, source: Storage, member: int, ids: np.ndarray, rows: np.ndarray
     ) -> None:
-        missing = _power_of_two(len(rows)) - len(rows)
-        rows = np.pad(rows, [(0, missing), (0, 0)][: rows.ndim]) if missing else rows
         targets = self._stack.placement(table).row_of(ids).astype(np.int32)
-        where = (
-            np.int32(member * self._stack.shard_rows),
-            np.pad(targets, (0, missing), constant_values=-1),
-        )
+        where = np.int32(member * self._stack.shard_rows), padded_to_power_of_two(targets, -1)
+        rows = padded_to_power_of_two(rows)
         (device,) = self._shards[i].devices()
         shard = self._shards[i].block_until_ready()  # Or parts would pile up in the device's queue.
         self._shards[i] = _put(

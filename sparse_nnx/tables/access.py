@@ -8,7 +8,7 @@ from jax import Array
 from sparse_nnx.storage.stack import WEIGHTS, WRITTEN, StoredArray
 from sparse_nnx.tables.clocks import Clocks
 from sparse_nnx.tables.state import OptimizerState
-from sparse_nnx.tables.tables import EmbeddingTables
+from sparse_nnx.tables.tables import EmbeddingTables, find_table
 from sparse_nnx.tables.writes import MARKS, Writes
 from sparse_nnx.vocabulary.key_map import KeyMap
 
@@ -44,6 +44,11 @@ def keys_in(tables: EmbeddingTables) -> KeyMap | None:
 
 def with_keys(tables: EmbeddingTables, keys: KeyMap) -> EmbeddingTables:
     return tables._with(keys=keys)
+
+
+def with_all_rows_written(tables: EmbeddingTables, name: str) -> EmbeddingTables:
+    """The tables, in which every row of one counts as changed."""
+    return tables._with(writes=tables._writes.after_table(*find_table(tables, name)[:2]))
 
 
 def clocks_of(state: OptimizerState) -> Sequence[Clocks]:

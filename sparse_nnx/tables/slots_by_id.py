@@ -11,6 +11,8 @@ from jax.typing import ArrayLike
 from sparse_nnx._meshes import ids_of_all_hosts
 from sparse_nnx._types import Count, Key, Stored
 from sparse_nnx.inputs.batch import Batch
+from sparse_nnx.ops.parts import own_shards, read_part, rows_a_part
+from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.row_optimizer import LAST_CHANGE, OWN_STEP, slots_of
 from sparse_nnx.storage.slots import SlotSpec, StepSlot
 from sparse_nnx.storage.stack import Stack, Table
@@ -51,14 +53,15 @@ def slots_of_new_rows(stack: Stack, batch: Batch, key: Key, step: Count) -> dict
     return values
 
 
-def changed_ids(stack: Stack, table: Table, last_changes: Stored, since: int) -> np.ndarray:
-    """The sorted ids whose last change is after `since`. Each host reads its own shards."""
-    found = [np.zeros(0, np.int32)]
-    for shard in last_changes.addressable_shards:
-        if shard.replica_id == 0:
-            held = stack.placement(table).ids_in(
-                stack.shard_of(shard.index, stack.slot_storages[LAST_CHANGE])
-            )
-            is_changed = np.asarray(shard.data[table.offset : table.offset + len(held)] > since)
-            found.append((held.start + held.step * np.flatnonzero(is_changed)).astype(np.int32))
-    return ids_of_all_hosts(np.concatenate(found), last_changes)
+def changed_ids(
+    stack: Stack, table: Table, storage: Storage, stored: Stored, since: int
+) -> np.ndarray:
+    """The sorted ids whose value in a per-row array is above `since`, from all hosts."""
+    found, size = [np.zeros(0, np.int32)], rows_a_part(1)
+    for shard in own_shards(stored, is_first_host=True):
+        held = stack.placement(table).ids_in(stack.shard_of(shard.index, storage))
+        for ids in (held[start : start + size] for start in range(0, len(held), size)):
+            with jax.set_mesh(None):
+                values = read_part(storage, shard.data, 0, stack.placement(table).rows_of(ids), 1)
+            found.append((ids.start + ids.step * np.flatnonzero(values > since)).astype(np.int32))
+    return ids_of_all_hosts(np.concatenate(found), stored)

@@ -44,8 +44,8 @@ from sparse_nnx.tables.layout import Layout
 from sparse_nnx.tables.new_rows import draw_rows
 from sparse_nnx.tables.room import check_room
 from sparse_nnx.tables.stepping import RateScale, Where, as_flag
-from sparse_nnx.tables.tables import EmbeddingTables
-from sparse_nnx.tables.writes import keeps_marks
+from sparse_nnx.tables.tables import EmbeddingTables, find_table
+from sparse_nnx.tables.writes import MARKS, keeps_marks
 
 _EVICTED_TOGETHER = 2**16
 _Static = tuple[Layout, GradientProcessor | None]
@@ -345,12 +345,13 @@ class OptimizerState(HasLayout):
         stack, last_changes = self._layout.stacks[index], check_changes_are_readable(self, name)
         if not 0 <= (since := operator.index(since)) <= int(self.step):
             raise ValueError(f"since={since} is no step of this state, which is at {self.step}.")
-        changed = slots_by_id.changed_ids(stack, table, last_changes, since)
+        changed = slots_by_id.changed_ids(
+            stack, table, stack.slot_storages[LAST_CHANGE], last_changes, since
+        )
         if tables is None:
             return changed
         self._check_tables(tables)
-        marks = jnp.asarray(tables._writes.marks[stack.key])
-        return np.union1d(changed, slots_by_id.changed_ids(stack, table, marks, 0))
+        return np.union1d(changed, written_ids(tables, name))
 
     def partition_specs(self) -> "OptimizerState":
         """This pytree with a `PartitionSpec` for each leaf, for `shard_map`."""
@@ -512,6 +513,14 @@ def _free_and_reset(
 
 _evict = jax.jit(_free_and_reset, static_argnums=3)
 _evict_in_place = jax.jit(_free_and_reset, static_argnums=3, donate_argnums=(0, 1))
+
+
+def written_ids(tables: EmbeddingTables, name: str) -> np.ndarray:
+    """The sorted rows of a table that tracks changes which were written since its last update."""
+    stack, table, _ = find_table(tables, name)
+    return slots_by_id.changed_ids(
+        stack, table, MARKS, jnp.asarray(tables._writes.marks[stack.key]), 0
+    )
 
 
 def check_changes_are_readable(state: OptimizerState, name: str) -> Stored:

@@ -362,7 +362,9 @@ class EmbeddingTables(HasLayout):
         old, index = self._vocabulary(name)
         new, freed = old.assign(index, ids, keys)
         zeros = jnp.zeros((*freed.shape, self._layout.locate(name)[1].width), COMPUTE_DTYPE)
-        return self._with(keys=new).set_rows(name, freed, zeros)
+        stack, table, _ = find_table(self, name)
+        writes = self._writes.after_rows(stack, make_batch(name, table, "none", ids))
+        return self._with(keys=new, writes=writes).set_rows(name, freed, zeros)
 
     def sample(self, name: str, key: Key, shape: Sequence[int]) -> Int32[Array, "*shape"] | Keys:
         """Draws ids of a table uniformly and with replacement, as negatives for `attend`.

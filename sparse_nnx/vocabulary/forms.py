@@ -32,7 +32,7 @@ def keys_in_use(given: Ids) -> Keys:
         return Keys(low, high)
     offsets, position = (
         jnp.asarray(integers("RaggedBags", "offsets", given.offsets)),
-        jnp.arange(len(low)),
+        jnp.arange(low.size),
     )
     is_used = (position >= offsets.min()) & (position < offsets.max())
     return Keys(jnp.where(is_used, low, PADDING), jnp.where(is_used, high, PADDING))

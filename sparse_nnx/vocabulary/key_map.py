@@ -66,6 +66,11 @@ class KeyMap:
             self.space.buckets, BUCKETS, self.space.buckets.storage, self.arrays.buckets
         )
 
+    @property
+    def stored_row_keys(self) -> StoredArray:
+        stack = self.space.row_keys
+        return StoredArray(stack, "keys", stack.storage, self.arrays.row_keys)
+
     def with_counters(self, **changes: Array) -> "KeyMap":
         return KeyMap(
             self.space, self.arrays._replace(counters=self.counters._replace(**changes).packed())

@@ -116,7 +116,7 @@ class CpuBackend(Backend):
         return call(stored, ids, _padded(queries, storage), groups=described, **_format(storage))
 
     def best_rows(self, stored: Stored, storage: Storage, search: Search) -> Best:
-        shape = len(search.queries), search.k
+        shape = search.queries.shape[0], search.k
         types = [jax.ShapeDtypeStruct(shape, x) for x in (COMPUTE_DTYPE, jnp.int32)]
         scores, rows = jax.ffi.ffi_call("sparse_nnx_topk", types)(
             stored,
@@ -162,7 +162,7 @@ class CpuBackend(Backend):
 
     def read_packed(self, stored: Stored, storage: Storage, rows: RowIndices) -> Packed:
         result = jax.ShapeDtypeStruct(
-            storage.decoded_shape(len(rows), storage.stride), stored.dtype
+            storage.decoded_shape(rows.size, storage.stride), stored.dtype
         )
         call = jax.ffi.ffi_call("sparse_nnx_copy", result, vmap_method="sequential")
         return call(stored, rows, stride=np.int64(storage.stride))

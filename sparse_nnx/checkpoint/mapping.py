@@ -1,0 +1,115 @@
+"""The cache of `restore(mapped=)`: each shard of a frozen stack as a file, laid out as in memory.
+
+A file's name is a digest of the checkpoint and the layout, and its last bytes repeat that. It gets
+its name only once it is whole. It also gets a fixed modification time, so that a later write to it
+shows without a read of the whole file.
+"""
+
+import contextlib
+import dataclasses
+import os
+import pathlib
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+import xxhash
+
+from sparse_nnx._types import Stored
+from sparse_nnx.checkpoint import files, locks
+from sparse_nnx.checkpoint.files import Record
+from sparse_nnx.ops.parts import Builder, converted, padded_to_power_of_two
+from sparse_nnx.storage.array import Storage
+from sparse_nnx.storage.stack import Stack, Table
+
+_LAYOUT_VERSION = 1  # It goes up whenever `Storage` or `Placement` move a byte.
+_MODIFIED_NS = 10**18
+
+
+class _ShardFile:
+    """One shard's file, and the draft in which it is built unless it is there already."""
+
+    def __init__(self, folder: pathlib.Path, description: object, stack: Stack) -> None:
+        self._digest = xxhash.xxh3_128_hexdigest(repr((_LAYOUT_VERSION, description)).encode())
+        self._path, self._stack = folder / f"{self._digest}.rows", stack
+        self._size = stack.storage.nbytes(stack.shard_rows)
+        self.draft = None if self._is_whole() else self._start()
+
+    def _is_whole(self) -> bool:
+        if not self._path.exists() or self._path.stat().st_mtime_ns != _MODIFIED_NS:
+            return False
+        with self._path.open("rb") as file:
+            file.seek(self._size)
+            return file.read(2 * len(self._digest)) == self._digest.encode()
+
+    def _start(self) -> np.memmap:
+        storage = self._stack.storage
+        with (draft := self._path.with_suffix(".draft")).open("wb") as file:
+            if hasattr(os, "posix_fallocate"):  # Then a full disk raises here, and no signal later.
+                os.posix_fallocate(file.fileno(), 0, self._size)
+            file.seek(self._size)
+            file.write(self._digest.encode())
+        return np.memmap(draft, storage.dtype, "r+", shape=(self._stack.shard_rows, storage.stride))
+
+    def mapped(self) -> np.ndarray:
+        """The stored array, read-only."""
+        if self.draft is not None:
+            self.draft.flush()
+            self.draft, draft = None, self._path.with_suffix(".draft")
+            os.utime(draft, ns=(_MODIFIED_NS, _MODIFIED_NS))
+            draft.replace(self._path)
+        storage = self._stack.storage
+        return np.asarray(
+            np.memmap(self._path, storage.dtype, "r", shape=storage.shape(self._stack.shard_rows))
+        )
+
+
+class _FileBuilder(Builder):
+    """Fills the files that are missing, in place of arrays."""
+
+    def __init__(self, stack: Stack, folder: pathlib.Path, description: object) -> None:
+        self._lay_out(stack, stack.storage, ())
+        if (platform := self._devices[0].platform) != "cpu":
+            raise ValueError(
+                f"mapped= serves from a CPU, but stack {stack.name!r} is on a {platform}. Leave it "
+                f"out, or set JAX_PLATFORMS=cpu."
+            )
+        self._files = {x: _ShardFile(folder, (description, x), stack) for x in set(self._numbers)}
+
+    def wants(self, table: Table, ids: range) -> bool:
+        return any(x.draft is not None for x in self._files.values()) and super().wants(table, ids)
+
+    def _write(
+        self, i: int, table: Table, source: Storage, member: int, ids: np.ndarray, rows: np.ndarray
+    ) -> None:
+        if (draft := self._files[self._numbers[i]].draft) is not None:
+            packed = converted(source, self._storage, table.bounds, padded_to_power_of_two(rows))
+            draft[self._stack.placement(table).row_of(ids)] = np.asarray(packed)[: len(ids)]
+
+    def finish(self) -> Stored:
+        arrays = {number: file.mapped() for number, file in self._files.items()}
+        pairs = zip(self._numbers, self._devices, strict=True)
+        self._shards = [jax.device_put(arrays[x], device, may_alias=True) for x, device in pairs]
+        return super().finish()
+
+
+@dataclasses.dataclass(frozen=True)
+class Cache:
+    """A directory of mapped files, for the checkpoint that has that checksum."""
+
+    folder: pathlib.Path
+    checksum: str
+
+    def builder(self, stack: Stack, saved: Sequence[Record]) -> Builder:
+        """The builder of a stack's weights, given the saved array of each of its tables."""
+        places = [(x.rows, x.width, x.offset, x.rotation, x.bounds) for x in stack.tables]
+        layout = places, stack.shards, stack.shard_rows, stack.storage.kind, stack.storage.stride
+        return _FileBuilder(stack, self.folder, (self.checksum, saved, layout))
+
+
+@contextlib.contextmanager
+def open_cache(folder: pathlib.Path, manifest: Record) -> Iterator[Cache]:
+    """Servers that start together take turns, so the first builds the files for all."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with locks.saving(folder):
+        yield Cache(folder, files.checksum_of(manifest))

@@ -1,0 +1,216 @@
+"""A server that gets only deltas, against its trainer."""
+
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import sparse_nnx as snx
+from sparse_nnx.checkpoint import deltas, files
+from tests.helpers import (
+    ADAGRAD,
+    ADAM,
+    ROOT,
+    SGD,
+    assert_close,
+    feature,
+    holding,
+    init,
+    mesh_of,
+    normal,
+)
+
+
+def make(rule=ADAGRAD, capacity=60, **options):
+    tracked = {"optimizer": rule, "track_changes": True}
+    features = [
+        feature("user", capacity, 4, keyed=True, **tracked),
+        feature("item", 300, 4, **tracked),
+        feature("frozen", 9, 3, None, track_changes=True),
+    ]
+    return nnx.Dict(
+        tables=snx.EmbedCollection(features, rngs=nnx.Rngs(0), **options),
+        head=nnx.Linear(4, 1, rngs=nnx.Rngs(0)),
+    )
+
+
+@nnx.jit(donate_argnums=(0, 1))
+def step(model, optimizer, inputs, where):
+    optimizer.admit(model.tables, inputs)
+    loss = snx.grad(lambda m: sum(m.head(x).sum() for x in m.tables(inputs).values()))
+    optimizer.update(model, loss(model), where)
+
+
+def seen_by_users(model, keys):
+    tables = model.tables
+    rows = [tables.get_table("item"), tables.get_table("frozen"), tables({"user": keys})["user"]]
+    return jax.device_get((rows, tables.find("user", keys), model.head.kernel[...]))
+
+
+@pytest.mark.once
+def test_thirty_days(tmp_path):
+    rng, everyone = np.random.default_rng(0), snx.as_keys(np.arange(400) * 2**35)
+    model = make(mesh=mesh_of(2))
+    optimizer = snx.Optimizer(model, optax.sgd(0.1))
+    snx.save(tmp_path / "start", model)
+    same, since = snx.restore(tmp_path / "start", nnx.eval_shape(make)), 0
+    small = snx.restore(tmp_path / "start", make())
+    small.tables = small.tables.astype(jnp.int8)
+    for day in range(30):
+        for _ in range(day % 3):
+            inputs = {
+                "user": everyone[rng.integers(8 * day, 8 * day + 50, 16)],
+                "item": rng.integers(-1, 300, 16),
+            }
+            step(model, optimizer, inputs, rng.random() < 0.8)
+        if day % 4 == 1:
+            optimizer.evict(model, "user", older_than=2)
+        if day % 5 == 2:
+            model.tables.set_rows("item", [day], normal(1, 4, seed=day))
+            model.tables.set_rows("frozen", [day % 9], normal(1, 3, seed=day))
+            model.tables.assign("user", [day, day + 1], [(399 - day) * 2**35, -1])
+        if day == 20:  # A warm start, with another rule and a smaller capacity.
+            snx.save(tmp_path / "day", (model, optimizer))
+            like = make(ADAM, 30, mesh=mesh_of(2))
+            model, optimizer = snx.restore(
+                tmp_path / "day", (like, snx.Optimizer(like, optax.sgd(0.1))), strict=False
+            )
+        reached = snx.save_delta(path := tmp_path / str(day), model, optimizer, since=since)
+        (same, at), (small, _) = (snx.apply_delta(path, x, at=since) for x in (same, small))
+        assert at == reached == optimizer.step[...]
+        since, expected = reached, seen_by_users(model, everyone)
+        jax.tree.map(np.testing.assert_array_equal, seen_by_users(same, everyone), expected)
+        for found, rows in zip(seen_by_users(small, everyone)[0], expected[0], strict=True):
+            assert (np.abs(found - rows) <= np.ptp(rows, axis=1)[:, None] / 509.9).all()
+
+
+def trained(ids, rows=20_000):
+    tables, state = init(
+        feature(
+            "t",
+            rows,
+            4,
+            snx.SGDOptimizerSpec(1.0),
+            track_changes=True,
+            initializer=snx.RowIdInitializer(),
+        )
+    )
+    return state.update(tables, tables.grad({"t": ids}, {"t": np.ones((len(ids), 4))}))
+
+
+def test_a_delta_costs_what_changed_and_compiles_little(tmp_path):
+    served, programs = trained(np.zeros(0, int))[0], deltas._write._cache_size()
+    for count in (1, 30, 255, 300, 999):
+        ids = np.pad(np.arange(count), (0, 1000 - count), constant_values=-1)
+        snx.save_delta(path := tmp_path / str(count), *trained(ids), since=0)
+        assert sum(x.stat().st_size for x in path.glob("data-*/*")) == 20 * count + 16
+        served, _ = snx.apply_delta(path, served, at=0)
+        assert served.get_rows("t", [count - 1, count])[:, 0].tolist() == [count - 2, count]
+    assert deltas._write._cache_size() - programs <= 2
+
+
+def test_a_bad_delta_leaves_the_server_as_it_was(tmp_path):
+    (tables, state), served = (
+        trained(np.array([1, 2])),
+        trained(np.array([-1, -1]))[0].astype(jnp.int8),
+    )
+    before, good = np.asarray(served.get_table("t")), tmp_path / "good"
+    snx.save_delta(good, tables, state, since=0)
+    snx.save_delta(tmp_path / "later", tables, state, since=1)
+    snx.save_delta(
+        tmp_path / "nan", tables.set_rows("t", [9], np.full((1, 4), np.nan)), state, since=0
+    )
+    snx.save_delta(tmp_path / "larger", *trained(np.array([1, 2]), 20_001), since=0)
+    snx.save(tmp_path / "whole", tables)
+    cases = [
+        ("later", 0, "stands at 0. Apply the deltas before"),
+        ("good", 2, "Skip it"),
+        ("nan", 0, "not finite"),
+        ("larger", 0, "20,001 x 4"),
+        ("whole", 0, "not a delta"),
+    ]
+    for i, file in enumerate(x for x in good.rglob("*") if x.is_file()):
+        data = file.read_bytes()
+        for kind, damaged in (
+            ("cut", data[:-3]),
+            ("flipped", data[:9] + bytes([data[9] ^ 1]) + data[10:]),
+        ):
+            (shutil.copytree(good, tmp_path / f"{kind}{i}") / file.relative_to(good)).write_bytes(
+                damaged
+            )
+            cases.append((f"{kind}{i}", 0, "truncated|corrupt"))
+    for name, at, message in cases:
+        with pytest.raises(ValueError, match=message):
+            snx.apply_delta(tmp_path / name, served, at=at)
+        np.testing.assert_array_equal(served.get_table("t"), before)
+    with pytest.raises(ValueError, match="does not hold table 'new'.*restore the server from"):
+        snx.apply_delta(good, init(feature("new"))[0], at=0)
+    with pytest.raises(ValueError, match="holds a delta"):
+        snx.restore(good, tables)
+
+
+def test_what_save_delta_refuses(tmp_path, monkeypatch):
+    both = trained(np.array([1, 2]))
+    snx.save(tmp_path / "whole", both)
+    with pytest.raises(FileExistsError, match="holds a checkpoint, which a delta would replace"):
+        snx.save_delta(tmp_path / "whole", *both, since=0)
+    with pytest.raises(ValueError, match="track_changes=True"):
+        snx.save_delta(tmp_path / "d", *init(feature()), since=0)
+    with pytest.raises(ValueError, match="since=2 is no step"):
+        snx.save_delta(tmp_path / "d", *both, since=2)
+    with pytest.raises(ValueError, match="the whole model"):
+        snx.save_delta(
+            tmp_path / "d", (model := make()).tables, snx.Optimizer(model, optax.sgd(0.1)), since=0
+        )
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(files, "commit", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr("sparse_nnx.checkpoint.folder.tidy", lambda *_, **__: None)  # As if killed.
+        snx.save_delta(tmp_path / "d", *both, since=0)
+    with pytest.raises(FileNotFoundError):
+        snx.apply_delta(tmp_path / "d", both[0], at=0)
+    assert snx.save_delta(tmp_path / "d", *both, since=0) == 1
+
+
+def test_a_train_state_and_a_part_of_its_parameters(tmp_path):
+    def params():
+        return {
+            "items": init(holding(np.zeros((3, 1)), track_changes=True))[0],
+            "bias": jnp.zeros(()),
+        }
+
+    state = snx.linen.TrainState.create(apply_fn=None, params=params(), tx=optax.sgd(1.0))
+    state = state.apply_gradients(
+        grads=snx.grad(lambda p: p["items"]({"t": [2]})["t"].sum() + p["bias"])(state.params)
+    )
+    snx.save_delta(tmp_path, state.params, state, since=0)
+    assert snx.apply_delta(tmp_path, params(), at=0)[0]["bias"] == -1
+    assert_close(
+        snx.apply_delta(tmp_path, params()["items"], at=0)[0].get_table("t"),
+        [[0], [0], [-SGD.learning_rate]],
+    )
+
+
+def fixture_tables(**options):
+    zeros = nnx.initializers.zeros
+    return init(
+        feature("k", 8, 2, keyed=True, track_changes=True, initializer=zeros),
+        feature("p", 9, 2, track_changes=True, initializer=zeros, dtype=jnp.bfloat16),
+        **options,
+    )
+
+
+def test_version_1_opens():
+    """Two devices saved it, after giving rows 5 and 2 the keys 2^40 and 7."""
+    like = {"tables": fixture_tables()[0], "scale": jnp.zeros(2)}
+    served, step = snx.apply_delta(ROOT / "tests" / "checkpoints" / "delta-v1", like, at=0)
+    assert served["tables"]({"k": snx.as_keys([2**40, 7, 8])})["k"].tolist() == [
+        [1, 2],
+        [3, 4],
+        [0, 0],
+    ]
+    assert served["tables"].get_rows("p", [8, 1, 0]).tolist() == [[0.5, -1], [2, 3], [0, 0]]
+    assert (step, served["scale"].tolist()) == (0, [0.25, 4])
