@@ -71,7 +71,7 @@ def temporary_bytes(compiled, devices=1):
 
 @pytest.mark.parametrize(
     "copies, form, most",
-    [(1, {}, 16), (8, {}, 16), (1, {"ragged": True, "weighted": True, "combiner": "mean"}, 20)],
+    [(1, {}, 16), (8, {}, 16), (1, {"ragged": True, "weighted": True, "combiner": "mean"}, 16)],
 )
 def test_dlrm_takes_few_launches_and_copies_nothing(copies, form, most):
     compiled = gpu_target.compiled_dlrm("cuda", copies, **form)

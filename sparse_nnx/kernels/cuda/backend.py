@@ -144,7 +144,8 @@ class CudaBackend(Backend):
     def count(self, batches: Sequence[Batch]) -> Array:
         # This is the first launch of the sort, which XLA then runs once for both.
         parts = self._sorter.make_entries(batches).id_counts
-        return jnp.concatenate(parts).sum(axis=0, dtype=jnp.int32)
+        # XLA merges the launches that read one array, but not those that read one scalar of it.
+        return jax.lax.optimization_barrier(jnp.concatenate(parts).sum(axis=0, dtype=jnp.int32))
 
     def token(self, arrays: Sequence[Array]) -> Token:
         images, fields = (
