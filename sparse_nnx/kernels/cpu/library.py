@@ -7,7 +7,7 @@ import jax
 
 from sparse_nnx.kernels import native
 
-_INTERFACE = 7  # Equals kInterface in src/handlers.cc.
+_INTERFACE = 8  # Equals kInterface in src/handlers.cc.
 
 
 @functools.cache

@@ -27,7 +27,7 @@ const char* SparseNnxOpcodes();
 namespace sparse_nnx {
 namespace {
 
-constexpr int kInterface = 7;                // Raise it, here and in library.py, with any change.
+constexpr int kInterface = 8;                // Raise it, here and in library.py, with any change.
 constexpr int64_t kWorkPerThread = 1 << 16;  // Floats moved that make one more thread worthwhile.
 
 int64_t UsefulThreads(int64_t entries, int64_t padded_width) {

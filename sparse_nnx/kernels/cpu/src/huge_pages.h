@@ -1,4 +1,4 @@
-// Huge pages for tables.
+// Huge pages for tables, and for large results.
 #ifndef SPARSE_NNX_HUGE_PAGES_H_
 #define SPARSE_NNX_HUGE_PAGES_H_
 
@@ -15,18 +15,34 @@
 
 namespace sparse_nnx {
 
-// With 4 KiB pages nearly every row of a large table misses the TLB. This asks Linux, once for
-// each buffer, to move it to huge pages. The contents stay as they are, and failure is harmless.
-inline void UseHugePages([[maybe_unused]] const void* data, [[maybe_unused]] size_t bytes) {
+constexpr uintptr_t kHugePage = 2 << 20;
+
+// Gives Linux some advice on the huge pages that lie wholly inside a buffer.
+inline void Advise([[maybe_unused]] const void* data, [[maybe_unused]] size_t bytes, [[maybe_unused]] int advice) {
 #if defined(__linux__)
-  constexpr uintptr_t kHugePage = 2 << 20;
-  constexpr int kCollapse = 25;  // MADV_COLLAPSE, from Linux 6.1; older headers lack the name.
-  constexpr size_t kRemembered = 1024, kCallsBetween = 1024;
   static const bool enabled = [] {
     const char* setting = std::getenv("SPARSE_NNX_HUGE_PAGES");
     return setting == nullptr || std::strcmp(setting, "0") != 0;
   }();
-  if (!enabled || bytes < 4 * kHugePage) return;
+  const uintptr_t address = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t first = (address + kHugePage - 1) & ~(kHugePage - 1);
+  if (enabled) madvise(reinterpret_cast<void*>(first), ((address + bytes) & ~(kHugePage - 1)) - first, advice);
+#endif
+}
+
+// malloc may map a large buffer anew for each call, and a fault for each 4 KiB of it would take
+// longer than the kernel that fills it.
+inline void WillFill(void* data, size_t bytes) {
+  constexpr int kPreferHugePages = 14;  // MADV_HUGEPAGE.
+  if (bytes >= 2 * kHugePage) Advise(data, bytes, kPreferHugePages);
+}
+
+// With 4 KiB pages nearly every row of a large table misses the TLB. This asks Linux, once for
+// each buffer, to move it to huge pages. The contents stay as they are, and failure is harmless.
+inline void UseHugePages(const void* data, size_t bytes) {
+  constexpr int kCollapse = 25;  // MADV_COLLAPSE, from Linux 6.1; older headers lack the name.
+  constexpr size_t kRemembered = 1024, kCallsBetween = 1024;
+  if (bytes < 4 * kHugePage) return;
   // An address can be reused for another buffer, so a known one is asked for again now and then.
   struct Known {
     const void* data;
@@ -45,11 +61,7 @@ inline void UseHugePages([[maybe_unused]] const void* data, [[maybe_unused]] siz
     }
     if (it->calls++ % kCallsBetween != 0) return;
   }
-  const uintptr_t address = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t first = (address + kHugePage - 1) & ~(kHugePage - 1);
-  const uintptr_t last = (address + bytes) & ~(kHugePage - 1);
-  madvise(reinterpret_cast<void*>(first), last - first, kCollapse);
-#endif
+  Advise(data, bytes, kCollapse);
 }
 
 }  // namespace sparse_nnx

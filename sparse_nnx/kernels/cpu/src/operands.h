@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "huge_pages.h"
 #include "kernels.h"
 #include "sort.h"
 #include "xla/ffi/api/ffi.h"
@@ -45,6 +46,7 @@ inline ffi::AnyBuffer Argument(ffi::RemainingArgs& args, size_t index) {
 inline ffi::AnyBuffer Result(ffi::RemainingRets& results, size_t index) {
   auto buffer = results.get<ffi::AnyBuffer>(index);
   Require(buffer.has_value(), "a result is missing");
+  WillFill((*buffer)->untyped_data(), (*buffer)->size_bytes());
   return **buffer;
 }
 
