@@ -35,25 +35,31 @@ WIDTH = 32
 BATCH = 1024
 PENALTY = 0.1
 BIAS_PENALTY = 0.02
+RULE = snx.AdagradOptimizerSpec(0.05, initial_accumulator_value=1.0)
 
 
 class Recommender(nnx.Module):
     """Predicts `mean + biases + user · (movie + its genres)`, in deviations of the ratings."""
 
     def __init__(
-        self, ratings: data.Ratings, backend: BackendName, rngs: nnx.Rngs, dtype: str = "float32"
+        self,
+        ratings: data.Ratings,
+        backend: BackendName,
+        rngs: nnx.Rngs,
+        dtype: str = "float32",
+        **options: Any,
     ) -> None:
         def table(rows: int, combiner: Combiner = "none") -> snx.Embed:
             # The last column is the bias.
             return snx.Embed(
                 rows,
                 WIDTH + 1,
-                optimizer=snx.AdagradOptimizerSpec(0.05, initial_accumulator_value=1.0),
                 combiner=combiner,
                 embedding_init=jax.nn.initializers.normal(0.03),
                 backend=backend,
                 param_dtype=dtype,
                 rngs=rngs,
+                **{"optimizer": RULE} | options,
             )
 
         self.user = table(ratings.user_count)
@@ -126,14 +132,19 @@ def find_film(ratings: data.Ratings, text: str | None) -> int:
     return int(np.argmax(counts * matches))
 
 
+def often_rated(ratings: data.Ratings) -> np.ndarray:
+    """Whether each item has enough ratings to trust its vector: 20, or fewer in a small file."""
+    counts = np.bincount(ratings.items, minlength=len(ratings.titles))
+    return counts >= min(20, np.quantile(counts, 0.9))
+
+
 def neighbours(model: Recommender, ratings: data.Ratings, film: int, count: int = 5) -> list[str]:
     """The often rated films whose vectors are closest in angle."""
     vectors = np.asarray(model.movie.get_table().astype("float32") + model.genre(ratings.genres))[
         :, :WIDTH
     ]
     cosines = vectors @ vectors[film] / np.linalg.norm(vectors, axis=1)
-    counts = np.bincount(ratings.items)
-    common = counts >= min(20, np.quantile(counts, 0.75))
+    common = often_rated(ratings)
     return [str(ratings.titles[i]) for i in np.argsort(-cosines) if common[i] and i != film][:count]
 
 
@@ -147,11 +158,13 @@ def converted(model: Recommender, dtype: str) -> Recommender:
 
 
 def top_ten(model: Recommender, ratings: data.Ratings, user: int) -> list[str]:
-    """The films with the best predictions for a user, among those that they have not rated."""
+    """The often rated films with the best predictions for a user, who has not rated them."""
     movies = model.movie(np.arange(len(ratings.titles))) + model.genre(ratings.genres)
     query = model.user(user).at[WIDTH].set(1.0)  # That picks up each film's bias.
     index = snx.Embed.from_weights(movies, optimizer=None, param_dtype=model.movie.param_dtype)
-    _, ids = index.top_k(query, 10, exclude=ratings.items[ratings.users == user])
+    _, ids = index.top_k(
+        query, 10, exclude=ratings.items[ratings.users == user], allowed=often_rated(ratings)
+    )
     return [str(ratings.titles[i]) for i in ids.tolist() if i >= 0]
 
 
@@ -203,11 +216,12 @@ def train(
     checkpoint_dir: str | None = None,
     dtype: str = "float32",
     serve_dtype: str | None = None,
+    **options: Any,
 ) -> Run:
-    """Trains on 80% of the ratings, and tests on the rest."""
+    """Trains on 80% of the ratings, and tests on the rest. `options` go to each `Embed`."""
     seen, held_out = ratings.split(seed)
     mean, deviation = seen.values.mean(), seen.values.std() or 1.0
-    model = Recommender(ratings, backend, nnx.Rngs(seed), dtype)
+    model = Recommender(ratings, backend, nnx.Rngs(seed), dtype, **options)
     optimizer = snx.Optimizer(model, optax.adagrad(0.01))
     progress: dict[str, Any] = {
         "model": model,

@@ -67,12 +67,12 @@ def _rows(lines: list[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def _delimiter(lines: list[str]) -> str:
-    """The one that splits the most lines into three fields, with a number among the later ones."""
+    """The one that splits the most lines into three fields, with a number or date among them."""
 
     def fits(delimiter: str) -> tuple[int, ...]:
         single = _DELIMITERS[delimiter]
         rows = csv.reader([x.replace(delimiter, single) for x in sample], delimiter=single)
-        marks = [[not math.isnan(_number(x.strip(' "'))) for x in row] for row in rows]
+        marks = [[_is_number_or_date(x.strip(' "')) for x in row] for row in rows]
         return tuple(sum(any(row[i:]) for row in marks if len(row) > 2) for i in (0, 2))
 
     if not (sample := [line for line in lines[: 10 * _SAMPLE] if line.strip()][:_SAMPLE]):
@@ -81,8 +81,8 @@ def _delimiter(lines: list[str]) -> str:
     where = f"line {lines.index(sample[-1]) + 1}, {sample[-1].strip()[:80]!r},"
     if not any(fits(best)):
         raise _Problem(
-            f"no line has a user, an item and a numeric rating; {where} for one. Give all three, "
-            "separated by commas, tabs, semicolons, '|' or '::'."
+            f"no line has a user, an item and a numeric rating or time; {where} for one. Give all "
+            f"three, separated by commas, tabs, semicolons, '|' or '::'."
         )
     if fits(best) == fits(second):
         raise _Problem(f"{where} splits by {best!r} as well as by {second!r}. Quote the ids.")
@@ -104,6 +104,10 @@ def _number(text: str) -> float:
     """A cell's value in the digits of any script, or NaN."""
     text = "".join(x if x.isdigit() else unicodedata.normalize("NFKC", x) for x in text)
     return float(text.replace(",", ".")) if re.fullmatch(_NUMBER, text) else math.nan
+
+
+def _is_number_or_date(text: str) -> bool:
+    return not math.isnan(_number(text)) or bool(re.match(r"\d+[-/]\d+[-/]\d", text))
 
 
 def _numbers(column: pd.Series) -> pd.Series:
@@ -149,7 +153,8 @@ def _preamble(cells: pd.DataFrame, columns: list[Any]) -> int:
         is_unrated = rating.iloc[row] in _MISSING[1:]
         # A title such as "Ratings, May 1, 2020" ends in a number too.
         is_dated = re.fullmatch(_DATE_TITLE, f"{item.iloc[row]},{rating.iloc[row]}")
-        if familiar or is_unrated or (np.isfinite(values.iloc[row]) and not is_dated):
+        is_timed = re.match(r"\d{4}-\d\d-\d\d", rating.iloc[row])
+        if familiar or is_unrated or is_timed or (np.isfinite(values.iloc[row]) and not is_dated):
             return row
     return len(cells)
 
@@ -157,7 +162,7 @@ def _preamble(cells: pd.DataFrame, columns: list[Any]) -> int:
 def _check_unnamed_columns(titles: pd.DataFrame, cells: pd.DataFrame, used: list[Any]) -> None:
     """Raises unless four columns that no header names read as user, item, rating and time."""
     first, last = _numbers(cells[used[0]]), cells[used[3]]
-    has_times = (_numbers(last) >= 1e8) | last.str.contains(r"\d[-/:]\d") | (last == "")
+    has_times = _look_like_times(last) | (last == "")
     header = titles[titles[used[3]] != ""].tail(1)
     if has_times.all() or any(re.search(_TIME, x) for x in header[used[3]]):
         return
@@ -175,7 +180,24 @@ def _fail_at(bad: pd.Series, cells: pd.DataFrame, cause: str) -> None:
         raise _Problem(f"line {line}, {[x for x in cells.loc[line] if x]}: {cause}")
 
 
-def _parse(text: str) -> pd.DataFrame:
+def _look_like_times(column: pd.Series) -> pd.Series:
+    return (_numbers(column) >= 1e8) | column.str.contains(r"\d[-/:]\d")
+
+
+def _times(cells: pd.DataFrame, column: Any) -> pd.Series:
+    """A column of times as numbers that sort as they do. Without one, the order of the lines."""
+    if column is None:
+        return cells.index.to_series()
+    if (numbers := _numbers(cells[column])).notna().mean() >= 0.5:
+        _fail_at(numbers.isna(), cells, "the time is missing or not a number.")
+        return numbers
+    dates = pd.to_datetime(cells[column], format="ISO8601", utc=True, errors="coerce")
+    _fail_at(dates.isna(), cells, "the time is neither a number nor written as 2020-12-31 23:59.")
+    return dates.rank(method="dense")
+
+
+def _parse(text: str, for_events: bool) -> pd.DataFrame:
+    """The user and the item of each line, and its rating or, `for_events`, its time."""
     cells = _cells(text)
     line, named = _header(cells) or (0, {})
     before, cells = cells.loc[:line], cells.loc[line + 1 :]
@@ -186,6 +208,13 @@ def _parse(text: str) -> pd.DataFrame:
     times = [column for column in used if line and re.search(_TIME, before.loc[line, column])]
     others = iter([column for column in used if column not in (*named.values(), *times)])
     columns = [named[role] if role in named else next(others, None) for role in _NAMES]
+    if for_events and len(times) > 1:
+        raise _Problem(
+            f"line {line} has two columns for the time: {[*before.loc[line, times]]}. Remove one."
+        )
+    if for_events and {"user", "item"} <= set(named):  # Other columns don't matter then.
+        named = {"rating": named["item"]} | named
+        columns = [named[role] for role in _NAMES]
     if line and len(named) < 3 and (spare := next(others, None)) is not None:
         role, column = next(x for x in zip(_NAMES, columns, strict=True) if x[0] not in named)
         raise _Problem(
@@ -215,6 +244,12 @@ def _parse(text: str) -> pd.DataFrame:
     beyond = (cells.loc[:, cells.columns > max(used)] != "").any(axis=1)
     _fail_at(beyond, cells, "it has more fields than the others. Quote any with the delimiter.")
     _fail_at(user.isin(_MISSING) | item.isin(_MISSING), cells, "the user or the item is missing.")
+    if for_events:
+        unnamed = (
+            [] if len(named) == 3 else [x for x in used[2:] if _look_like_times(cells[x]).any()]
+        )
+        time = _times(cells, next(iter([*times, *unnamed[-1:]]), None))
+        return pd.DataFrame({"user": _ids(user), "item": _ids(item), "time": time})
     unclear = rating.str.fullmatch(r"[1-9]\d{0,2},\d{3}")
     _fail_at(unclear, cells, "the rating's comma could mark decimals or thousands. Use a point.")
     values = _numbers(rating)
@@ -227,13 +262,22 @@ def _parse(text: str) -> pd.DataFrame:
     return pd.DataFrame({"user": _ids(user), "item": _ids(item), "rating": values})
 
 
+def _read(path: str | pathlib.Path, for_events: bool) -> pd.DataFrame:
+    try:
+        return _parse(_decode(pathlib.Path(path).read_bytes()), for_events)
+    except (_Problem, csv.Error) as problem:
+        raise ValueError(f"{path}: {problem}") from None
+
+
+def read_events(path: str | pathlib.Path) -> pd.DataFrame:
+    """As `read_ratings`, with a `time` in place of the rating, which the file need not have."""
+    return _read(path, for_events=True)
+
+
 def read_ratings(path: str | pathlib.Path) -> pd.DataFrame:
     """A DataFrame with string columns `user` and `item`, and `rating`, indexed by line.
 
     Raises:
       ValueError: naming the line and the cause, if the file is bad or ambiguous.
     """
-    try:
-        return _parse(_decode(pathlib.Path(path).read_bytes()))
-    except (_Problem, csv.Error) as problem:
-        raise ValueError(f"{path}: {problem}") from None
+    return _read(path, for_events=False)
