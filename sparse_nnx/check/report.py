@@ -9,7 +9,7 @@ import numpy as np
 
 import sparse_nnx as snx
 from sparse_nnx._types import BackendName, PyTree
-from sparse_nnx.check import cases, timing
+from sparse_nnx.check import cases, models, timing
 from sparse_nnx.kernels.backend import Backend
 from sparse_nnx.kernels.registry import check_backend, get_backend, is_float32_only, platform_of
 
@@ -104,6 +104,13 @@ def check(name: BackendName, timed: bool) -> bool:
     chosen = CASES if is_float32_only(name) else CASES | NARROW_CASES
     chosen = chosen | CARD_CASES if name == "cuda" else chosen
     results = [_passes(what, functools.partial(run, case)) for what, case in chosen.items()]
+    if name in ("cpu", "cuda"):
+        results.append(_passes("attend, row writes and top_k", _case(models.check_training, name)))
+        results.append(_passes("bfloat16 outputs", _case(models.check_bfloat16_outputs, name)))
+    if name == "cuda":
+        results.append(
+            _passes("a table in host memory", _case(models.check_training, name, memory="host"))
+        )
     if timed and all(results) and name not in ("xla", "interpret"):
         for bags in (4096, 65536)[: 1 if jax.default_backend() == "cpu" else 2]:
             compare = functools.partial(_compared_with_xla, name, bags)

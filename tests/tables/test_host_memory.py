@@ -12,6 +12,7 @@ import pytest
 from flax import nnx
 
 import sparse_nnx as snx
+from sparse_nnx.check import models
 from sparse_nnx.kernels import cuda, registry
 from sparse_nnx.ops import parts
 from sparse_nnx.tables import room
@@ -182,3 +183,8 @@ def test_pretrained_weights_load_in_parts(options, monkeypatch):
     assert_close(embed.get_table(), array, 0.02)
     embed.set_table(-array)
     assert_close(embed.get_table(), -array, 0.02)
+
+
+def test_what_the_check_command_runs_on_a_card():
+    models.check_training("cuda", memory="host")
+    models.check_bfloat16_outputs("cuda")
