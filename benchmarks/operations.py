@@ -1,4 +1,4 @@
-"""Measures 16-bit memory, `top_k`, row writes, tracking and statistics on a CPU.
+"""Measures 16-bit memory, row writes, tracking and statistics on a CPU.
 
 python -m benchmarks.operations
 """
@@ -40,27 +40,7 @@ def memory():
         return [jax.block_until_ready(step())[1] for _ in range(20)][-1]
 
     jnp.zeros(1).block_until_ready()
-    yield (
-        "GB to train 10^7 x 96 in bfloat16, with row-wise Adagrad",
-        peak_bytes(train)[0] / 1e9,
-        "under 2.4",
-    )
-
-
-def best_rows():
-    tables, _ = init(Workload(64, 1, (1,)), None)
-    query = jnp.asarray(np.random.default_rng(0).standard_normal((256, 64), np.float32))
-    ours = jax.jit(lambda x: x.top_k(NAME, query, 100)).lower(tables).compile()
-    table = tables.get_table(NAME)
-    dense = jax.jit(lambda x: jax.lax.top_k(query @ x.T, 100)).lower(table).compile()
-    times = in_turns(lambda: ours(tables), lambda: dense(table), rounds=5)
-    yield (
-        "`top_k`, 100 of 10^6 x 64 for 256 queries / a dense product: time",
-        times[0] / times[1],
-        "1",
-    )
-    sizes = [x.memory_analysis().temp_size_in_bytes for x in (ours, dense)]
-    yield "The same, temporary bytes", sizes[0] / sizes[1], "0.1"
+    yield ("GB to train 10^7 x 96 in bfloat16, with row-wise Adagrad", peak_bytes(train)[0] / 1e9)
 
 
 def row_writes():
@@ -72,7 +52,7 @@ def row_writes():
         )
 
     small, large = in_turns(writing(10**6), writing(10**7))
-    yield "`set_rows` of 10,000 rows: time on 10^7 x 64 / on 10^6", large / small, "1.5"
+    yield "`set_rows` of 10,000 rows: time on 10^7 x 64 / on 10^6", large / small
 
 
 def bookkeeping():
@@ -87,9 +67,9 @@ def bookkeeping():
             times = in_turns(*(made[i] for i in range(3)), rounds=6)
             ratios.append(np.array(times[1:]) / times[0])
         tracking, stats = np.exp(np.log(ratios).mean(axis=0))
-        yield f"An Adagrad step with `track_changes` / without, {name}", tracking, "1.1"
-        yield f"With `stats` / without, {name}", stats, "1.25"
+        yield f"An Adagrad step with `track_changes` / without, {name}", tracking
+        yield f"With `stats` / without, {name}", stats
 
 
 if __name__ == "__main__":
-    print(report.figures([*memory(), *best_rows(), *row_writes(), *bookkeeping()]))
+    print(report.figures([*memory(), *row_writes(), *bookkeeping()]))

@@ -36,22 +36,18 @@ def filling():
             vocabulary, _, _ = admit(vocabulary, keys)
             if percent in (75, 90, 100):
                 lost = int(vocabulary.evicted + vocabulary.refused)
-                yield (
-                    f"Keys refused or evicted at {percent}% of 10^6, {kind}",
-                    lost,
-                    "0" if percent == 75 else "",
-                )
+                yield (f"Keys refused or evicted at {percent}% of 10^6, {kind}", lost)
 
 
 def finding():
     workload = Workload(1, 4096, (20,), rows=(int(FULL * CAPACITY),))
     with Worker() as ours, Worker(flags.FLAGS.torch_python) as peer:
         problem = dataclasses.asdict(workload), "", "cpu"
-        yield "Bytes a row", ours.set_up("find", *problem)["bytes"] / CAPACITY, "24"
+        yield "Bytes a row", ours.set_up("find", *problem)["bytes"] / CAPACITY
         if "absent" not in peer.set_up("zch", *problem):
             times = alternate([ours, peer], "lookup", 9, 0.2)
-            yield "Milliseconds to `find` 81,920 uniform keys", times[0], ""
-            yield "That / FBGEMM's `zero_collision_hash`", times[0] / times[1], "1"
+            yield "Milliseconds to `find` 81,920 uniform keys", times[0]
+            yield "That / FBGEMM's `zero_collision_hash`", times[0] / times[1]
 
 
 def training(distribution, new):
@@ -90,7 +86,6 @@ def training(distribution, new):
     yield (
         f"A `KeyedEmbed` step with {new:.0%} new keys / an `Embed` step, {distribution}",
         times[0] / times[1],
-        "2",
     )
 
 

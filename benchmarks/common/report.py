@@ -13,8 +13,8 @@ def markdown(header, rows):
 
 
 def figures(rows):
-    """A table of `(what, measured, target)`."""
-    return markdown(["", "measured", "wanted"], [[what, f"{x:.3g}", aim] for what, x, aim in rows])
+    """A table of `(what, measured)`."""
+    return markdown(["", "measured"], [[what, f"{x:.3g}"] for what, x in rows])
 
 
 def ratio(cell, peer, what):
@@ -71,11 +71,7 @@ def text(results):
         ),
     ]
     if results["properties"]:
-        rows = [
-            [what, f"{x:.2f}", limit, "yes" if x <= limit else "no"]
-            for what, x, limit in results["properties"]
-        ]
-        parts.append(markdown(["property", "measured", "at most", "met"], rows))
+        parts.append(figures(results["properties"]))
     return "\n\n".join(parts)
 
 

@@ -38,7 +38,7 @@ def stepping(step, state, batches):
     return once
 
 
-def _status_bytes(field):
+def status_bytes(field):
     return 1024 * int(
         re.search(rf"{field}:\s*(\d+)", pathlib.Path("/proc/self/status").read_text())[1]
     )
@@ -47,5 +47,5 @@ def _status_bytes(field):
 def peak_bytes(function):
     """The most memory that a call adds to the process, on Linux, and its seconds and result."""
     pathlib.Path("/proc/self/clear_refs").write_text("5")
-    before, timed = _status_bytes("VmRSS"), seconds(function)
-    return _status_bytes("VmHWM") - before, *timed
+    before, timed = status_bytes("VmRSS"), seconds(function)
+    return status_bytes("VmHWM") - before, *timed

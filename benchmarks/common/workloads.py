@@ -36,8 +36,10 @@ class Workload:
     """Tables of one width, each read by a batch of bags, pooled by sum.
 
     Attributes:
-      bags: for each table, the length of a bag or, if `form` is "ragged", its mean.
-      form: "padded", "weighted" or "ragged".
+      bags: for each table, the length of a bag or, if they are ragged, its mean.
+      form: "padded", "weighted", "ragged" or "ragged-weighted". Or "sequence", which is ragged and
+        not pooled, and whose outputs and gradients have the weights' type.
+      memory: as for `TableSpec`. FBGEMM takes its managed memory for "host".
       dtype: how the weights are stored. FBGEMM takes float16 for bfloat16.
       busy: whether another process keeps one core busy meanwhile.
     """
@@ -50,6 +52,12 @@ class Workload:
     form: str = "padded"
     dtype: str = "float32"
     busy: bool = False
+    memory: str = "device"
+
+    @property
+    def outputs(self):
+        """How many rows each table gives."""
+        return self.batch * (self.bags[0] if self.form == "sequence" else 1)
 
     def pattern(self):
         return np.random.default_rng(0).normal(0, 0.1, (PERIOD, self.width)).astype(np.float32)
@@ -67,11 +75,11 @@ class Workload:
     def _lookup(self, rng, rows, length):
         ids = self._ids(rng, rows, length).astype(np.int32)
         offsets = np.arange(self.batch + 1, dtype=np.int32) * length
-        if self.form == "ragged":
+        if self.form not in ("padded", "weighted"):
             offsets[1:-1] = np.sort(rng.integers(ids.size, size=self.batch - 1))
-            return Lookup(ids.ravel(), offsets, None)
+            ids = ids.ravel()
         return Lookup(
-            ids, offsets, rng.random(ids.shape, np.float32) if self.form == "weighted" else None
+            ids, offsets, rng.random(ids.shape, np.float32) if "weighted" in self.form else None
         )
 
     def batches(self, count=8):
@@ -80,7 +88,7 @@ class Workload:
         return [
             (
                 [self._lookup(rng, *each) for each in zip(self.rows, self.bags, strict=True)],
-                [rng.standard_normal((self.batch, self.width), np.float32) for _ in self.rows],
+                [rng.standard_normal((self.outputs, self.width), np.float32) for _ in self.rows],
             )
             for _ in range(count)
         ]
@@ -104,6 +112,12 @@ WIDER = {
     "64x512x200-zipf": Workload(64, 512, (200,), "zipf"),
     "64x4096x20-weighted": Workload(64, 4096, (20,), "zipf", form="weighted"),
     "64x4096x20-ragged": Workload(64, 4096, (20,), "zipf", form="ragged"),
+    "64x4096x20-ragged-weighted": Workload(64, 4096, (20,), "zipf", form="ragged-weighted"),
+    "128x4096x20-uniform-ragged-weighted": Workload(128, 4096, (20,), form="ragged-weighted"),
+    "16x16384x4-ragged": Workload(16, 16384, (4,), "zipf", form="ragged"),
+    "16x16384x4-ragged-weighted": Workload(16, 16384, (4,), "zipf", form="ragged-weighted"),
+    # DLRMv4's histories, for 16 users and a million items.
+    "512x16x4096-sequence": Workload(512, 16, (4096,), "zipf", form="sequence", dtype="bfloat16"),
     "64x4096x20-busy": Workload(64, 4096, (20,), "zipf", busy=True),
     "64x4096x20-zipf-bfloat16": Workload(64, 4096, (20,), "zipf", dtype="bfloat16"),
     "128x4096x20-uniform-bfloat16": Workload(128, 4096, (20,), dtype="bfloat16"),
@@ -114,5 +128,7 @@ WIDER = {
 LARGE = {
     "64x65536x20-zipf": Workload(64, 65536, (20,), "zipf"),
     "128x65536x20-uniform": Workload(128, 65536, (20,)),
+    "128x65536x20-uniform-host": Workload(128, 65536, (20,), memory="host"),
+    "128x65536x20-zipf-host": Workload(128, 65536, (20,), "zipf", memory="host"),
 }
 QUICK = ("64x4096x20-zipf", "128x4096x20-uniform", "16x65536x1-zipf", "64x4096x1-uniform")

@@ -24,6 +24,8 @@ class Floor:
             raise NotImplementedError("the floor is measured on CPUs only")
         if workload.dtype == "int8":
             raise NotImplementedError("integer tables take no step")
+        if workload.form == "sequence":
+            raise NotImplementedError("the floor moves outputs in float32")
         source = pathlib.Path(__file__).with_suffix(".c")
         with tempfile.TemporaryDirectory() as folder:
             command = [
@@ -48,7 +50,7 @@ class Floor:
         self._arrays = [_aligned(sum(workload.rows) * n) for n in self._widths]
         self._pointers = np.array([x.ctypes.data for x in self._arrays], np.uintp)
         self._offsets = np.cumsum([0, *workload.rows[:-1]])
-        self._output = _aligned(len(workload.rows) * workload.batch * width)
+        self._output = _aligned(len(workload.rows) * workload.outputs * width)
 
     def prepare(self, lookups, grads):
         rows = [np.unique(x.ids) + start for x, start in zip(lookups, self._offsets, strict=True)]

@@ -11,6 +11,7 @@ from flax import nnx
 
 import sparse_nnx as snx
 from benchmarks.common.workloads import EPSILON, FULL, PERIOD, RATE, key_of
+from sparse_nnx.check import timing
 
 SPECS = {
     "sgd": snx.SGDOptimizerSpec(RATE),
@@ -35,7 +36,8 @@ def features_of(workload, spec, **fields):
         )
         for i, rows in enumerate(workload.rows)
     ]
-    return [snx.FeatureSpec(name=table.name, table_spec=table) for table in tables]
+    own = {"combiner": "none", "dtype": workload.dtype} if workload.form == "sequence" else {}
+    return [snx.FeatureSpec(name=table.name, table_spec=table, **own) for table in tables]
 
 
 def initializer_of(workload):
@@ -57,25 +59,26 @@ class OnJax:
     wait = staticmethod(jax.block_until_ready)
 
     def card_milliseconds(self, call, count):
-        from sparse_nnx.check import timing  # An older checkout has none, and runs no card.
-
         return timing.card_milliseconds(call, count)
 
 
 class JaxContestant(OnJax):
+    gradient_type = np.float32
+
     def prepare(self, lookups, grads):
         def form(x):
             if x.ids.ndim == 1:
-                return snx.RaggedBags(x.ids, x.offsets)
+                return snx.RaggedBags(x.ids, x.offsets, x.weights)
             return x.ids if x.weights is None else snx.Bags(x.ids, x.weights)
 
+        grads = [x.astype(self.gradient_type) for x in grads]
         by_name = [
             {name_of(i): x for i, x in enumerate(each)} for each in (map(form, lookups), grads)
         ]
         return jax.tree.map(jnp.asarray, by_name)
 
     def rows(self, output):
-        return np.concatenate([output[name] for name in sorted(output)], axis=1)
+        return np.concatenate([output[name] for name in sorted(output)], axis=1).astype(np.float32)
 
 
 class Ours(JaxContestant):
@@ -85,6 +88,8 @@ class Ours(JaxContestant):
         # Beyond a million rows, the default initializer is part of what is measured.
         initializer = initializer_of(workload) if max(workload.rows) <= 10**6 else None
         fields = {"dtype": workload.dtype} if workload.dtype != "float32" else {}
+        fields |= {"memory": "host"} if workload.memory == "host" else {}
+        self.gradient_type = jnp.dtype(workload.dtype if workload.form == "sequence" else "float32")
         spec = None if workload.dtype == "int8" else self.spec(optimizer)
         features = features_of(workload, spec, initializer=initializer, **fields)
         self.tables = snx.EmbeddingTables.init(jax.random.key(0), features, backend=self.backend)
@@ -117,6 +122,8 @@ class OursOnXla(Ours):
     backend = "xla"
 
     def __init__(self, workload, optimizer, platform):
+        if workload.memory == "host":
+            raise NotImplementedError("only the CUDA kernels read host memory")
         if platform == "gpu" and Ours.backend == "auto":
             raise NotImplementedError("it is what `auto` uses on a GPU")
         super().__init__(workload, optimizer, platform)
@@ -126,13 +133,17 @@ class OursReleased(Ours):
     """The same code, in a process that imports another checkout."""
 
     def __init__(self, workload, optimizer, platform):
-        if workload.dtype != "float32" and not hasattr(snx.EmbeddingTables, "astype"):
-            raise NotImplementedError("that checkout has only float32")
+        if (workload.form == "sequence" or workload.memory == "host") and not hasattr(snx, "Keys"):
+            raise NotImplementedError("that checkout has neither sequences nor host memory")
         super().__init__(workload, optimizer, platform)
 
 
 class Copy(OnJax):
-    """A plain copy that moves as many bytes as the rows of the lookup, or those of the step."""
+    """A plain copy that moves as many bytes as the rows of the lookup, or those of the step.
+
+    For a table in host memory it copies, from there to the card, as many bytes as must cross the
+    bus.
+    """
 
     def __init__(self, workload, optimizer, platform):
         if platform == "cpu":
@@ -140,12 +151,22 @@ class Copy(OnJax):
         self._row = workload.width * jnp.dtype(workload.dtype).itemsize
         slots = {"sgd": 0, "adagrad": workload.width, "rowwise": 1, "adam": 2 * workload.width}
         self._slots, self._copy = 4 * slots[optimizer], jax.jit(jnp.copy)
+        self._on_host = workload.memory == "host"
+        if self._on_host:
+            self._slots *= optimizer != "rowwise"
+            self._copy = jax.jit(lambda x: jax.device_put(x, jax.memory.Space.Device))
 
     def prepare(self, lookups, grads):
         looked_up = sum(
             x.ids.size * self._row + y.nbytes for x, y in zip(lookups, grads, strict=True)
         )
         updated = sum(2 * len(np.unique(x.ids)) * (self._row + self._slots) for x in lookups)
+        if self._on_host:
+            fetched = sum(len(np.unique(x.ids)) * self._row for x in lookups)
+            return [
+                jax.device_put(jnp.zeros(size // 4), jax.memory.Space.Host)
+                for size in (fetched, fetched + updated)
+            ]
         moved = looked_up, looked_up + updated + sum(x.nbytes for x in grads)
         return [jnp.zeros(size // 8, jnp.float32) for size in moved]  # Read once, and written once.
 
@@ -242,7 +263,7 @@ class DenseOptax(InNnx):
         }
         if optimizer not in transforms:
             raise NotImplementedError("optax has no row-wise Adagrad")
-        if (workload.form, workload.dtype) != ("padded", "float32"):
+        if (workload.form, workload.dtype, workload.memory) != ("padded", "float32", "device"):
             raise NotImplementedError("nnx.Embed takes plain ids")
         model = DenseTables(workload)
         super().__init__(

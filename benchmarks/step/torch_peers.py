@@ -63,6 +63,12 @@ class Fbgemm(TorchContestant):
         where = (tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU)
         if platform == "gpu":
             where = (tbe.EmbeddingLocation.DEVICE, tbe.ComputeDevice.CUDA)
+            if workload.memory == "host":
+                where = (tbe.EmbeddingLocation.MANAGED, tbe.ComputeDevice.CUDA)
+        self.is_sequence, options = workload.form == "sequence", {}
+        if self.is_sequence:
+            options = {"pooling_mode": tbe.PoolingMode.NONE}
+            options |= {"output_dtype": tbe.SparseType.BF16} if platform == "gpu" else {}
         is_half = workload.dtype == "bfloat16"
         self.module = tbe.SplitTableBatchedEmbeddingBagsCodegen(
             [(rows, workload.width, *where) for rows in workload.rows],
@@ -71,12 +77,14 @@ class Fbgemm(TorchContestant):
             eps=EPSILON,
             weights_precision=tbe.SparseType.FP16 if is_half else tbe.SparseType.FP32,
             stochastic_rounding=is_half,
+            **options,
         )
         for weights in self.module.split_embedding_weights():
             self.fill(weights, workload)
 
     def prepare(self, lookups, grads):
-        return self.flat(lookups), self.tensor(np.concatenate(grads, 1))
+        grads = self.tensor(np.concatenate(grads, 1))
+        return self.flat(lookups), grads.bfloat16() if self.is_sequence and grads.is_cuda else grads
 
     def forward(self, ids):
         return self.module(*ids)
@@ -85,13 +93,13 @@ class Fbgemm(TorchContestant):
         self.forward(ids).backward(grads)
 
     def rows(self, output):
-        return output.cpu().numpy()
+        return output.float().cpu().numpy()
 
 
 class FbgemmInt8(Fbgemm):
     """The table-batched embedding for serving."""
 
-    index_type = np.int32
+    index_type, is_sequence = np.int32, False
 
     def __init__(self, workload, optimizer, platform):
         from fbgemm_gpu import split_table_batched_embeddings_ops_inference as tbe
