@@ -11,7 +11,6 @@ from flax import nnx
 
 import sparse_nnx as snx
 from benchmarks.common.workloads import EPSILON, FULL, PERIOD, RATE, key_of
-from sparse_nnx.check import timing
 
 SPECS = {
     "sgd": snx.SGDOptimizerSpec(RATE),
@@ -59,6 +58,8 @@ class OnJax:
     wait = staticmethod(jax.block_until_ready)
 
     def card_milliseconds(self, call, count):
+        from sparse_nnx.check import timing  # The checkout of `--release` may have none.
+
         return timing.card_milliseconds(call, count)
 
 

@@ -61,7 +61,7 @@ class Skeleton(NamedTuple):
 
 
 def take_nodes(tree: PyTree) -> tuple[list[object], list[object], Skeleton]:
-    """A tree's NNX objects, its other leaves, and what joins two such lists again."""
+    """Splits a tree into its NNX objects, its other leaves, and a `Skeleton` to rejoin them."""
     structure: PyTree
     leaves, structure = jax.tree.flatten(tree, is_leaf=_is_node)
     nodes, others = [x for x in leaves if _is_node(x)], [x for x in leaves if not _is_node(x)]

@@ -1,4 +1,4 @@
-"""What stand-ins need to leave a loop, a branch or a `shard_map`."""
+"""Passes symbolic arrays out of a loop, a branch or a `shard_map`."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -37,7 +37,7 @@ def _array(x: Value) -> PyTree:
 
 
 def hide(x: Value, operands: Sequence[Value]) -> Value:
-    """A result that refers to an operand's array, if it holds one: returning that would copy it."""
+    """Replaces an operand's table in a result by a reference, since returning it would copy it."""
     if isinstance(x, Whole):
         for i, operand in enumerate(operands):
             if x.array is _array(operand):
@@ -46,7 +46,7 @@ def hide(x: Value, operands: Sequence[Value]) -> Value:
 
 
 def reveal(x: Value, operands: Sequence[Value]) -> Value:
-    """Undoes `hide`, outside."""
+    """Puts the operand's table back in place of the reference that `hide` made."""
     if isinstance(x, Whole) and isinstance(x.array, Outer):
         return dataclasses.replace(x, array=_array(operands[x.array.operand]))
     return x

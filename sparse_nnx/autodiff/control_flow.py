@@ -1,4 +1,4 @@
-"""Carries stand-ins through calls, branches and `shard_map`."""
+"""Evaluates calls, branches and `shard_map` on symbolic arrays."""
 
 import dataclasses
 import functools
@@ -19,7 +19,7 @@ from sparse_nnx.ops.lookup import count_once
 
 
 def _placed(xs: Sequence[Value], shardings: Sequence[object] | None) -> list[Value]:
-    """Arrays, as a `jit` with those shardings for its operands or results would place them."""
+    """Applies the shardings that an inlined `jit` stated for its operands or results."""
 
     def place(x: Value, sharding: PyTree) -> Value:
         if isinstance(x, StandIn) or not isinstance(sharding, jax.sharding.Sharding):
@@ -53,7 +53,7 @@ def call(evaluate: Evaluate, eqn: core.JaxprEqn, args: list[Value], body: Tracke
 def cond(
     evaluate: Evaluate, eqn: core.JaxprEqn, args: list[Value], *branches: Tracked
 ) -> list[Value]:
-    """Gives the branches' results one structure.
+    """Evaluates a `cond`. Each branch's gradient is padded with empty terms to a common structure.
 
     For a gradient, each branch returns the terms of all: its own, and padding for the others'.
     """
@@ -148,7 +148,10 @@ def _leaving_sum(x: Sum, spec: AxisSpec, aval: Aval, axes: set[str]) -> PyTree |
 def shard_map(
     evaluate: Evaluate, eqn: core.JaxprEqn, args: list[Value], body: Tracked
 ) -> list[Value]:
-    """Each result leaves in three parts, which are split as it is, by batch, and by device."""
+    """Evaluates a `shard_map`.
+
+    Each output becomes dense arrays, metadata and sparse terms, each with its own spec.
+    """
     params, axes = eqn.params, eqn.params["newly_manual_axes"]
     inner: list[Aval] = [var.aval for var in body.jaxpr.outvars]
     specs = [*map(_full, params["out_specs"], inner)]

@@ -102,7 +102,7 @@ def value_and_grad(
     allow_int: bool = False,
     **options: Any,
 ) -> Callable[..., PyTree]:
-    """As `nnx.value_and_grad`, with a `SparseGrad` in place of each set of tables.
+    """Gives a function's value and its gradients, with a `SparseGrad` for each set of tables.
 
     It also takes plain pytrees and Equinox models that hold `EmbeddingTables`. Like `jit`, it
     traces `f`, which therefore can't branch in Python on the values that it computes.
@@ -177,9 +177,14 @@ def grad(
     allow_int: bool = False,
     **options: Any,
 ) -> Callable[..., PyTree]:
-    """As `nnx.grad`, with a `SparseGrad` in place of each set of tables.
+    """Differentiates as `nnx.grad` does, with a `SparseGrad` for each set of tables.
 
-    It has the arguments and warnings of `value_and_grad`.
+    `value_and_grad` says what `f` may do, and when a gradient turns dense.
+
+    Args:
+      f: returns a scalar loss or, with `has_aux`, `(loss, aux)`. Without it, this is a decorator.
+      argnums: the arguments to differentiate by. An `nnx.DiffState` also selects variables.
+      has_aux, holomorphic, allow_int, **options: as for `nnx.grad`, such as `graph`.
 
     Returns:
       A function with the arguments of `f` that returns the gradients or, with `has_aux`,

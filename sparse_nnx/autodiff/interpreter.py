@@ -47,7 +47,7 @@ def _describe(eqn: core.JaxprEqn) -> str:
 
 
 class Interpreter:
-    """Evaluates jaxprs on arrays and stand-ins.
+    """Evaluates jaxprs on arrays and symbolic arrays.
 
     Attributes:
       reads: results that exist only once the lookups evaluated so far are done.
@@ -117,5 +117,5 @@ def _built(x: Value, var: core.Var | core.Literal) -> Array:
 
 
 def _evaluate_nested(tracked: Tracked, args: Sequence[Value]) -> list[Value]:
-    """What is read inside a loop or a branch is ordered through that equation's results."""
+    """Evaluates the body of a loop or a branch. The update waits for that equation as a whole."""
     return Interpreter().evaluate(tracked, args)

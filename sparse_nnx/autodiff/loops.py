@@ -1,4 +1,4 @@
-"""Carries stand-ins through a `scan`.
+"""Evaluates a `scan` on symbolic arrays.
 
 The backward pass of a loop adds each turn's gradient to a carry. Here the loop stacks each turn's
 terms instead, and its axis becomes one more axis of their ids.
@@ -21,7 +21,7 @@ from sparse_nnx.inputs.terms import Terms
 
 
 def _for_one_turn(x: Value, operands: Sequence[Value]) -> Value:
-    """A scanned operand, whose leaves all have the loop's axis."""
+    """Prepares a symbolic operand to be scanned over: every leaf gets the loop's axis."""
     if not isinstance(x, Whole):
         return x.known() if isinstance(x, Sum) else x
     inner = dataclasses.replace(x, dims=tuple(dim - 1 for dim in x.dims if dim))
@@ -29,7 +29,7 @@ def _for_one_turn(x: Value, operands: Sequence[Value]) -> Value:
 
 
 def _for_all_turns(x: Value, operands: Sequence[Value]) -> Value:
-    """A stacked result."""
+    """Rebuilds a symbolic result from the leaves that the `scan` stacked."""
     if not isinstance(x, Whole):
         return x
     own = () if isinstance(x.array, Outer) else (0,)

@@ -1,4 +1,4 @@
-"""How single equations act on stand-ins.
+"""How single equations act on symbolic arrays.
 
 A rule takes an equation, the stack that its result belongs to, and its operands. It returns the
 result, or `None` to have the operands built and the equation run as it stands.
@@ -92,7 +92,7 @@ def _reduce_sum(eqn: core.JaxprEqn, _: Stack, x: Value) -> Result:
 
 
 def _same(eqn: core.JaxprEqn, _: Stack, x: Value) -> Result:
-    """For equations that only name or place a value. A real array must get that treatment."""
+    """The rule for equations that only name or shard a value: a symbolic array passes through."""
     return None if isinstance(x, Whole) and x.is_plain(_types(eqn)[0]) else x
 
 
@@ -110,12 +110,12 @@ def _stop_gradient(_: core.JaxprEqn, __: Stack, x: Value) -> Result:
 
 
 def _to_varying(_: core.JaxprEqn, __: Stack, x: Value) -> Result:
-    """Sparse terms that were summed over the devices would come to mean each device's own."""
+    """The rule for `pvary`. It declines sparse terms, which would lose their sum over devices."""
     return None if isinstance(x, Sum) and (x.sparse or x.carried) else x
 
 
 def _psum(eqn: core.JaxprEqn, stack: Stack, x: Value) -> Result:
-    """Sparse terms are summed over whichever devices they differ on, so they stay as they are."""
+    """The rule for `psum`. Sparse terms pass through, since the update sums them over devices."""
     axes = tuple(eqn.params["axes"])
     if not isinstance(x, Sum) or set(axes) & set(stack.axes):
         return None
@@ -180,7 +180,7 @@ def _write_rows(eqn: core.JaxprEqn, stack: Stack, x: Value, rows: Array) -> Resu
 
 
 def look_up(eqn: core.JaxprEqn, table: Whole, *others: Array) -> list[Array]:
-    """A lookup in repeats of a table, as one in the table with more axes of ids."""
+    """Evaluates a lookup in a broadcast table as one in the real table, with more axes of ids."""
     batches: Sequence[Batch] = eqn.params["tree"].unflatten([None, *others])[1]
     front = range(len(table.dims))
 

@@ -34,7 +34,7 @@ def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
 
 @dataclasses.dataclass
 class Tracked:
-    """A jaxpr, and what is known of it.
+    """A jaxpr, with which of its variables hold tables and which are needed at all.
 
     Attributes:
       used: for each result, whether anything reads it.
@@ -62,7 +62,7 @@ class Tracked:
 
 
 def _inner(eqn: core.JaxprEqn, results: Stacks, used: list[bool]) -> list[Tracked]:
-    """The jaxprs of an equation that stand-ins can enter."""
+    """The jaxprs of an equation that symbolic arrays can enter."""
     name, params = eqn.primitive.name, eqn.params
     if name in CALLS or name == "shard_map":
         return [
@@ -85,7 +85,7 @@ def _inner(eqn: core.JaxprEqn, results: Stacks, used: list[bool]) -> list[Tracke
 
 
 def _needed_operands(eqn: core.JaxprEqn, inner: list[Tracked]) -> list[core.Var | core.Literal]:
-    """JAX hands some loops table-sized zeros that they have no use for."""
+    """The operands that an equation really reads. JAX gives some loops unused table-sized zeros."""
     if not any(each.makes_arrays for each in inner):
         return list(eqn.invars)
     index = len(eqn.invars) - len(inner[0].jaxpr.invars)

@@ -1,4 +1,4 @@
-"""Stand-ins for a stack's weights and their gradient, built as arrays only if something needs them.
+"""Symbolic arrays: descriptions of a table or its gradient that are built only if needed.
 
 Each stands for an array `[*batch, lines, line_width]`, whose type is that of the jaxpr's variable.
 They are pytrees, and all their leaves but `Whole.array` begin with those batch axes, so they cross
@@ -30,7 +30,7 @@ Mask: TypeAlias = Bool[Array, "*batch"]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Filled:
-    """One value throughout each table. `vmap(cond(...))` spreads its predicate like this."""
+    """A symbolic array with one value throughout, as `vmap(cond(...))` makes of its predicate."""
 
     values: Shaped[Array, "*batch"]
 
@@ -38,7 +38,7 @@ class Filled:
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Outer:
-    """In a result of a loop or a branch, the array of one of its operands, which is not copied."""
+    """Refers to an operand of a loop or a branch from its result, so that no copy is made."""
 
     operand: int
 
@@ -46,7 +46,7 @@ class Outer:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Whole:
-    """A real array, repeated along the batch axes that it lacks.
+    """A symbolic array that is a real table, broadcast along the batch axes that it lacks.
 
     `vmap(cond(...))` gives each example a table of its own, with `stop_gradient` on it in the
     branches that the example does not take.
@@ -118,7 +118,7 @@ class Sum:
         )
 
     def known(self) -> "Sum":
-        """Itself, for an operation that needs every term."""
+        """Returns itself, or raises `Carried` if it has a term that a loop has yet to supply."""
         if self.carried:
             raise self.carried[0]
         return self
@@ -194,7 +194,7 @@ def as_sum(x: Value, aval: Aval, stack: Stack) -> Sum:
 
 
 def common_kind(cases: Sequence[Value]) -> Kind | None:
-    """The kind of stand-in that can be any of the cases, if there is one."""
+    """The one kind of symbolic array that can represent every case of a select, if any."""
     others = [x for x in cases if not is_zero(x)]
     if not others or any(isinstance(x, Sum) for x in others):
         return "sum"
@@ -217,7 +217,7 @@ def as_filled(x: Value, aval: Aval) -> Filled:
 
 
 def as_whole(x: Value, aval: Aval, cases: Sequence[Value]) -> Whole:
-    """One of some cases of the kind `"whole"`, with the same structure as the others get."""
+    """Converts one case of a select to a `Whole` with the pytree structure that all will have."""
     wholes = [case for case in cases if isinstance(case, Whole)]
     own = x if isinstance(x, Whole) else wholes[0]
 

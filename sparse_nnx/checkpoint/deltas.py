@@ -77,7 +77,7 @@ def _changed_ids(
     item: Item, stack: Stack, table: Table, state: OptimizerState | None, step: int, since: int
 ) -> np.ndarray:
     if stack.tracks_changes and state is not None:
-        return mixed.changed_rows(state, table.name, np.int32(step), since, item.value)
+        return mixed.changed_rows(state, table.name, step, since, item.value)
     if state is not None and stack.optimizer is not None:
         raise ValueError(
             f"Table {table.name!r} is trained, but keeps no record of its changes. Make it with "

@@ -43,7 +43,7 @@ def _holds(dtype: np.dtype, value: object) -> bool:
 
 
 class Judge:
-    """Compares records with `like`."""
+    """Compares saved records with the things to restore, and raises or logs where they differ."""
 
     def __init__(self, strict: bool) -> None:
         self._strict = strict

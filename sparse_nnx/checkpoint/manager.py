@@ -49,7 +49,7 @@ def _processes_of(tree: PyTree) -> list[int]:
 
 
 def _is_written_by_another_host(directory: files.Path) -> bool:
-    """For a tree of which each host has its own. The first host writes it, if it takes part."""
+    """Whether the first host saves this tree, of which each host has its own copy."""
     deadline = time.monotonic() + _SECONDS_FOR_FIRST_HOST * (jax.process_index() > 0)
     while time.monotonic() < deadline:
         if folder.names_in(directory):

@@ -78,7 +78,7 @@ class _Records:
 
 
 def match(manifest: Record, items: Sequence[Item], strict: bool) -> Matches:
-    """The records for the items, which are taken for one subtree of what was saved.
+    """Finds the saved record of each item, taking the items for one subtree of what was saved.
 
     That is the one with the most of their dense leaves, which must be all if `strict`, and of their
     tables in place. Tables that have moved are found by name.

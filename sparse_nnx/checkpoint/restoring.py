@@ -85,7 +85,7 @@ def _counts_of_trained_rows(
 
 
 class Incomplete(NamedTuple):
-    """A value that is not made yet. `complete()` needs every host, so none may have failed."""
+    """A restored value that still needs a step on all hosts. `complete()` runs it."""
 
     complete: Callable[[], Any]
 

@@ -42,7 +42,7 @@ def own_files(manifest: Record, names: Iterable[str]) -> list[str]:
 
 
 class Reader:
-    """As `contents.Reader`. Orbax writes each saved shard as one chunk, which is read whole."""
+    """Reads the arrays of a version 1 checkpoint. Each saved shard is one chunk, read whole."""
 
     def __init__(self, data: files.Path) -> None:
         self._data = data
@@ -76,7 +76,7 @@ class Reader:
                 yield Part(part.member, part.ids[i : i + size], part.rows[i : i + size])
 
     def _ranges(self, saved: Record, what: str) -> Iterator[Part]:
-        """Every row is read, since the checksum is the sum of all their words."""
+        """The ranges of rows to read. All are needed, since the checksum covers every word."""
         size = self._read(saved, what, lambda x: x.chunk_layout.read_chunk.shape[0])
         total, count = 0, saved["shape"][0]
         for ids in (range(start, min(start + size, count)) for start in range(0, count, size)):

@@ -49,6 +49,8 @@ class Recommender(nnx.Module):
         dtype: str = "float32",
         **options: Any,
     ) -> None:
+        options.setdefault("optimizer", RULE)
+
         def table(rows: int, combiner: Combiner = "none") -> snx.Embed:
             # The last column is the bias.
             return snx.Embed(
@@ -59,7 +61,7 @@ class Recommender(nnx.Module):
                 backend=backend,
                 param_dtype=dtype,
                 rngs=rngs,
-                **{"optimizer": RULE} | options,
+                **options,
             )
 
         self.user = table(ratings.user_count)

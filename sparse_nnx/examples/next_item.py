@@ -5,7 +5,6 @@ python -m sparse_nnx.examples.next_item [--events FILE]
 The model is a small causal transformer after SASRec (Kang and McAuley, 2018).
 """
 
-import functools
 import sys
 from collections.abc import Iterator, Sequence
 
@@ -122,20 +121,18 @@ def for_serving(model: NextItem) -> NextItem:
     return served
 
 
-@functools.partial(nnx.jit, static_argnums=3)
-def _retrieve(
-    model: NextItem, latest: snx.Keys, seen: snx.RaggedBags, k: int
-) -> snx.Keys | np.ndarray:
-    _, rows = model.items.top_k(model(latest)[:, -1], k, exclude=seen)
+@nnx.jit
+def _retrieve(model: NextItem, latest: snx.Keys, seen: snx.RaggedBags) -> snx.Keys | np.ndarray:
+    _, rows = model.items.top_k(model(latest)[:, -1], K, exclude=seen)
     return model.items.keys_of(rows)
 
 
-def recommend(model: NextItem, histories: Sequence[np.ndarray], k: int = K) -> np.ndarray:
-    """`[users, k]`: the keys of the best items, among all that each user has not seen."""
+def recommend(model: NextItem, histories: Sequence[np.ndarray]) -> np.ndarray:
+    """`[users, K]`: the keys of the best items, among all that each user has not seen."""
     seen = snx.RaggedBags(
         snx.as_keys(np.concatenate(histories)), np.cumsum([0, *map(len, histories)])
     )
-    return np.asarray(_retrieve(model, padded(histories, WINDOW), seen, k))
+    return np.asarray(_retrieve(model, padded(histories, WINDOW), seen))
 
 
 def most_popular(histories: Sequence[np.ndarray], k: int = K) -> np.ndarray:

@@ -105,7 +105,7 @@ class Context:
     def over(
         self, collective: Callable[..., Result], x: Result, axes: Sequence[str], **options: object
     ) -> Result:
-        """`collective(x, axes)`, which must do nothing where there is only one device."""
+        """Runs `collective(x, axes)` over those of the axes that have more than one device."""
         axes = tuple(axis for axis in axes if self.mesh.shape[axis] > 1)
         return jax.tree.map(_untyped_p.bind, collective(x, axes, **options)) if axes else x
 

@@ -21,13 +21,13 @@ Tree = TypeVar("Tree")
 
 
 def from_everyone(context: Context, tree: Tree) -> Tree:
-    """Inside a user's `shard_map`, the operands of all devices, one after another."""
+    """Gathers all devices' operands in a user's `shard_map`. Elsewhere each has them already."""
     axes = () if context.splits_batch else context.axes
     return context.over(jax.lax.all_gather, tree, axes, tiled=True)
 
 
 def own_part(context: Context, tree: Tree, count: int) -> Tree:
-    """Of the results for `from_everyone`, this device's `count`."""
+    """Slices this device's `count` results out of those for the operands of `from_everyone`."""
     if context.splits_batch or context.devices == 1:
         return tree
     first = context.index(context.axes) * count

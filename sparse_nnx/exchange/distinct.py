@@ -115,7 +115,7 @@ def find_distinct(
     is_one_key = bits <= 32  # A sort by one key compiles in a third of the time on a TPU.
 
     def keys_of(batch: Batch) -> list[Array]:
-        """Owner and hash. After the last shard come padding, as 0, and invalid ids, as 1."""
+        """The sort key of each id: its owner and its hash. Padding and invalid ids sort last."""
         ids, placement = batch.effective_ids().ravel(), stack.placement(batch.table)
         is_row = (ids >= 0) & (ids < batch.table.rows)
         owner = jnp.where(is_row, placement.shard_of(ids), shards).astype(jnp.uint32)

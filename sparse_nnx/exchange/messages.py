@@ -53,7 +53,7 @@ def send_used_rows(
     buffers: Sequence[Shaped[Array, "peers window width"]],
     used: Sequence[Count],
 ) -> list[Array]:
-    """The same for buffers of which only the first rows matter. Little more than those is sent.
+    """Sends buffers of which only the first rows are filled, and little more than those.
 
     Shapes are fixed when a program is compiled, so it has a branch for each of a few sizes. XLA
     can't overlap a collective in a branch with other work, so the smallest size is always sent

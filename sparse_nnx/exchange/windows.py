@@ -1,4 +1,4 @@
-"""Takes a gradient that is mostly padding in parts, for backends on which padding costs memory.
+"""Processes a gradient that is mostly padding a window at a time, to bound its memory.
 
 With bags that are pooled at the owners, each of `N` shards gets every device's ids, and owns about
 one in `N`. Plain XLA would hold a row of floats for each of them all.

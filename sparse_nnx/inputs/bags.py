@@ -227,7 +227,7 @@ Ids: TypeAlias = Bags | RaggedBags | ArrayInput
 
 def _register_for_export(form: type, empty: object) -> None:
     """Lets `jax.export` serialize a function that takes or gives ids in this form."""
-    static = jax.tree.structure(empty).node_data()[1]  # type: ignore[index]
+    static = cast(Any, jax.tree.structure(empty)).node_data()[1]
     jax.export.register_pytree_node_serialization(
         form,
         serialized_name=f"sparse_nnx.{form.__name__}",

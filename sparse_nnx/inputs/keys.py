@@ -45,7 +45,7 @@ class Keys:
 
     @staticmethod
     def concatenate(parts: Sequence["Keys"], axis: int = 0) -> "Keys":
-        """Joins arrays of keys along an axis, on the host or under `jit`."""
+        """Joins `parts`, which are `Keys`, along `axis`, on the host or under `jit`."""
         on_host = all(isinstance(x, np.ndarray) for x in jax.tree.leaves(parts))
         join = np.concatenate if on_host else jnp.concatenate
         return jax.tree.map(lambda *halves: join(halves, axis), *parts)
@@ -70,13 +70,16 @@ class Keys:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the array of keys."""
         return self.low.shape
 
     @property
     def is_padding(self) -> Bool[Array, "*n"]:
+        """Whether each key is -1, which stands for nothing."""
         return (self.low & self.high) == PADDING
 
     def reshape(self, *shape: Any) -> "Keys":
+        """Returns the same keys in another `shape`."""
         return Keys(self.low.reshape(*shape), self.high.reshape(*shape))
 
     def __getitem__(self, index: Any) -> "Keys":

@@ -222,7 +222,7 @@ class Backend(abc.ABC):
         )
 
     def finished(self, rows: RowIndices, read: Callable[[], Result]) -> Result:
-        """`read()`, which reads `rows` of some arrays, as one step that is over before the next.
+        """Runs `read()`, which reads `rows` of some arrays, to its end before any later write.
 
         Otherwise XLA may fuse a read into work that follows the array's update, and then has to
         copy the whole array.

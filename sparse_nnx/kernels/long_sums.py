@@ -31,7 +31,7 @@ Sorted = tuple[Array, Array, Array | None]
 
 
 class _LongRuns(NamedTuple):
-    """The runs of equal keys that hold the first entries of two chunks of `_PIECE` entries.
+    """The sums that are long enough to lose accuracy, cut into pieces that are added up apart.
 
     Those include all runs of twice that length. A chunk has parts of at most two, which are its
     pieces: that of its own first entry, and that of the next chunk's.

@@ -156,7 +156,12 @@ class Embed(TablesModule):
         return rows if out_sharding is None else jax.sharding.reshard(rows, out_sharding)
 
     def embed(self, ids: Ids, combiner: Combiner | None = None) -> jax.Array:
-        """The same as calling the module."""
+        """Looks up rows, as calling the module does.
+
+        Args:
+          ids: an integer array, `Bags` or `RaggedBags`. -1 is padding.
+          combiner: overrides the module's.
+        """
         return self(ids, combiner=combiner)
 
     def attend(

@@ -38,9 +38,22 @@ def _settings(spec: OptimizerSpec | None) -> object:
 
 
 class Embed(linen.Module):
-    """A replacement for `flax.linen.Embed`, with the arguments of `snx.Embed`.
+    """A replacement for `flax.linen.Embed` whose training step costs what the batch touches.
 
     Its parameter `embedding` is `EmbeddingTables` with one table, named after the module's path.
+
+    Attributes:
+      num_embeddings: the number of rows.
+      features: the number of columns.
+      optimizer: the rule that trains the table; `None` freezes it.
+      combiner: `"sum"`, `"mean"`, `"sqrtn"` or `"max"` pools the last axis of the ids.
+      mesh, axis_name, backend: as for `EmbeddingTables.init`.
+      dtype: the type of the output.
+      param_dtype: the type that is stored.
+      embedding_init: a JAX initializer, or an array of pretrained weights.
+      promote_dtype: as for `flax.linen.Embed`.
+      track_changes, invalid_ids, exchange_dtype, slot_dtype, keyed, min_count, memory: as for
+        `TableSpec`.
 
     >>> embed, ids = snx.linen.Embed(9, 4, snx.SGDOptimizerSpec()), jnp.array([1, 2])
     >>> embed.apply(embed.init(jax.random.key(0), ids), ids).shape
@@ -123,23 +136,60 @@ class Embed(linen.Module):
         return tables
 
     def __call__(self, inputs: Ids, *, combiner: Combiner | None = None) -> jax.Array:
-        """Looks up an array of ids, `Bags` or `RaggedBags`."""
+        """Looks up rows.
+
+        Args:
+          inputs: an integer array, `Bags` or `RaggedBags`. -1 is padding.
+          combiner: overrides the module's.
+
+        Returns:
+          A row for each id or, with a combiner, for each bag.
+
+        Raises:
+          ValueError: for an id outside the table. Under `jit` it reads as NaN instead.
+        """
         rows = single.look_up(self.embedding, inputs, combiner or self.combiner, self.dtype)
         return self.promote_dtype(rows, dtype=self.dtype or COMPUTE_DTYPE, inexact=False)[0]
 
     def attend(self, query: ArrayInput, ids: Ids = None) -> jax.Array:
-        """As `snx.Embed.attend`."""
+        """Gives the dot products of queries with rows, for tied weights.
+
+        Args:
+          query: `[..., D]`.
+          ids: the rows to score, `[K]` for all queries or `[..., K]` for each. Without them every
+            row is scored, and the gradient is dense.
+
+        Returns:
+          `[..., K]`, or `[..., V]`.
+        """
         (query,) = self.promote_dtype(query, dtype=self.dtype or COMPUTE_DTYPE)
         return single.attend(self.embedding, query, ids)
 
     def get_rows(self, ids: ArrayInput) -> jax.Array:
-        """As `snx.Embed.get_rows`."""
+        """Reads some rows bit for bit, without pooling.
+
+        Args:
+          ids: row numbers, in an array of any shape. -1 is padding.
+
+        Returns:
+          `[*ids.shape, D]`.
+        """
         return self.embedding.get_rows(single.table_name(self.embedding), ids)
 
     def top_k(
         self, query: ArrayInput, k: int, *, exclude: Ids = None, allowed: ArrayInput = None
     ) -> Best:
-        """As `snx.Embed.top_k`."""
+        """Finds the rows with the greatest dot products, exactly.
+
+        Args:
+          query: `[..., D]`.
+          k: how many rows to find for each query.
+          exclude: ids to leave out: `[E]` for all queries, `[..., E]` for each, or `RaggedBags`.
+          allowed: booleans `[V]`. Only the rows that it marks can win.
+
+        Returns:
+          Scores and rows `[..., k]`, best first. If too few rows remain, -inf and -1 follow.
+        """
         return self.embedding.top_k(
             single.table_name(self.embedding), query, k, exclude=exclude, allowed=allowed
         )

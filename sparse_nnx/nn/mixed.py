@@ -132,7 +132,7 @@ def _update_dense(
 def changed_rows(
     state: OptimizerState,
     name: str,
-    step: jax.Array,
+    step: jax.Array | int,
     since: ArrayInput,
     tables: EmbeddingTables | None,
 ) -> np.ndarray:

@@ -196,18 +196,52 @@ class Optimizer(nnx.Pytree):
         return updates
 
     def get_slots(self, name: str, ids: ArrayInput = None) -> dict[str, jax.Array]:
-        """As `OptimizerState.get_slots`."""
+        """Reads the optimizer's state for some rows of a table, or for all.
+
+        Args:
+          name: the table's. An `Embed` without one goes by its path in the model.
+          ids: row numbers, in an array of any shape. -1 is padding. By default all rows, whole on
+            every device.
+
+        Returns:
+          For each slot by name, `[*ids.shape, D]` or `[V, D]`, without `D` if it has one value a
+          row.
+
+        Raises:
+          ValueError: for an unknown table.
+        """
         path, own = names.locate(self._holders, name)
         return self._state(path).get_slots(own, ids)
 
     @overwriting_host_arrays()
     def set_slots(self, name: str, slots: Mapping[str, ArrayInput], ids: ArrayInput = None) -> None:
-        """As `OptimizerState.set_slots`, in place."""
+        """Replaces some of the optimizer's state for a table, in place.
+
+        Args:
+          name: the table's. An `Embed` without one goes by its path in the model.
+          slots: by slot name, in the shapes that `get_slots` gives. Those left out stay.
+          ids: row numbers, in an array of any shape. -1 is padding. By default all rows.
+
+        Raises:
+          ValueError: for an unknown table or slot, or a wrong shape.
+        """
         path, own = names.locate(self._holders, name)
         self.tables[path].set_value(self._state(path).set_slots(own, slots, ids))
 
     def changed_rows(self, name: str, since: ArrayInput = 0, *, model: PyTree = None) -> np.ndarray:
-        """As `OptimizerState.changed_rows`. `since` is an earlier value of `self.step`."""
+        """Lists the rows of a table that have been updated, reset or written since some step.
+
+        Args:
+          name: the table's. An `Embed` without one goes by its path in the model.
+          since: an earlier value of `step`.
+          model: the model. Given this, rows written since the last update are listed too.
+
+        Returns:
+          The sorted row numbers, on the host.
+
+        Raises:
+          ValueError: unless the table has `track_changes=True` and `0 <= since <= step`.
+        """
         path, own = names.locate(self._holders, name)
         tables = None if model is None else self._split_model(model)[0][path].get_value()
         return mixed.changed_rows(self._state(path), own, self.step[...], since, tables)
@@ -222,7 +256,19 @@ class Optimizer(nnx.Pytree):
         *,
         initializer: Initializer | None = None,
     ) -> None:
-        """As `OptimizerState.reset_rows`, in place, for a table of `model`."""
+        """Draws some rows of a table again, and gives them the slots of a new row, in place.
+
+        Args:
+          model: the module that this optimizer was made for.
+          name: the table's. An `Embed` without one goes by its path in the model.
+          ids: row numbers, in an array of any shape. -1 is padding.
+          key: a JAX random key.
+          initializer: is called with the shape `[ids.size, D]`. By default the rows are drawn as
+            the table's own were.
+
+        Raises:
+          ValueError: for an unknown table, or a known id outside it.
+        """
         path, own = names.locate(self._holders, name)
         param, state = self._split_model(model)[0][path], self._state(path)
         tables, state = state.reset_rows(param.get_value(), own, ids, key, initializer=initializer)

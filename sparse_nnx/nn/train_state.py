@@ -38,10 +38,13 @@ def _split(tree: PyTree, like: PyTree) -> tuple[dict[str, Any], PyTree]:
 
 
 class TrainState(struct.PyTreeNode):
-    """As Flax's `TrainState`, for any tree of parameters that holds `EmbeddingTables`.
+    """Flax's `TrainState`, for any tree of parameters that holds `EmbeddingTables`.
 
-    `tx` is as for `snx.Optimizer`. `table_states` has an `OptimizerState` for each set of
-    tables, by its path.
+    Attributes:
+      step: the number of updates so far.
+      apply_fn, params, tx: those that `create` was given, with the parameters as they are now.
+      opt_state: the state of `tx`.
+      table_states: an `OptimizerState` for each set of tables, by its path.
 
     >>> params = {"bias": jnp.zeros(())}
     >>> state = snx.linen.TrainState.create(apply_fn=None, params=params, tx=optax.sgd(0.5))
@@ -66,7 +69,18 @@ class TrainState(struct.PyTreeNode):
         processor: GradientProcessor | None = None,
         **kwargs: Any,
     ) -> "TrainState":
-        """The state before the first step. `kwargs` fill the fields that a subclass adds."""
+        """Makes the state before the first step.
+
+        Args:
+          apply_fn: usually `model.apply`. It is only kept.
+          params: the tree to train.
+          tx: the optax transform for the dense weights, as for `snx.Optimizer`.
+          processor: acts on each table's gradient.
+          **kwargs: fill the fields that a subclass adds.
+
+        Raises:
+          ValueError: if a part of `tx` is meant for the whole model, and would skip the tables.
+        """
         tables, dense = _split(params, params)
         states = {path: OptimizerState.init(x, processor) for path, x in tables.items()}
         opt_state = checked_init(tx, dense, params, processor is not None)
@@ -75,9 +89,20 @@ class TrainState(struct.PyTreeNode):
     def apply_gradients(
         self, *, grads: PyTree, where: Where = True, rate_scale: RateScale = 1.0, **kwargs: Any
     ) -> "TrainState":
-        """The state after one step, with `where` and `rate_scale` as for `snx.Optimizer.update`.
+        """Takes one step.
 
-        `kwargs` replace fields, even in a step that is skipped.
+        Args:
+          grads: the parameters' gradients, from `snx.grad`.
+          where: one boolean. If it is false nothing changes. Or a dict of booleans by table, which
+            skips those tables only.
+          rate_scale: multiplies the tables' learning rates. Or a dict by table.
+          **kwargs: replace fields, even in a step that is skipped.
+
+        Returns:
+          The new state.
+
+        Raises:
+          ValueError: for an unknown table, or if `grads` lacks a trained one.
         """
         wheres, scales = (
             names.by_path(self._holders, where),
@@ -109,25 +134,75 @@ class TrainState(struct.PyTreeNode):
         )
 
     def get_slots(self, name: str, ids: ArrayInput = None) -> dict[str, jax.Array]:
-        """As `OptimizerState.get_slots`."""
+        """Reads the optimizer's state for some rows of a table, or for all.
+
+        Args:
+          name: the table's, which for a `linen.Embed` is its path.
+          ids: row numbers, in an array of any shape. -1 is padding. By default all rows, whole on
+            every device.
+
+        Returns:
+          For each slot by name, `[*ids.shape, D]` or `[V, D]`, without `D` if it has one value a
+          row.
+
+        Raises:
+          ValueError: for an unknown table.
+        """
         return self.table_states[self._path(name)].get_slots(name, ids)
 
     def set_slots(
         self, name: str, slots: Mapping[str, ArrayInput], ids: ArrayInput = None
     ) -> "TrainState":
-        """As `OptimizerState.set_slots`."""
+        """Replaces some of the optimizer's state for a table.
+
+        Args:
+          name: the table's, which for a `linen.Embed` is its path.
+          slots: by slot name, in the shapes that `get_slots` gives. Those left out stay.
+          ids: row numbers, in an array of any shape. -1 is padding. By default all rows.
+
+        Returns:
+          The new state.
+
+        Raises:
+          ValueError: for an unknown table or slot, or a wrong shape.
+        """
         state = self.table_states[path := self._path(name)].set_slots(name, slots, ids)
         return self.replace(table_states=self.table_states | {path: state})
 
     def changed_rows(self, name: str, since: ArrayInput = 0) -> np.ndarray:
-        """As `OptimizerState.changed_rows`. `since` is an earlier value of `self.step`."""
+        """Lists the rows of a table that have been updated, reset or written since some step.
+
+        Args:
+          name: the table's, which for a `linen.Embed` is its path.
+          since: an earlier value of `step`.
+
+        Returns:
+          The sorted row numbers, on the host.
+
+        Raises:
+          ValueError: unless the table has `track_changes=True` and `0 <= since <= step`.
+        """
         tables = self._tables_at(path := self._path(name))
         return mixed.changed_rows(self.table_states[path], name, self.step, since, tables)
 
     def reset_rows(
         self, name: str, ids: ArrayInput, key: Key, *, initializer: Initializer | None = None
     ) -> "TrainState":
-        """As `OptimizerState.reset_rows`, for a table among the parameters."""
+        """Draws some rows of a table again, and gives them the slots of a new row.
+
+        Args:
+          name: the table's, which for a `linen.Embed` is its path.
+          ids: row numbers, in an array of any shape. -1 is padding.
+          key: a JAX random key.
+          initializer: is called with the shape `[ids.size, D]`. By default the rows are drawn as
+            the table's own were.
+
+        Returns:
+          The new state.
+
+        Raises:
+          ValueError: for an unknown table, or a known id outside it.
+        """
         path = self._path(name)
         state, old = self.table_states[path], self._tables_at(path)
         return self._replacing(

@@ -98,7 +98,7 @@ class _Probe:
     zeros: PyTree
 
     def updates(self, *gradients: float) -> list[np.ndarray]:
-        """The second step's, since a schedule may start at zero. The last gradient is repeated."""
+        """The updates of the second step, since a schedule may start at zero."""
         leaves, structure = jax.tree.flatten(self.zeros)
         grads = [x + gradients[min(i, len(gradients) - 1)] for i, x in enumerate(leaves)]
         state = self.tx.init(self.zeros)

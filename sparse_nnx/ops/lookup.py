@@ -127,7 +127,7 @@ scatter = Operation("scatter", _scatter_types, _lower_scatter, access="writes")
 
 
 def count_once(stack: Stack, like: PyTree, terms: Terms, axes: Iterable[str] = ()) -> Terms:
-    """Prepares terms, inside a user's `shard_map`, to be summed over the devices that share `like`.
+    """Masks terms inside a user's `shard_map`, so that summing over devices counts each once.
 
     The exchange adds up the sparse terms of all those devices. So if one term is split over an
     axis and another, such as shared negatives, is the same all along it, only the first device may

@@ -13,7 +13,15 @@ from sparse_nnx._types import ArrayInput
 
 @dataclasses.dataclass(frozen=True)
 class GradientClipConfig:
-    """The settings of a `GradientProcessor`. `None` turns a stage off."""
+    """The settings of a `GradientProcessor`. `None` turns a stage off.
+
+    Attributes:
+      max_value, min_value: the bounds to which each element is clipped.
+      max_norm: the L2 norm to which a longer gradient is scaled down.
+      max_l1_norm: the same for the L1 norm.
+      centralization: whether to subtract the mean of all elements.
+      zero_threshold: elements of smaller magnitude become zero.
+    """
 
     max_value: float | None = None
     min_value: float | None = None
@@ -78,10 +86,15 @@ def drop_small(config: GradientClipConfig, x: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class GradientProcessor:
-    """Value clip, L2 clip, L1 clip, centralization and zero threshold, always in that order.
+    """Clips, centres and thresholds each table's gradient before its rule runs.
+
+    The stages are value clip, L2 clip, L1 clip, centralization and zero threshold, in that order.
 
     Norms and the mean run over all elements of an array. In a sparse update, each table is one
     such array: the summed gradients of its touched rows. Every setter returns a new processor.
+
+    Attributes:
+      config: its settings.
 
     >>> processor = snx.GradientProcessor().set_max_norm(2.5).set_zero_threshold(1.75)
     >>> processor.process(jnp.array([3.0, 4.0])).tolist()
@@ -96,7 +109,7 @@ class GradientProcessor:
 
     @classmethod
     def with_config(cls, config: GradientClipConfig) -> "GradientProcessor":
-        """A processor with exactly these settings."""
+        """Returns a processor with exactly the settings of `config`."""
         return cls(config)
 
     def _set(self, **changes: float | bool) -> "GradientProcessor":
@@ -111,7 +124,7 @@ class GradientProcessor:
         return self._set(max_value=value)
 
     def set_value_clip(self, min_value: float, max_value: float) -> "GradientProcessor":
-        """Sets both bounds."""
+        """Returns a processor that clips each element to `[min_value, max_value]`."""
         return self._set(min_value=min_value, max_value=max_value)
 
     def set_max_norm(self, value: float) -> "GradientProcessor":
@@ -126,7 +139,7 @@ class GradientProcessor:
     set_l1_norm_clip = set_max_l1_norm
 
     def set_centralization(self, enabled: bool) -> "GradientProcessor":
-        """Subtracts the mean of all elements, or stops doing so."""
+        """Returns a processor that, if `enabled`, subtracts the mean of all elements."""
         return self._set(centralization=enabled)
 
     def enable_centralization(self) -> "GradientProcessor":
@@ -138,7 +151,7 @@ class GradientProcessor:
         return self._set(zero_threshold=value)
 
     def process(self, gradient: ArrayInput) -> jax.Array:
-        """Runs the stages on one array of any rank."""
+        """Returns one `gradient` array of any rank, after all the stages."""
         x = jnp.asarray(gradient)
         dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else jnp.dtype(jnp.float32)
         x = clip_values(self.config, x.astype(dtype if dtype.itemsize >= 4 else jnp.float32))

@@ -29,6 +29,17 @@ class AdagradOptimizerSpec(OptimizerSpec):
         a += g²
         w -= lr·g / (√a + epsilon)
 
+    Paper: Duchi, Hazan and Singer, "Adaptive Subgradient Methods for Online Learning and Stochastic
+      Optimization", 2011.
+
+    Args:
+      learning_rate: a number, or a function of the 0-based step such as an optax schedule.
+      initial_accumulator_value: what `a`, the slot `accumulator`, starts as.
+      epsilon: added to the root, so that it is not zero.
+
+    Raises:
+      ValueError, TypeError: naming the argument that is out of range.
+
     >>> g, w, a = jnp.array([[3.0]]), jnp.array([[1.0]]), jnp.array([[16.0]])
     >>> [round(x.item(), 4) for x in snx.AdagradOptimizerSpec().update_row(g, w, a, 0.5)]
     [0.7, 25.0]
@@ -61,6 +72,17 @@ class RowwiseAdagradOptimizerSpec(OptimizerSpec):
 
         a += mean(g²)
         w -= lr·g / (√a + epsilon)
+
+    Paper: Mudigere et al., "Software-Hardware Co-design for Fast and Scalable Training of Deep
+      Learning Recommendation Models", 2022.
+
+    Args:
+      learning_rate: a number, or a function of the 0-based step such as an optax schedule.
+      initial_accumulator_value: what `a`, the slot `accumulator`, starts as.
+      epsilon: added to the root, so that it is not zero.
+
+    Raises:
+      ValueError, TypeError: naming the argument that is out of range.
 
     >>> g, w, a = jnp.array([[1.0, 7.0]]), jnp.zeros((1, 2)), jnp.zeros((1, 1))
     >>> w, a = snx.RowwiseAdagradOptimizerSpec().update_row(g, w, a, 5.0)
@@ -96,6 +118,22 @@ class AdagradMomentumOptimizerSpec(OptimizerSpec):
         u = g·(a + epsilon)^(-1/exponent)
         m = momentum·m + u
         w -= lr·(momentum·m + u if use_nesterov else m)
+
+    The rule is jax-tpu-embedding's. Paper: Duchi, Hazan and Singer, "Adaptive Subgradient Methods
+    for Online Learning and Stochastic Optimization", 2011.
+
+    Args:
+      learning_rate: a number, or a function of the 0-based step such as an optax schedule.
+      momentum: the decay of `m`, the slot `momentum`.
+      beta2: the decay of `a`. At 1, squares add up for ever, as in plain Adagrad.
+      epsilon: added to `a`, so that it is not zero.
+      exponent: which root of `a` divides the gradient.
+      use_nesterov: whether the step looks ahead by the momentum.
+      initial_accumulator_value: what `a`, the slot `accumulator`, starts as.
+      initial_momentum_value: what `m` starts as.
+
+    Raises:
+      ValueError, TypeError: naming the argument that is out of range.
 
     >>> spec = snx.AdagradMomentumOptimizerSpec(1.0, momentum=0.5)
     >>> g, w, a, m = jnp.array([3.0, 0.0, 16.0, 2.0]).reshape(4, 1, 1)
@@ -153,6 +191,22 @@ class F2AOptimizerSpec(OptimizerSpec):
         n += 1;  a += g²
         f = min((max(step, 1) / n)^rho, max_lr_multiplier)
         w -= lr·(f·g/√a + l1·sign(w) + l2·w)
+
+    The rule is jax-tpu-embedding's, and builds on Adagrad. Paper: Duchi, Hazan and Singer,
+    "Adaptive Subgradient Methods for Online Learning and Stochastic Optimization", 2011.
+
+    Args:
+      learning_rate: a number, or a function of the 0-based step such as an optax schedule.
+      rho: how strongly a row's rarity lengthens its steps. At 0, this is Adagrad.
+      initial_accumulator_value: what `a`, the slot `accumulator`, starts as.
+      initial_local_step_value: what `n`, the slot `local_step`, starts as. It counts a row's
+        updates.
+      l1_regularization_strength: `l1`, on touched rows.
+      l2_regularization_strength: `l2`, on touched rows.
+      max_lr_multiplier: the most that rarity may multiply a step by.
+
+    Raises:
+      ValueError, TypeError: naming the argument that is out of range.
 
     >>> spec = snx.F2AOptimizerSpec(1.0)
     >>> g, w, a, n = jnp.array([3.0, 0.0, 16.0, 0.0]).reshape(4, 1, 1)

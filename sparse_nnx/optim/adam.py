@@ -45,6 +45,21 @@ class AdamOptimizerSpec(AdamFamily):
         v = beta_2^k·v + (1 - beta_2)·g²
         w -= lr·(m / (1 - beta_1^t)) / (√(v / (1 - beta_2^t)) + epsilon)
 
+    Paper: Kingma and Ba, "Adam: A Method for Stochastic Optimization", 2015.
+
+    Args:
+      learning_rate: a number, or a function of the 0-based step such as an optax schedule.
+      beta_1: the decay of `m`, the slot `momentum`.
+      beta_2: the decay of `v`, the slot `velocity`.
+      epsilon: added to the corrected root, so that it is not zero.
+      weight_decay: added to the gradient of touched rows, as an L2 penalty.
+      mode: what becomes of a row's moments over the steps that don't touch it.
+      row_steps: correct the bias by each row's own count of updates, so that rare rows take steps
+        of the usual size.
+
+    Raises:
+      ValueError, TypeError: naming the argument that is out of range.
+
     >>> spec = snx.AdamOptimizerSpec(0.1)
     >>> g, w, m, v = jnp.array([5.0, 1.0, 0.0, 0.0]).reshape(4, 1, 1)
     >>> [round(x.item(), 4) for x in spec.update_row(g, w, m, v, *spec.get_hyperparameters(0))]
@@ -107,6 +122,22 @@ class AdamWOptimizerSpec(AdamFamily):
         k = t - last_step if catch_up else 1;  last_step = t
         w = (1 - lr·weight_decay)^k·w - lr·(m / (1 - beta_1^t)) / (√(v / (1 - beta_2^t)) + epsilon)
 
+    Paper: Loshchilov and Hutter, "Decoupled Weight Decay Regularization", 2019.
+
+    Args:
+      learning_rate: a number, or a function of the 0-based step such as an optax schedule.
+      beta_1: the decay of `m`, the slot `momentum`.
+      beta_2: the decay of `v`, the slot `velocity`.
+      epsilon: added to the corrected root, so that it is not zero.
+      weight_decay: each update shrinks a touched row by this times the rate.
+      mode: what becomes of a row's moments over the steps that don't touch it.
+      catch_up: also apply the decay of the steps that did not touch the row.
+      row_steps: correct the bias by each row's own count of updates, so that rare rows take steps
+        of the usual size.
+
+    Raises:
+      ValueError, TypeError: naming the argument that is out of range.
+
     >>> spec = snx.AdamWOptimizerSpec(0.1, weight_decay=0.5)
     >>> g, w, m, v = jnp.array([5.0, 1.0, 0.0, 0.0]).reshape(4, 1, 1)
     >>> [round(x.item(), 4) for x in spec.update_row(g, w, m, v, *spec.get_hyperparameters(0))]
@@ -167,6 +198,22 @@ class AdamWOptimizerSpec(AdamFamily):
 class SparseAdamConfig(AdamOptimizerSpec):
     """`AdamOptimizerSpec` under OptiRS's names.
 
+    That class has the equations. Paper: Kingma and Ba, "Adam: A Method for Stochastic
+    Optimization", 2015.
+
+    Args:
+      lr: a number, or a function of the 0-based step such as an optax schedule.
+      beta1: the decay of `m`, the slot `momentum`.
+      beta2: the decay of `v`, the slot `velocity`.
+      epsilon: added to the corrected root, so that it is not zero.
+      weight_decay: added to the gradient of touched rows, as an L2 penalty.
+      mode: what becomes of a row's moments over the steps that don't touch it.
+      row_steps: correct the bias by each row's own count of updates, so that rare rows take steps
+        of the usual size.
+
+    Raises:
+      ValueError, TypeError: naming the argument that is out of range.
+
     >>> snx.SparseAdamConfig(lr=0.01, beta1=0.8).beta_1
     0.8
     """
@@ -188,12 +235,15 @@ class SparseAdamConfig(AdamOptimizerSpec):
 
     @property
     def lr(self) -> LearningRate:
+        """Another name for `learning_rate`."""
         return self.learning_rate
 
     @property
     def beta1(self) -> float:
+        """Another name for `beta_1`."""
         return self.beta_1
 
     @property
     def beta2(self) -> float:
+        """Another name for `beta_2`."""
         return self.beta_2

@@ -125,9 +125,10 @@ class OptimizerSpec(metaclass=_Sealing):
 
     @abc.abstractmethod
     def update_row(self, *args: Any, **kwargs: Any) -> Arrays:
-        """Maps `(g, w, *slots, *hyperparameters)` to `(w, *slots)` for one row.
+        """Updates one row: maps the `args` `(g, w, *slots, *hyperparameters)` to `(w, *slots)`.
 
-        `g`, `w` and slots have shape `(1, D)`, per-row slots `(1, 1)`, hyperparameters `()`.
+        `g`, `w` and slots have shape `(1, D)`, per-row slots `(1, 1)`, hyperparameters `()`. The
+        library passes no `kwargs`.
         """
 
     def short_name(self) -> str:

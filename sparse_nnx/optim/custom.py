@@ -16,6 +16,19 @@ class CustomOptimizerSpec(OptimizerSpec):
     The function sees one row at a time, as arrays of shape `(1, D)`, and is fused like a built-in
     rule. For more hyperparameters than the learning rate, subclass `OptimizerSpec`.
 
+    A slot with one value a row has the shape `(1, 1)`.
+
+    Args:
+      learning_rate: a number, or a function of the 0-based step such as an optax schedule.
+      custom_computation_fn: the rule, written with `jax.numpy`.
+      stablehlo: must be `None`. jax-tpu-embedding takes a rule as text here.
+      slot_variable_initializers_tuple: a `SlotSpec` or a JAX initializer for each slot. A named
+        tuple also names them.
+      short_name_str: the rule's name in summaries and checkpoints.
+
+    Raises:
+      ValueError, TypeError: naming the argument that is out of range.
+
     >>> def sign_sgd(g, w, lr):
     ...     return (w - lr * jnp.sign(g),)
     >>> spec = snx.CustomOptimizerSpec(0.25, sign_sgd)

@@ -29,6 +29,23 @@ class FTRLOptimizerSpec(OptimizerSpec):
         a += g²
         w = (clip(z, -k·l1, k·l1) - z) / (k·((a^p + beta)/lr + 2·l2))
 
+    Paper: McMahan et al., "Ad Click Prediction: a View from the Trenches", 2013.
+
+    Args:
+      learning_rate: a number, or a function of the 0-based step such as an optax schedule.
+      learning_rate_power: how fast a weight's rate falls as its squared gradients add up. At most
+        0.
+      l1_regularization_strength: `l1`. Weights whose `z` is smaller than this are exactly zero.
+      l2_regularization_strength: `l2`.
+      beta: added to the root of `a`, which damps the first steps.
+      initial_accumulator_value: what `a`, the slot `accumulator`, starts as.
+      initial_linear_value: what `z`, the slot `linear`, starts as.
+      multiply_linear_by_learning_rate: keep `z` scaled by the rate, which suits a schedule that
+        starts at 0.
+
+    Raises:
+      ValueError, TypeError: naming the argument that is out of range.
+
     >>> spec = snx.FTRLOptimizerSpec(1.0)
     >>> g, w, a, z = jnp.array([3.0, 1.0, 16.0, 0.0]).reshape(4, 1, 1)
     >>> [round(x.item(), 4) for x in spec.update_row(g, w, a, z, *spec.get_hyperparameters())]

@@ -35,6 +35,21 @@ class LaPropOptimizerSpec(BiasCorrectedSpec):
 
     The paper weights `u` by `1 - b1`, so at `b1 = 0.9` these steps settle at 4.36 times its own.
 
+    Paper: Ziyin, Wang and Ueda, "LaProp: Separating Momentum and Adaptivity in Adam", 2020.
+
+    Args:
+      learning_rate: a number, or a function of the 0-based step such as an optax schedule.
+      b1: the decay of the slot `mu`.
+      b2: the decay of the slot `nu`, before its bias correction.
+      eps: added to the squared gradient, so that `nu` is not zero.
+      rms_clip_threshold: if given, the greatest root mean square of a row's `u`.
+      initial_slot_value: what both slots start as.
+      row_steps: correct the bias by each row's own count of updates, so that rare rows take steps
+        of the usual size.
+
+    Raises:
+      ValueError, TypeError: naming the argument that is out of range.
+
     >>> spec = snx.LaPropOptimizerSpec(1.0, b1=0.6)
     >>> g, w, mu, nu = jnp.array([2.0, 1.0, 0.0, 0.0]).reshape(4, 1, 1)
     >>> [round(x.item(), 4) for x in spec.update_row(g, w, mu, nu, *spec.get_hyperparameters(0))]

@@ -20,6 +20,18 @@ class SGDOptimizerSpec(OptimizerSpec):
         d = d + momentum·m if nesterov else m   (with momentum)
         w -= lr·d
 
+    Paper: Sutskever, Martens, Dahl and Hinton, "On the importance of initialization and momentum in
+      deep learning", 2013.
+
+    Args:
+      learning_rate: a number, or a function of the 0-based step such as an optax schedule.
+      momentum: the decay of `m`, the slot `momentum`. At 0 there is no slot.
+      nesterov: whether the step looks ahead by the momentum.
+      weight_decay: added to the gradient of touched rows, as an L2 penalty.
+
+    Raises:
+      ValueError, TypeError: naming the argument that is out of range.
+
     >>> sgd = snx.SGDOptimizerSpec(0.5)
     >>> sgd.update_row(jnp.array([[2.0]]), jnp.array([[3.0]]), 0.5)[0].item()
     2.0

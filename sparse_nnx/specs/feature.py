@@ -16,7 +16,13 @@ from sparse_nnx.specs.table import TableSpec, check_combiner
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FeatureIdTransformation:
-    """A feature's place in its stack: first sample, first id, and the rotation of its shards."""
+    """Where a feature lies in its stack, in jax-tpu-embedding's terms.
+
+    Attributes:
+      row_offset: the number of its first sample, among those of the stack's features.
+      col_offset: the first id of its table, among those of the stack's tables.
+      col_shift: the shard that holds its table's id 0.
+    """
 
     row_offset: int = 0
     col_offset: int = 0

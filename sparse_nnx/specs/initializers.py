@@ -22,7 +22,7 @@ class RowInitializer(abc.ABC):
 
     @abc.abstractmethod
     def row(self, key: Key, index: jax.Array, width: int) -> jax.Array:
-        """Logical row `index` of the table whose key is `key`."""
+        """Logical row `index`, of `width` columns, of the table whose random key is `key`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +57,7 @@ class RowIdInitializer(RowInitializer):
     def __call__(
         self, key: Key | None, shape: Sequence[int], dtype: DTypeLike = jnp.float32
     ) -> jax.Array:
+        """Returns an array of that `shape` and `dtype` whose rows count up. `key` is not used."""
         return jax.lax.broadcasted_iota(dtype, tuple(shape), 0) + jnp.asarray(self.offset, dtype)
 
 

@@ -257,8 +257,14 @@ def auto_stack_tables(
     """Returns `features` with the unstacked tables stacked by kind.
 
     Tables of one padded width, optimizer, combiner, quantization and weight bounds go, in order
-    of first appearance, to the first stack whose outputs on one shard stay within
-    `activation_mem_bytes_limit`. The other arguments are those of `stack_tables`.
+    of first appearance, to the first stack that has room.
+
+    Args:
+      features: any pytree of `FeatureSpec`.
+      global_device_count, num_sc_per_device, rotation, stack_to_max_ids_per_partition,
+        stack_to_max_unique_ids_per_partition: as for `stack_tables`.
+      use_short_stack_names: whether to cut a long name, and end it with a hash.
+      activation_mem_bytes_limit: the most bytes that a stack's outputs may take on one shard.
     """
     shards = _shards(global_device_count, num_sc_per_device)
     limit = _ACTIVATION_BYTES if activation_mem_bytes_limit is None else activation_mem_bytes_limit
@@ -287,7 +293,13 @@ def auto_stack_tables(
 def prepare_feature_specs_for_training(
     feature_specs: Features, global_device_count: int, num_sc_per_device: int = 1
 ) -> Features:
-    """Returns the features with each table that is still unstacked in a stack of its own."""
+    """Returns the features with each table that is still unstacked in a stack of its own.
+
+    Args:
+      feature_specs: any pytree of `FeatureSpec`.
+      global_device_count: the devices to lay out for; `init` does so again for the real mesh.
+      num_sc_per_device: shards on each of them.
+    """
     shards = _shards(global_device_count, num_sc_per_device)
     for table in list_tables(feature_specs).values():
         if not table.is_stacked():

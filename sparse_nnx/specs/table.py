@@ -53,6 +53,13 @@ class TableSettingInStack:
 
     On `N` shards, logical row `i` is row `row_offset_in_shard + i // N` of shard
     `(i + shard_rotation) % N`.
+
+    Attributes:
+      stack_name: the stack that holds the table.
+      padded_vocab_size: its rows, with the padding that shares them out evenly.
+      padded_embedding_dim: the stack's width, rounded up to 8.
+      row_offset_in_shard: its first row in each shard.
+      shard_rotation: the shard that holds its id 0.
     """
 
     stack_name: str
@@ -64,7 +71,21 @@ class TableSettingInStack:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StackedTableSpec:
-    """A stack: tables that share storage, one lookup kernel and one update kernel."""
+    """A stack: tables that share storage, one lookup kernel and one update kernel.
+
+    Attributes:
+      stack_name: its name.
+      stack_vocab_size: the rows of all its tables, padding included.
+      stack_embedding_dim: the width of the widest, rounded up to 8.
+      optimizer, quantization_config: those that all its tables have.
+      combiner: that of its first table.
+      total_sample_count: the bags in a batch, over the features that declare a shape.
+      max_ids_per_partition, max_unique_ids_per_partition, suggested_coo_buffer_size_per_device:
+        bound a round of the exchange, as for `TableSpec`.
+      activation_mem_bytes_limit: the budget under which it was stacked.
+      table_names: its tables, in order.
+      rotation: how many shards further each table starts than the one before.
+    """
 
     stack_name: str
     stack_vocab_size: int

@@ -49,6 +49,7 @@ class SlotSpec:
     def __call__(
         self, key: object, shape: Sequence[int], dtype: DTypeLike | None = None
     ) -> jax.Array:
+        """Returns an array of that `shape` and `dtype`, all `initial_value`. `key` is not used."""
         return jnp.full(shape, self.initial_value, dtype or self.dtype)
 
 

@@ -1,4 +1,4 @@
-"""How the layers above read and replace the arrays inside tables and optimizer states."""
+"""Reads and replaces the private arrays of tables and optimizer states, for the layers above."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias

@@ -23,7 +23,7 @@ LAST_STEP = "last_step"
 
 
 class Clocks(NamedTuple):
-    """What an optimizer state knows of one stack besides its slots. `None` where it needs neither.
+    """An optimizer state's counters for one stack. Each is `None` if the stack has no use for it.
 
     Attributes:
       paused: for a stack that catches up, how many steps each table has now been frozen for.

@@ -22,14 +22,14 @@ _last: contextvars.ContextVar[tuple[jax.tree_util.PyTreeDef, list[weakref.ref[Ar
 
 
 def stand_in(tables: PyTree) -> Array:
-    """The array that stands for `tables`, until this thread asks for another."""
+    """A placeholder array for `nnx.EMA` to copy. The tables are remembered until the next call."""
     leaves, structure = jax.tree.flatten(tables)
     _last.set((structure, [weakref.ref(x) for x in leaves]))
     return _SEAL.close(jnp.zeros(0, jnp.uint32))
 
 
 def redeemed(value: PyTree) -> PyTree:
-    """A copy of the tables that `value` stands for, or else `value`."""
+    """Turns a placeholder back into a copy of its tables. Any other value is returned as it is."""
     if not _SEAL.holds(value):
         return value
     structure, leaves = _last.get()

@@ -42,7 +42,7 @@ _identities: weakref.WeakValueDictionary[Hashable, _Identity] = weakref.WeakValu
 _identities_lock = threading.Lock()
 
 
-def _interned(description: Hashable) -> _Identity:
+def _interned(description: tuple[object, ...]) -> _Identity:
     with _identities_lock:
         return _identities.setdefault(description, _Identity())
 

@@ -64,7 +64,7 @@ def _moved(x: Stored, spec: Any, own: Layout, source: Layout | KeySpace) -> Stor
 
 
 def adopt_tables(own: Layout, source: EmbeddingTables) -> EmbeddingTables:
-    """The weights of `source` with the layout `own`, or an error if their rows lie elsewhere."""
+    """Loads the values of `source` into the layout `own`. It raises if their rows lie elsewhere."""
     if source._layout == own:
         return source
     batch_axes = len(source._batch_shape)
@@ -115,7 +115,7 @@ def _slot_meanings(stack: Stack) -> tuple[object, ...]:
 def adopt_state(
     own: Layout, processor: GradientProcessor | None, source: OptimizerState
 ) -> OptimizerState:
-    """The same for an optimizer state, whose slots must also be those of the same rules."""
+    """Loads the slots of `source` into the layout `own`. They must be those of the same rules."""
     if source._layout == own and source._processor == processor:
         return source
     slots, batch_axes = [], len(source._batch_shape)
@@ -139,7 +139,7 @@ def adopt_state(
 
 
 def adopt(own: PyTree, given: PyTree) -> PyTree:
-    """What to keep when `given` is loaded over `own`, which need not be tables."""
+    """Loads `given` over `own`. Tables and states keep their layout; all else is replaced."""
     if isinstance(own, EmbeddingTables) and isinstance(given, EmbeddingTables):
         return adopt_tables(own._layout, given)
     if isinstance(own, OptimizerState) and isinstance(given, OptimizerState):

@@ -18,7 +18,7 @@ from sparse_nnx.tables.initialize import draw
 
 
 def _with_numbers_of(small: core.ClosedJaxpr, whole: core.ClosedJaxpr) -> core.ClosedJaxpr:
-    """`small`, with the literal numbers of `whole`, if the two have the same equations."""
+    """Copies the literals of the whole table's jaxpr, such as its scale, into that for few rows."""
     pairs = list(zip(small.eqns, whole.eqns, strict=False))
     if len(small.eqns) != len(whole.eqns) or any(a.primitive is not b.primitive for a, b in pairs):
         return small

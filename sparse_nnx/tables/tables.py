@@ -179,7 +179,10 @@ class EmbeddingTables(HasLayout):
     def vjp(
         self, ids: Mapping[str, Ids], *, combiner: Combiners = None
     ) -> tuple[Outputs, Callable[[Mapping[str, ArrayInput]], SparseGrad]]:
-        """The lookup, with the arguments of a call, and its pullback.
+        """Looks up some features, and also gives the function that makes their gradient.
+
+        Args:
+          ids, combiner: as for a call.
 
         Returns:
           The outputs, and a function from a dict of their gradients to a `SparseGrad`.
@@ -196,7 +199,7 @@ class EmbeddingTables(HasLayout):
         *,
         combiner: Combiners = None,
     ) -> SparseGrad:
-        """The gradient of a lookup, without making it.
+        """Makes the gradient of a lookup from that of its outputs, without running the lookup.
 
         Args:
           ids, combiner: as for a call.
@@ -240,6 +243,7 @@ class EmbeddingTables(HasLayout):
         """New tables, with some rows replaced. It works in place under a `jit` that donates them.
 
         Args:
+          name: the table's.
           ids: of any shape. -1 is skipped, and of repeated ids the last wins.
           rows: `[*ids.shape, D]`.
 

@@ -1,6 +1,7 @@
 """Keys in the forms that ids take: arrays, `Bags` and `RaggedBags`."""
 
 import dataclasses
+from typing import Any
 
 import jax.numpy as jnp
 
@@ -18,7 +19,7 @@ def inside(given: Ids) -> ArrayInput:
 
 
 def holding(form: Ids, new: ArrayInput) -> Ids:
-    """The same bags, if it has any, around another array."""
+    """Ids in the same form as some given ones, with other values: offsets and weights are kept."""
     if isinstance(form, Bags):
         return dataclasses.replace(form, ids=new)
     return dataclasses.replace(form, values=new) if isinstance(form, RaggedBags) else new
@@ -38,7 +39,7 @@ def keys_in_use(given: Ids) -> Keys:
     return Keys(jnp.where(is_used, low, PADDING), jnp.where(is_used, high, PADDING))
 
 
-def as_keys(raw: Ids) -> Ids:
+def as_keys(raw: Ids) -> Any:
     """Strings, bytes or 64-bit integers as keys, which pass through `jit` with all their bits.
 
     It runs on the host. An integer is its own key. The key of a text is the XXH64, with seed 0, of

@@ -18,7 +18,7 @@ _by_tracer: dict[int, frozenset[int]] = {}
 
 
 class Origin:
-    """Static data that is equal to all of its kind, and knows the counters that were flattened."""
+    """Static pytree data that links a vocabulary's tracers to its real counters. All are equal."""
 
     __slots__ = ("_counters",)
 

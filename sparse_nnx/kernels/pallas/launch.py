@@ -39,7 +39,7 @@ def too_wide(width: int) -> ValueError:
 
 @dataclasses.dataclass(frozen=True)
 class Launcher:
-    """The defaults suit the chip with the least memory.
+    """Launches kernels within one chip's memory. The defaults suit the chip with the least.
 
     Attributes:
       vmem_bytes, smem_bytes: what a kernel may use on each core.
@@ -54,7 +54,7 @@ class Launcher:
 
     @staticmethod
     def memory_of_current_chip() -> dict[str, Any]:
-        """The first two fields. Compiling ahead of time without a mesh, no chip is named."""
+        """The memory limits of the chip being compiled for, or the defaults if none is named."""
         if not pltpu.is_tpu_device():
             return {}
         chip = pltpu.get_tpu_info()

@@ -172,7 +172,7 @@ def gather_body(
     updated: Sequence[Ref],
     scratch: Scratch,
 ) -> None:
-    """The inputs are a `Work`. The one updated array starts as zeros."""
+    """The pooled gather. Its inputs are a `Work`, and its result must start as zeros."""
 
     def write(bags: pl.Slice) -> None:
         pltpu.sync_copy(scratch.sums, updated[0].at[bags])
@@ -208,7 +208,7 @@ def update_body(
     updated: Sequence[Ref],
     scratch: Scratch,
 ) -> None:
-    """The inputs are the distinct rows, the program's operands with each repeated, and a `Work`."""
+    """The fused update. It takes the distinct rows, the rule's scalars as vectors, and a `Work`."""
     (distinct, words, *work), lanes = inputs, launcher.lanes
     pltpu.sync_copy(words, scratch.words)
 

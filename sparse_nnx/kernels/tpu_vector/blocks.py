@@ -121,7 +121,7 @@ def _share(
 
 
 def _moves(distance: ByBlock, targets: ByBlock) -> tuple[ByBlock, ByBlock]:
-    """Plays `runs.add_up` on the targets. Returns the field `MOVES`, and the runs' targets."""
+    """Precomputes the rolls of `runs.add_up`. Returns the field `MOVES`, and the targets."""
     moves = jnp.zeros_like(distance)
     for bit in range((distance.shape[1] - 1).bit_length()):
         moving = distance & (1 << bit)
