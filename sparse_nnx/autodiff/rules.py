@@ -137,7 +137,10 @@ def _add(eqn: core.JaxprEqn, stack: Stack, x: Value, y: Value) -> Result:
 
 
 def _on_predicates(eqn: core.JaxprEqn, _: Stack, *operands: Value) -> Result:
-    """Elementwise work on values that fill whole tables."""
+    """The rule for `eq`, `ne`, `not`, `and` and `or` on `Filled`, zero or scalar operands.
+
+    It applies the primitive to the fill values, so no array as large as a table is built.
+    """
     filled, batched = [], _types(eqn)[1]
     for x, var in zip(operands, eqn.invars, strict=True):
         aval: Aval = var.aval

@@ -94,7 +94,7 @@ def tidy(folder: Path, only_nonce: str | None = None) -> None:
 
 
 def _read_journal(journal: Path) -> dict[str, list[str]]:
-    """Files by generation. A journal that is unfinished or damaged proves nothing."""
+    """The files that a journal lists, by generation, or `{}` if it is unfinished or damaged."""
     try:
         record = json.loads(journal.read_bytes())
         is_whole = record["checksum"] == files.checksum_of(record)
@@ -157,7 +157,10 @@ def _keep_damaged_manifest(folder: Path) -> None:
 
 
 def begin(folder: Path, records: Record) -> str:
-    """Makes room for a save. Returns its generation's name and nonce, with a space between."""
+    """Starts a save: cleans up after earlier ones, writes a journal and makes a data directory.
+
+    Returns the new generation's name and nonce, separated by a space.
+    """
     names = names_in(folder)
     replaced = _replaced_files(folder, names, files.DELTA in records)
     last = max((int(found[1]) for x in names if (found := _GENERATION.fullmatch(x))), default=0)

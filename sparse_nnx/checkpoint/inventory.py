@@ -51,7 +51,7 @@ class Item:
 
     @functools.cached_property
     def stacks(self) -> tuple[Stack, ...]:
-        """Those that it stores. A dense leaf has none."""
+        """The stacks whose arrays this item holds. A dense leaf has none."""
         if isinstance(self.value, Vocabulary):
             return (key_map_of(self.value)[0].space.buckets,)
         return layout_of(self.value).stacks if isinstance(self.value, Holder) else ()
@@ -106,7 +106,7 @@ class Item:
         return None
 
     def facts(self) -> dict[str, object]:
-        """What the manifest holds of it besides arrays."""
+        """The item's counters for the manifest: `step` and `invalid_ids`, or `invalid_writes`."""
         counters = (
             ("step", "invalid_ids")
             if self.kind == "state"
@@ -115,7 +115,10 @@ class Item:
         return {name: np.asarray(getattr(self.value, name)).tolist() for name in counters}
 
     def clocks(self, index: int, table: Table) -> dict[str, object]:
-        """For a state, what the manifest holds of its `Clocks` for one table of a stack."""
+        """The manifest fields `paused` and `has_new_rows` for `table`, in stack `index`.
+
+        A field is left out if the stack does not track it. Only an optimizer state has either.
+        """
         paused, has_new_rows = (
             clocks_of(self.value)[index] if self.kind == "state" else (None, None)
         )
@@ -129,7 +132,7 @@ class Item:
         return found
 
     def dense_leaves(self) -> list[tuple[Path, Any]]:
-        """Itself, if it is a dense leaf. Functions are not data."""
+        """`[(path, value)]` if the item is a dense leaf and not callable, otherwise `[]`."""
         return [] if self.stacks or callable(self.value) else [(self.path, self.value)]
 
 

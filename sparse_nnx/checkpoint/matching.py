@@ -46,7 +46,15 @@ class _Records:
         return here.get(name)
 
     def by_name(self, item: Item, name: str, taken: set[int]) -> Record | None:
-        """The record of a table that has moved. `taken` has the `id` of those found in place."""
+        """Finds a table's record by name alone, when it was not saved at its current path.
+
+        `taken` holds the Python `id()` of each record already matched by path. A non-strict restore
+        skips those records, and returns `None` if none is left.
+
+        Raises:
+          ValueError: if several records match or, in a strict restore, if none does or the model
+            is itself an unnamed `Embed`.
+        """
         named, what = self._by_name.get((item.kind, name), []), describe(item.kind, name)
         is_bare = item.alias == ""  # All bare, unnamed modules have one name.
         if not self._strict:
@@ -78,10 +86,10 @@ class _Records:
 
 
 def match(manifest: Record, items: Sequence[Item], strict: bool) -> Matches:
-    """Finds the saved record of each item, taking the items for one subtree of what was saved.
+    """Finds the saved record of each item, treating the items as one subtree of the checkpoint.
 
-    That is the one with the most of their dense leaves, which must be all if `strict`, and of their
-    tables in place. Tables that have moved are found by name.
+    It picks the subtree in which the most dense leaves and tables are at their current paths. If
+    `strict`, that subtree must hold all the dense leaves. Other tables are matched by name.
     """
     records = _Records(manifest, strict)
     leaves = [path for item in items for path, _ in item.dense_leaves()]

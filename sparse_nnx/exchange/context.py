@@ -114,11 +114,11 @@ class Context:
         return self.over(jax.lax.all_to_all, x, self.stack.axes, split_axis=0, concat_axis=0)
 
     def from_shards(self, x: Shaped[Array, "n ..."]) -> Shaped[Array, "shards*n ..."]:
-        """The arrays of the devices that hold one copy of the stack, one after another."""
+        """All-gathers `x` across the shards in this replica of the stack, joined on axis 0."""
         return self.over(jax.lax.all_gather, x, self.stack.axes, tiled=True)
 
     def from_copies(self, x: Shaped[Array, "n ..."]) -> Shaped[Array, "copies*n ..."]:
-        """The arrays of the devices that hold this shard, one after another."""
+        """All-gathers `x` across the replicas of this shard, concatenated on axis 0."""
         return self.over(jax.lax.all_gather, x, self.replicas, tiled=True)
 
     def batch_positions(self) -> Int32[np.ndarray, "copies shards"]:

@@ -21,7 +21,7 @@ Tree = TypeVar("Tree")
 
 
 def from_everyone(context: Context, tree: Tree) -> Tree:
-    """Gathers all devices' operands in a user's `shard_map`. Elsewhere each has them already."""
+    """All-gathers `tree` inside a user's `shard_map`. Outside one, returns it unchanged."""
     axes = () if context.splits_batch else context.axes
     return context.over(jax.lax.all_gather, tree, axes, tiled=True)
 

@@ -38,7 +38,7 @@ _Part: TypeAlias = tuple[Batch, Rows]
 
 
 def rows_batch(context: Context, rows: Array) -> Batch:
-    """A bag for each of some rows of this shard."""
+    """A batch with one single-id bag for each of `rows`, which index this shard."""
     return Batch.of_rows(rows, context.stack.shard_rows, context.stack.storage.width)
 
 
@@ -133,7 +133,7 @@ def _fetched_part(context: Context, requests: Array, sums: Array) -> _Part:
 
 
 def _between(context: Context, parts: Sequence[_Part], low: Array, high: Array) -> list[_Part]:
-    """The parts, with padding for the rows whose hashes are outside this shard's range."""
+    """Replaces with padding each row whose hash is outside `[low[shard], high[shard])`."""
     shard, row_hash = context.index(context.stack.axes), RowHash.of(context.stack)
 
     def keep(batch: Batch) -> Batch:
@@ -146,7 +146,11 @@ def _between(context: Context, parts: Sequence[_Part], low: Array, high: Array) 
 
 
 class Delivery:
-    """The gradients of some stacks on one mesh. Making it sends their first round."""
+    """Sends the gradients of stacks on one mesh to the shards that own their rows.
+
+    The constructor sends the first round, except on one device or with a backend that `is_pinned`.
+    `fold` sends any remaining rounds, and hands what arrives to a callback.
+    """
 
     def __init__(self, contexts: Sequence[Context], gradients: Sequence[Terms]) -> None:
         self._contexts = contexts
@@ -211,7 +215,7 @@ class Delivery:
         return carries
 
     def _fold_unplanned(self, i: int, consume: Consume[Carry], carry: Carry) -> Carry:
-        """On one device, or on the pinned kernels."""
+        """`fold` for one stack with no planned routes: on one device, or if `is_pinned`."""
         context, resident = self._contexts[i], self._resident[i]
         own = [
             (splitting.local_batch(context, term.batch), term.values) for term in self._sparse[i]
@@ -231,7 +235,10 @@ class Delivery:
     def _fold_later_rounds(
         self, indices: Sequence[int], consume: Consume[Carry], carries: list[Carry]
     ) -> list[Carry]:
-        """The loop runs only if ids crowd onto a shard."""
+        """Sends and consumes the gradients that did not fit in the first round.
+
+        The loop runs only if a device has more distinct rows for one shard than a round holds.
+        """
         context, stacks = self._contexts[0], [self._stacks[i] for i in indices]
 
         def advanced(routes: Routes, cursors: Array, high: Array) -> Array:

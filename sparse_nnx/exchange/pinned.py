@@ -1,7 +1,7 @@
-"""The exchange of the pinned `tpu` and `sparsecore` kernels.
+"""The exchange for the `tpu` and `sparsecore` backends, whose buffer shapes must not change.
 
-A TPU's compiler accepted those kernels on buffers of exactly these shapes. So every feature is
-fetched, in a loop of rounds whose size follows from the number of ids before deduplication.
+"Pinned" refers to those shapes, which a TPU's compiler accepted, and not to pinned memory. Every
+feature is fetched, in rounds whose size follows from the number of ids before deduplication.
 """
 
 from collections.abc import Callable, Sequence

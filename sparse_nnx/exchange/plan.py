@@ -51,7 +51,7 @@ class Load(NamedTuple):
 
     @classmethod
     def of(cls, batch: Batch, skips_padding: bool, sharers: int = 1) -> "Load":
-        """That of a flat batch, in whose buffer of ids `sharers` devices have their bags."""
+        """The load of a flat batch. `sharers` is how many devices share its buffer of ids."""
         words = 0 if sharers > 1 else sum(x.size for x in jax.tree.leaves(batch))
         can_pool = skips_padding or batch.offsets is None
         return cls(batch.table, -(-batch.ids.size // sharers), batch.count, words, can_pool)
@@ -73,14 +73,14 @@ class Plan:
 
 
 def row_storage(stack: Stack) -> Storage:
-    """How rows travel: as they are stored or, under `exchange_dtype`, float32 ones in 16 bits."""
+    """The format of rows sent between devices: as stored, but float32 becomes `exchange_dtype`."""
     if stack.dtype != FLOAT32:
         return stack.storage.on_device
     return dataclasses.replace(stack.storage.on_device, dtype=stack.exchange_dtype)
 
 
 def row_bytes(stack: Stack) -> int:
-    """The size of a row on its way."""
+    """The size in bytes of one row as it is sent between devices."""
     storage = row_storage(stack)
     return storage.compact_shape(1, storage.width)[1] * storage.dtype.itemsize
 
@@ -104,7 +104,10 @@ def pool_bytes(stack: Stack, replicas: int, load: Load, trains: bool = True) -> 
 
 
 def dense_bytes(stack: Stack, replicas: int, table: Table) -> float:
-    """The same for a table whose route is `DENSE`: an all-reduce, with a flag for each row."""
+    """The bytes that a device sends per step for a table whose route is `DENSE`.
+
+    They are an all-reduce of the whole gradient, with a flag per row that says if it was touched.
+    """
     return 2 * (1 - 1 / replicas) * table.rows * 4 * (stack.storage.width + 1)
 
 
@@ -135,10 +138,11 @@ def _routes(stack: Stack, replicas: int, loads: Sequence[Load]) -> tuple[Route, 
 
 
 def window_for(stack: Stack, ids: float, most: int) -> int:
-    """Room for the rows that `ids` distinct ids ask of one shard, of which there are `most`.
+    """How many rows a device may request from one shard in a round, given `ids` distinct ids.
 
-    Six deviations above the mean take uniform ids in one round. Twice the mean is the limit, so
-    that buffers do not grow with the number of devices.
+    It is six standard deviations above the mean per shard, so that uniform ids fit in one round. It
+    is capped at `most`, at the stack's capacity, and at twice the mean, so that buffers do not grow
+    with the number of devices.
     """
     mean = ids / stack.shards
     size = min(most, math.ceil(min(mean + 6 * math.sqrt(mean), 2 * mean)))

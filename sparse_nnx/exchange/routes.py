@@ -28,7 +28,7 @@ from sparse_nnx.storage.stack import Table
 
 
 class Feature(NamedTuple):
-    """One batch on its way.
+    """One feature's batch on this device, with the route chosen for its exchange.
 
     Attributes:
       position: its index among the batches that the caller gave.
@@ -91,12 +91,12 @@ class Routes:
         return jnp.where(hashes == jnp.uint32(END), -1, rows)
 
     def next_hashes(self, cursors: Int32[Array, " shards"]) -> UInt32[Array, " shards"]:
-        """For each shard, the hash of the first row that does not fit such a round."""
+        """For each shard, the hash of the first row left out of a round starting at `cursors`."""
         assert self.distinct is not None
         return self.distinct.hashes_from(cursors + self.plan.window, 1)[:, 0]
 
     def in_buffer(self, cursors: Int32[Array, " shards"]) -> list[Batch]:
-        """The fetched batches, with ids that index the buffer of such a round."""
+        """The `FETCH` batches, with ids that index the buffer of a round starting at `cursors`."""
         assert self.distinct is not None
         indices = self.distinct.indices_in_buffer(cursors, self.plan.window)
         indices = self.context.kernels.move(indices, self.distinct.order)
@@ -105,7 +105,7 @@ class Routes:
 
 
 def owned_part(context: Context, batch: Batch) -> Batch:
-    """A flat batch of this shard's rows, in which every other id is padding."""
+    """Flattens a batch and maps its ids to this shard's rows. Other shards' ids become padding."""
     stack, flat = context.stack, batch.flat()
     rows = stack.placement(batch.table).rows_in(context.index(stack.axes), flat.ids)
     return flat.replace(ids=rows, table=Table.of_array(stack.shard_rows, batch.table.width))
@@ -145,7 +145,7 @@ def _planned(context: Context, shares: Sequence[Share]) -> Routes:
 
 
 def gather_pooled_ids(collective: Collective, stacks: Sequence[Routes]) -> list[Routes]:
-    """The routes, with the ids of more devices in each feature's `everyones`."""
+    """Gathers the ids of `POOL` features with `collective`, into each `Feature.everyones`."""
     own = [[None if x.is_shared else x.everyones for x in routes.features] for routes in stacks]
     return [
         dataclasses.replace(
@@ -169,7 +169,10 @@ def find_routes(contexts: Sequence[Context], shares: Sequence[Sequence[Share]]) 
     requests = send_together(context.swap, [x.wanted(x.first_cursors) for x in fetching.values()])
 
     def extremes(routes: Routes) -> Array:
-        """Numbers of which the greatest is wanted. Complements stand for the least hashes."""
+        """The bitwise complement of each shard's first left-out hash, then the most rows needed.
+
+        With the complements, one `pmax` finds both the smallest hashes and the largest count.
+        """
         longest = jnp.diff(cast(Distinct, routes.distinct).starts).max().astype(jnp.uint32)
         return jnp.append(~routes.next_hashes(routes.first_cursors), longest)
 

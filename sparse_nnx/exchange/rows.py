@@ -25,7 +25,7 @@ from sparse_nnx.storage.quantization import QuantizationConfig
 
 
 class Source(NamedTuple):
-    """A stack's part of a lookup: its shard of the weights, and what to make of each value."""
+    """One stack's inputs to a lookup: its context, weight shard and simulated quantization."""
 
     context: Context
     stored: Stored
@@ -41,7 +41,7 @@ def _requested_rows(source: Source, requests: Int32[Array, "shards window"]) -> 
 
 
 def _pool_fetched(source: Source, routes: Routes, cursors: Array, rows: Array) -> list[Rows]:
-    """The rows that arrived serve as a small table, for the same kernels."""
+    """Pools the `FETCH` features, using the rows received in a round as a small table."""
     storage, rows = row_storage(source.context.stack), rows.reshape(-1, rows.shape[-1])
     table = storage.in_lines(
         pad_to(storage.expand(rows), (round_up(len(rows), storage.row_multiple),))

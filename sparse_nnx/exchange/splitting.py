@@ -47,7 +47,10 @@ class SplitRagged:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class SharedRagged:
-    """A ragged batch that every device has whole, with sound offsets, and as many bags for each."""
+    """A ragged batch replicated on every device, each of which handles an equal range of bags.
+
+    Its offsets are valid, and padded so that the number of devices divides the number of bags.
+    """
 
     batch: Batch
 
@@ -73,7 +76,7 @@ def even_batch(context: Context, batch: Batch) -> Any:
 
 
 def even_terms(context: Context, terms: Terms) -> Terms:
-    """The same for a gradient. Terms without ids are left out."""
+    """Applies `even_batch` to each sparse term and pads its values. Empty terms are dropped."""
     sparse = (
         SparseTerm(even_batch(context, x.batch), _pad(context, x.values.reshape(-1, x.table.width)))
         for x in terms.sparse
@@ -127,7 +130,7 @@ def _ring(
 
 
 def local_batch(context: Context, share: Share) -> Batch:
-    """What a device looks up of its share."""
+    """The batch that this device looks up, given its `share` of the global batch."""
     if not isinstance(share, SharedRagged):
         return share.each_id if isinstance(share, SplitRagged) else share
     count, offsets = share.batch.count // context.devices, cast(Array, share.batch.offsets)

@@ -72,7 +72,7 @@ class _Fetch(NamedTuple):
 
 
 def _load(batch: Batch, devices: int, skips_padding: bool) -> Load:
-    """As `splitting.even_batch` deals the batch."""
+    """One device's `Load` when `splitting.even_batch` splits the batch over `devices`."""
     bags, ids = -(-batch.count // devices), -(-batch.ids.size // devices)
     if batch.offsets is not None and skips_padding:
         return Load(batch.table, ids, bags, 0, True)

@@ -146,7 +146,7 @@ def make_batch(
 
 
 def term_of_rows(table: Table, ids: ArrayInput, values: ArrayInput) -> SparseTerm:
-    """The gradient that gives row `ids[i]` of a table `values[i]`."""
+    """A sparse gradient term in which `values[i]` is the gradient of row `ids[i]`."""
     batch, values = make_batch(table.name, table, "none", ids), jnp.asarray(values, COMPUTE_DTYPE)
     if values.shape != batch.pooled_shape:
         raise ValueError(

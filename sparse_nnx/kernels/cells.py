@@ -18,7 +18,7 @@ COUNTED, ADDED, EVICTS = range(3)
 
 
 class Wish(NamedTuple):
-    """What each of some keys wants of its two buckets.
+    """The inputs, one per key, for choosing a cell in the key's two buckets.
 
     Attributes:
       state: minus how often it came, or else the state that its cell is to have.
@@ -82,7 +82,10 @@ def _free_cell(
 
 
 def choose(buckets: Packed, keys: Keys, wish: Wish) -> Choice:
-    """From `[2n, 64]`: each key's first bucket, and then its second."""
+    """Chooses a cell for each key, and decides whether it is counted, added or evicts another.
+
+    `buckets` is `[2n, 64]`: each key's first bucket, followed by its second.
+    """
     cells = Cells.of(buckets)
     own, age = cells.cell_of(keys), (wish.now[:, None] - cells.time).view(np.uint32)
     is_admitted, so_far = (

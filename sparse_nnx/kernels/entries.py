@@ -79,7 +79,10 @@ class SortedEntries(NamedTuple):
 
 
 def only_if(enabled: Flag, rows: Array) -> Array:
-    """The rows, or padding in their place. Applied after a sort, it lets a norm share that sort."""
+    """`rows` if `enabled`, otherwise all -1.
+
+    Masking after the sort lets an update and a gradient norm share one sort.
+    """
     return rows if enabled is True else jnp.where(enabled, rows, -1)
 
 
@@ -131,7 +134,7 @@ def sort_by_row(entries: Entries, by_sorting: bool = True) -> tuple[Array, Array
 
 
 def range_of_row(starts: Sequence[int], rows: Array) -> Array:
-    """Which of the ranges that begin at `starts` each row is in. Padding gets their number."""
+    """The index of the range that holds each row, given their `starts`. -1 gets `len(starts)`."""
     index = jnp.searchsorted(np.array(starts, np.int32), rows, side="right", method="scan_unrolled")
     return jnp.where(rows < 0, len(starts), index - 1).astype(jnp.int32)
 
@@ -154,7 +157,7 @@ def distinct_rows(rows: Array) -> tuple[Array, Array]:
 
 
 def _bits(x: Array) -> Array:
-    """Sums of these, with zeros, move any value exactly: NaN and -0.0 too."""
+    """Views `x` as unsigned integers, so that adding zeros keeps even NaN and -0.0 exact."""
     return x.view(f"uint{8 * x.dtype.itemsize}")
 
 

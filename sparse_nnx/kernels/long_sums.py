@@ -31,10 +31,11 @@ Sorted = tuple[Array, Array, Array | None]
 
 
 class _LongRuns(NamedTuple):
-    """The sums that are long enough to lose accuracy, cut into pieces that are added up apart.
+    """Splits long runs of equal keys into pieces that are summed separately, for accuracy.
 
-    Those include all runs of twice that length. A chunk has parts of at most two, which are its
-    pieces: that of its own first entry, and that of the next chunk's.
+    Entries are cut into chunks of `_PIECE`. A run is long if it contains the first entries of two
+    chunks, as every run of `2 * _PIECE` entries does. So each chunk has at most two pieces: the run
+    of its own first entry, and the run of the next chunk's first entry.
 
     Attributes:
       inside: whether each entry is in a long run.
@@ -123,7 +124,7 @@ class SequentialBackend(TpuSuitedBackend):
         )
 
     def update(self, arrays: Sequence[Stored], update: Update) -> Arrays:
-        """The kernels are pinned, so XLA takes over once some rows count their own steps."""
+        """Runs the backend's kernels or, once rows count their own steps after a reset, XLA."""
         if (usual := update.without_own_steps()) is None:
             return super().update(arrays, update)
         arrays = (*super().update(arrays[:-1], usual), arrays[-1])

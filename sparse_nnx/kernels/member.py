@@ -20,7 +20,9 @@ from sparse_nnx.storage.quantization import QuantizationConfig
 
 @dataclasses.dataclass(frozen=True)
 class MemberBackend(Backend):
-    """Arrays with batch axes are the ensemble's. Others, such as fetched rows, are left alone.
+    """Wraps a backend so that row indices refer to one member of an ensemble's stacked arrays.
+
+    In `gather`, an array without batch axes, such as fetched rows, is read without an offset.
 
     Attributes:
       first_row: where the member begins.

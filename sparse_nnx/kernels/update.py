@@ -90,7 +90,9 @@ class Update:
         return {i: seed_of(seed + i) if i else seed for i in narrow}
 
     def without_own_steps(self) -> "Update | None":
-        """The cheaper update that is the same until a row is reset, or `None` if this is it.
+        """This update without the `OWN_STEP` slot, or `None` if the rule has no such slot.
+
+        The result is cheaper, and equivalent until a row is reset.
 
         It does not take the last array, and does nothing if the stack `has_new_rows`.
         """

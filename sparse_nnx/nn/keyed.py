@@ -21,7 +21,7 @@ from sparse_nnx.vocabulary.vocabulary import Vocabulary, key_map_of
 
 
 class LiveVocabulary:
-    """A `KeyedEmbed`'s vocabulary, whatever it holds at the time.
+    """A view of a `KeyedEmbed`'s vocabulary that always reads the module's current state.
 
     It has the attributes of a `Vocabulary`, such as `size`, `evicted` and `refused`.
     """

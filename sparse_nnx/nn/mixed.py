@@ -40,7 +40,10 @@ class TablesStep(NamedTuple):
 
 
 def checked_grad(path: str, tables: EmbeddingTables, grad: object) -> SparseGrad:
-    """The gradient that a model's gradients hold for some tables. Frozen ones need none."""
+    """Checks `grad` against the tables at `path`, and returns it as a `SparseGrad`.
+
+    If all the tables are frozen, `grad` may be `None`, which gives an empty gradient.
+    """
     if grad is None and not is_trained(tables):
         return over_members(lambda x: SparseGrad.from_rows(x, {}), len(batch_shape_of(tables)))(
             tables
@@ -120,7 +123,10 @@ def _update_dense(
     where: Flag,
     **extra: Any,
 ) -> tuple[optax.Updates, PyTree, optax.OptState]:
-    """The updates, new weights and new optax state; unless `where`, zeros and the old ones."""
+    """Runs `tx`, and returns the updates, the new weights and the new optax state.
+
+    If `where` is false, it returns zero updates, and the old weights and state.
+    """
     updates, new_state = tx.update(grads, state, params, **extra)
     new = updates, optax.apply_updates(params, updates), new_state
     if where is True:
@@ -136,7 +142,11 @@ def changed_rows(
     since: ArrayInput,
     tables: EmbeddingTables | None,
 ) -> np.ndarray:
-    """`state.changed_rows`, where `since` counts steps of an optimizer that is at `step`."""
+    """Calls `state.changed_rows`, converting `since` from the model's step count to the state's.
+
+    `step` is the model optimizer's current step, which can be ahead of `state.step` after a warm
+    start. If `since` is earlier than the state's first step, every row is returned.
+    """
     check_changes_are_readable(state, name)
     # After a warm start, tables with a new rule count their steps from 0 again.
     since, ahead = operator.index(since), max(0, int(step) - int(state.step))

@@ -189,7 +189,10 @@ def checked_init(
 
 
 def check_extra_arguments(tx: optax.GradientTransformation, extra: dict[str, Any]) -> None:
-    """Raises if `tx` needs arguments at run time. The caller has given the tables no rate."""
+    """Raises if `tx.update` requires one of the `extra` arguments, which tables would not see.
+
+    It is for updates in which the user passed no `rate_scale` for the tables.
+    """
     zeros = {"a": jax.ShapeDtypeStruct((2, 2), jnp.float32)}
     with _probing():
         try:

@@ -15,9 +15,9 @@ _KEEP: Any = object()
 
 
 class _Packed(nnx.Variable):
-    """A variable whose value is a pytree with a set-up of its own, not one array.
+    """A variable whose value is a pytree with a static layout, rather than one array.
 
-    Every way in which Flax writes to it keeps that set-up, and takes only the values.
+    When Flax writes to it, the variable keeps its own layout and takes only the new values.
     """
 
     def set_raw_value(self, value: PyTree, **options: bool) -> None:
@@ -36,11 +36,17 @@ class _Packed(nnx.Variable):
 
     @property
     def sharding(self) -> PyTree:
-        """Without one, `nnx.eval_shape` under a mesh would make the value a single array."""
+        """The partition specs of the value.
+
+        Without this property, `nnx.eval_shape` under a mesh would make the value a single array.
+        """
         return getattr(self.get_value(), "partition_specs", jax.P)()  # A gradient has none.
 
     def replace(self, value: PyTree = _KEEP, **metadata: object) -> PyTree:
-        """`nnx.get_partition_spec` passes `None` for a value that is no array."""
+        """As `nnx.Variable.replace`, but a `value` of `None` stands for the partition specs.
+
+        `nnx.get_partition_spec` passes `None` for a variable whose value is not an array.
+        """
         given = () if value is _KEEP else (self.sharding if value is None else value,)
         return super().replace(*given, **metadata)
 
@@ -79,7 +85,7 @@ class IntegerTable(_Packed):
 
 
 class UnnamedIntegerTable(IntegerTable):
-    """The same for an `Embed` without a name."""
+    """The integer table of an unnamed `Embed`. A checkpoint identifies it by the module's path."""
 
 
 UNNAMED_TABLES = (UnnamedTableParam, UnnamedIntegerTable)

@@ -28,7 +28,7 @@ def _sharing_key(stack: Stack, operands: Sequence[PyTree]) -> Hashable | None:
 
 
 def for_one_stack(lower: Callable[..., Sequence[PyTree]]) -> Callable[..., PyTree]:
-    """The lowering of an `Operation`, from that of its `JointOperation`."""
+    """Adapts a lowering that takes several stacks into one that takes a single stack."""
     return lambda context, *operands, **static: lower([context], [operands], **static)[0]
 
 

@@ -44,7 +44,7 @@ def _lookup_types(stack: Stack, stored: Aval, batches: Sequence[Batch], primal: 
 
 
 def _shaped(context: Context, batch: Batch, rows: Rows | None) -> Array:
-    """A batch's result, from the rows that the devices found for it, if it has any ids."""
+    """Gives a batch's pooled rows their final shape and dtype. `None` for `rows` gives zeros."""
     shape = batch.pooled_shape
     if rows is None:
         rows = jnp.zeros(shape, batch.dtype)

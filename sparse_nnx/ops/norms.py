@@ -153,7 +153,7 @@ def _compacted(table: Table, terms: Terms) -> tuple[Stack, Terms]:
 
 
 def _differentiable_squares(stack: Stack, terms: Terms) -> Scalar:
-    """The same sum, of operations that have derivatives.
+    """The squared norm of one stack's gradient, computed with differentiable operations.
 
     It adds the terms up in an array: one as large as their ids where they can be renumbered, and
     one as large as the stack where they are dense, or lie on manual or Explicit axes.

@@ -78,7 +78,7 @@ def is_absent(x: Tangent) -> bool:
 def _sharding_of_first(
     first: Array, stack: Stack, storage: Storage | None = None, **_: object
 ) -> NamedSharding:
-    """That of an operation's first operand: split as the stack is, unless it is a placeholder."""
+    """The sharding of an operation's first operand: the stack's, or replicated if a placeholder."""
     storage, mesh = storage or stack.storage, cast(Mesh, stack.mesh)
     is_stored = first.shape[-storage.rank] % stack.shards == 0
     spec = stack.batched_spec(len(storage.batch_shape(first)))

@@ -1,4 +1,7 @@
-"""Moves parts between the host and the shards of a stored array. No device waits for another."""
+"""Copies chunks of rows, called parts, between the host and the shards of a stored array.
+
+No device waits for another.
+"""
 
 import functools
 import itertools
@@ -41,7 +44,7 @@ class Part(NamedTuple):
 
 
 def _power_of_two(count: int) -> int:
-    """Parts are padded to a few sizes, so that few programs are compiled."""
+    """Rounds `count` up to a power of two, so that few distinct shapes are compiled."""
     return 1 << (count - 1).bit_length()
 
 
@@ -53,7 +56,10 @@ def padded_to_power_of_two(rows: np.ndarray, fill: int = 0) -> np.ndarray:
 
 
 def own_shards(x: Array, is_first_host: bool) -> Iterator[jax.Shard]:
-    """The shards that this host saves. Of an array that each host has by itself, the first's."""
+    """Yields the shards of `x` that this host saves, skipping replicas.
+
+    If `x` is fully addressable, each host has its own copy, and only the first host saves it.
+    """
     if is_first_host or not x.is_fully_addressable:
         yield from (shard for shard in x.addressable_shards if shard.replica_id == 0)
 
@@ -131,7 +137,7 @@ def _put(
 
 
 def common(ids: range, held: range) -> slice:
-    """The positions in `ids` of those that are also in `held`, which starts below its step."""
+    """The slice of `ids` that selects the ids also in `held`. Requires `held.start < held.step`."""
     period = held.step // math.gcd(ids.step, held.step)
     stop = len(range(ids.start, min(ids.stop, held.stop), ids.step))
     return slice(next((i for i in range(min(period, stop)) if ids[i] in held), stop), stop, period)
@@ -143,7 +149,7 @@ def _zeros(storage: Storage, rows: int) -> Stored:
 
 
 class Builder:
-    """One of a stack's arrays, as it is filled on this host's devices."""
+    """Builds one of a stack's arrays by writing rows from the host into the local shards."""
 
     def __init__(
         self,
@@ -153,9 +159,9 @@ class Builder:
         start: Stored | None,
         consumes: bool = False,
     ) -> None:
-        """`start` has the values of the rows that will not be written. By default they are zero.
+        """Allocates the local shards as zeros, or takes them from the array `start` if given.
 
-        It is copied, unless the builder `consumes` it.
+        `start` is copied, unless `consumes` is true, in which case its buffers are reused.
         """
         self._lay_out(stack, storage, batch)
 
@@ -216,7 +222,7 @@ class Builder:
     def write_at(
         self, table: Table, source: Storage, member: int, ids: np.ndarray, rows: np.ndarray
     ) -> None:
-        """The same for distinct ids in any order."""
+        """Like `write`, for an array of distinct ids in any order."""
         order = np.argsort(ids)
         owners = self._stack.placement(table).shard_of(ids[order])
         for i, number in enumerate(self._numbers):

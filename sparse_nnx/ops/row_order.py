@@ -63,7 +63,7 @@ def constant_array(stack: Stack, storage: Storage, value: float) -> Stored:
 
 
 def ranges_length(stack: Stack, table: Table) -> int:
-    """The number of rows of a table in ranges, padding included."""
+    """A table's row count after padding, so that each shard holds an equal range of ids."""
     if stack.shards == 1:
         return table.rows
     return stack.shards * round_up(table.shard_rows, stack.shards)
@@ -86,7 +86,7 @@ def _transpose(
 
 
 def from_ranges(stack: Stack, table: Table, ranges: Array) -> Array:
-    """Ranges in shard order."""
+    """Converts a table from one contiguous range of ids per shard to shard order."""
     if stack.shards == 1:
         return pad_to(ranges, (table.shard_rows,))
 
@@ -120,7 +120,11 @@ def read_logical(stack: Stack, table: Table, storage: Storage, stored: Stored) -
 
 
 def make_rows(stack: Stack, table: Table, make: Callable[[Array], Array], source: Array) -> Array:
-    """The logical rows `make(source)` in shard order, made in ranges if `make` allows it."""
+    """Computes a table's rows as `make(source)`, in logical order, and returns shard order.
+
+    Outside `shard_map` the result of `make` is sharded by ranges of ids, so that, if XLA can
+    partition `make`, no device holds the whole table.
+    """
     if _meshes.manual_axes():
         rows = table.offset + jnp.arange(table.shard_rows)
         ids = stack.placement(table).ids_at(shard_index(stack), rows)

@@ -43,7 +43,10 @@ class Controls(NamedTuple):
 
 
 def _rules(stack: Stack, hyperparameters: Hyperparameters) -> list[tuple[Rule, list[Table]]]:
-    """The stack's tables by rule. Widths share one if it treats every column by itself."""
+    """Groups a stack's tables by update rule, as pairs of a rule and the tables that use it.
+
+    Tables of different widths can share a rule if it updates each column independently.
+    """
     assert stack.rule is not None
     shared: dict[Hashable, tuple[Rule, list[Table]]] = {}
     for table in sorted(stack.tables, key=lambda table: -table.width):

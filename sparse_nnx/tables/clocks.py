@@ -1,4 +1,4 @@
-"""Keeps the slots that count steps right, across writes and across the steps a table sits out."""
+"""Corrects the slots that hold step numbers after rows are written or a table is frozen."""
 
 import functools
 from typing import NamedTuple
@@ -57,14 +57,16 @@ def settle(
     taken: Bool[Array, ""],
     is_training: Bool[Array, " tables"],
 ) -> tuple[dict[str, Stored], Writes, Clocks]:
-    """Before a step that is `taken`, brings the slots that hold step numbers up to date.
+    """Updates the slots that hold step numbers, before an optimizer step.
 
-    Rows that were written count as changed in this step, and have no decay to catch up on. A table
-    that thaws has its rows' last steps moved past the time that it was frozen for. Both pass over
-    a value for each row, in the one step after a write or a thaw.
+    Rows written since the last update are recorded as changed in this step, with no missed weight
+    decay. When a frozen table resumes training, its rows' `LAST_STEP` advances by the number of
+    frozen steps, so that no decay is applied for them. Either case costs one pass over a value per
+    row, in the first step after the write or the resumption.
 
     Args:
-      slots: those of `LAST_CHANGE` and `LAST_STEP` that the stack has.
+      slots: whichever of `LAST_CHANGE` and `LAST_STEP` the stack has.
+      taken: false if this step is skipped, in which case nothing changes.
       is_training: whether each table learns in this step.
     """
     is_due, thawed = writes.any_marks[stack.key] > 0, None

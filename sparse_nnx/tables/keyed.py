@@ -23,7 +23,7 @@ from sparse_nnx.vocabulary.space import KeySpace
 
 
 def keyed_inputs(layout: Layout, inputs: Mapping[str, Ids]) -> dict[str, int]:
-    """Those of some features that take keys, each with the index of its vocabulary."""
+    """Maps each feature in `inputs` whose table is keyed to the index of its vocabulary."""
     if not isinstance(inputs, Mapping):
         raise TypeError(
             f"Ids go in a dict by feature, as in tables({{'name': ids}}); got a "
@@ -41,7 +41,10 @@ def by_vocabulary(layout: Layout, inputs: Mapping[str, Ids]) -> list[tuple[int, 
 
 
 def for_one_table(inputs: Any) -> list[tuple[int, Ids]]:
-    """The same for a table that is alone. It takes keys, or a list or dict of keys or of bags."""
+    """Pairs each input of a single keyed table with the vocabulary index 0.
+
+    `inputs` is keys or bags of keys, or a list or dict of those.
+    """
     parts = list(inputs.values()) if isinstance(inputs, Mapping) else inputs
     is_several = isinstance(inputs, Mapping) or (
         isinstance(parts, list | tuple)

@@ -37,7 +37,7 @@ class Seal:
         return isinstance(x, Array) and str(x.dtype) == self._dtype_name
 
     def close(self, x: Array) -> Array:
-        """A 32-bit array as one that only `unseal` can use."""
+        """Wraps a 32-bit array as PRNG keys, so that arithmetic on it raises until `unseal`."""
         bits = jax.lax.bitcast_convert_type(x, jnp.uint32)
         return jax.random.wrap_key_data(bits[..., None], impl=self._impl)
 

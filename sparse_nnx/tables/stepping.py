@@ -42,7 +42,7 @@ def as_flag(where: Flag) -> Bool[Array, ""]:
 
 
 def for_all(where: Where) -> Flag:
-    """Whether a step is taken at all. With flags by table, it always is."""
+    """The flag for the whole step: `where` itself, or `True` if it is a mapping by table name."""
     return True if isinstance(where, Mapping) else where
 
 
@@ -113,7 +113,7 @@ class StackStep(NamedTuple):
 def _launches(
     own: StackStep, step: Count, where: Bool[Array, ""], rate_scale: RateScale, token: Token
 ) -> Iterator[tuple[Terms, Controls]]:
-    """A stack's updates: one, and another for each table that has a rate of its own."""
+    """Yields the terms and controls of one update for each group of tables sharing a rate scale."""
     stack, spec = own.stack, cast(OptimizerSpec, own.stack.optimizer)
     for storage, x in zip([stack.storage, *stack.slot_storages.values()], own.arrays, strict=True):
         checks.check_stored(stack, storage, x)

@@ -32,7 +32,7 @@ def keeps_marks(stack: Stack) -> bool:
 
 
 class Writes(NamedTuple):
-    """The record. Its arrays are floats, since `jax.grad` refuses tables with integer leaves.
+    """The writes since the last update, in floats because `jax.grad` refuses integer leaves.
 
     Attributes:
       invalid: how many of the ids that were given lay outside their table.
@@ -72,7 +72,7 @@ class Writes(NamedTuple):
         return Writes(self.invalid, {**self.marks, stack.key: marks}, flags)
 
     def after_rows(self, stack: Stack, batch: Batch) -> "Writes":
-        """The record, once the rows of a batch that has a bag for each id are written."""
+        """Records a write to the rows in `batch`, one id per bag, and counts its invalid ids."""
         new = self._replace(
             invalid=self.invalid + total_invalid([batch]).astype(self.invalid.dtype)
         )

@@ -1,1 +1,1 @@
-"""Gives rows to raw ids. docs/architecture.md describes how."""
+"""Maps raw keys, such as strings and 64-bit ids, to table rows. See docs/architecture.md."""

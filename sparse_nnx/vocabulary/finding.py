@@ -39,7 +39,11 @@ def buckets_of(count: int | Int32[Array, " n"], keys: Keys) -> Int32[Array, "2 n
 def _probe_at_owners(
     context: Context, stored: Stored, addresses: UInt32[Array, "2 n"], keys: Keys, now: Array | None
 ) -> tuple[Stored, Array]:
-    """Asks for each key in each of its buckets, whose addresses count through all the shards."""
+    """Looks each key up in its two buckets, by sending it to the shards that own them.
+
+    An address is `shard * shard_rows + row`. Returns the buckets, with last-seen times updated if
+    `now` is given, and each key's cell state, which is 0 if the key is absent.
+    """
     stack, kernels, count = context.stack, context.kernels, addresses.size
     asked = [jnp.tile(keys.low, 2), jnp.tile(keys.high, 2)]
     bits = (stack.shards * stack.shard_rows).bit_length()
@@ -93,7 +97,10 @@ def find_states(
     keys: Sequence[Keys],
     now: Array | None = None,
 ) -> tuple[Stored, Int32[Array, " n"]]:
-    """Seeks flat arrays of keys, each in the vocabulary with its index.
+    """Looks up each flat array `keys[i]` in vocabulary `indices[i]`, and gives the cell states.
+
+    A state is `row + 1` for a key with a row, minus its count for a key that is not yet admitted,
+    and 0 for an unknown key.
 
     Args:
       now: if given, the time of each vocabulary, at which the keys that are found were last seen.

@@ -12,21 +12,21 @@ from sparse_nnx.inputs.prepare import integers
 
 
 def inside(given: Ids) -> ArrayInput:
-    """The array of ids or keys in any form."""
+    """The array of ids or keys in `Bags` or `RaggedBags`. A plain array is returned as it is."""
     if isinstance(given, Bags | RaggedBags):
         return given.ids if isinstance(given, Bags) else given.values
     return given
 
 
 def holding(form: Ids, new: ArrayInput) -> Ids:
-    """Ids in the same form as some given ones, with other values: offsets and weights are kept."""
+    """A copy of the bags `form` with `new` as their ids, or `new` itself if `form` is an array."""
     if isinstance(form, Bags):
         return dataclasses.replace(form, ids=new)
     return dataclasses.replace(form, values=new) if isinstance(form, RaggedBags) else new
 
 
 def keys_in_use(given: Ids) -> Keys:
-    """The keys of any form, on the device, with padding for those outside every bag."""
+    """Converts an array or bags to `Keys` on the device. Keys outside all bags become padding."""
     keys = to_keys(inside(given))
     low, high = jnp.asarray(keys.low), jnp.asarray(keys.high)
     if not isinstance(given, RaggedBags):

@@ -19,13 +19,13 @@ _BITS = np.arange(32, dtype=np.uint32)[None]
 
 
 def packed(words: UInt32[Array, " words"]) -> Int32[Array, "2 words"]:
-    """The array `free`, for those bits."""
+    """Builds the array `free`: the bitmap `words`, stacked on its running count of set bits."""
     totals = jnp.cumsum(jax.lax.population_count(words).astype(jnp.int32), dtype=jnp.int32)
     return jnp.stack([words.view(jnp.int32), totals])
 
 
 def packed_on_host(are_free: Sequence[Bool[np.ndarray, " capacity"]]) -> np.ndarray:
-    """The same, from a mask of each vocabulary's rows."""
+    """Builds the array `free` with NumPy, from a mask of each vocabulary's free rows."""
     padded = [np.pad(x, (0, -len(x) % 32)) for x in are_free]
     words = np.packbits(np.concatenate(padded), bitorder="little").view("<u4")
     return np.stack([words.view(np.int32), np.cumsum(np.bitwise_count(words), dtype=np.int32)])
@@ -58,7 +58,10 @@ def nth_set_bit(free: Int32[Array, "2 words"], ranks: Int32[Array, "*n"]) -> Int
 def nth_free_row(
     space: KeySpace, free: Array, sizes: Array, index: Array | int, ranks: Array | int
 ) -> Array:
-    """The row that vocabulary `index` gives out after `ranks` others, if it has as many left."""
+    """The free row of vocabulary `index` at each 0-based rank, counting from the lowest row.
+
+    The result is meaningless for a rank that is not below the number of free rows.
+    """
     first_words = jnp.asarray(space.first_words)
     first = free[1, first_words[1:] - 1] - (space.capacities - sizes)
     return nth_set_bit(free, first[index] + ranks) - 32 * first_words[index]
@@ -67,7 +70,7 @@ def nth_free_row(
 def current_words(
     space: KeySpace, free: Array, sizes: Array, index: int
 ) -> UInt32[Array, " words"]:
-    """One vocabulary's bits, without those of the rows that have been given out."""
+    """The bitmap of one vocabulary's free rows, with the rows that `admit` gave out cleared."""
     words = free[0, space.first_words[index] : space.first_words[index + 1]].view(jnp.uint32)
     is_full = sizes[index] == space.entries[index].capacity
     first = jnp.where(is_full, 32 * len(words), nth_free_row(space, free, sizes, index, 0))
@@ -82,7 +85,7 @@ def with_words(space: KeySpace, free: Array, index: int, words: UInt32[Array, " 
 
 
 def flipped(words: UInt32[Array, " words"], rows: Int32[Array, " n"]) -> UInt32[Array, " words"]:
-    """The bits, with those of some distinct rows changed. -1 is no row."""
+    """The bitmap `words` with the bit of each of the distinct `rows` toggled. -1 is skipped."""
     bits = jnp.where(rows < 0, 0, np.uint32(1) << (rows % 32).astype(jnp.uint32))
     return words ^ jnp.zeros_like(words).at[jnp.maximum(rows, 0) // 32].add(bits)
 

@@ -154,7 +154,7 @@ class KeyMap:
         return _sample(self, index, key, tuple(shape))
 
     def stale_rows(self, index: int, older_than: int) -> np.ndarray:
-        """The sorted rows whose keys were in none of the last `older_than` admissions."""
+        """The sorted rows whose keys were not seen in the last `older_than` calls of `admit`."""
         stack, now = self.space.buckets, np.asarray(self.counters.now)[index]
         table, found = stack.tables[index], [np.zeros(0, np.int32)]
         first, last = (

@@ -1,4 +1,7 @@
-"""What vocabularies do to their arrays, as primitives whose stack is that of the buckets."""
+"""The JAX primitives that find, admit, assign and insert keys.
+
+The `stack` argument of each is the stack of hash buckets, `KeySpace.buckets`.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -87,7 +90,7 @@ def _is_last(*sorted_by: Array) -> Bool[Array, " n"]:
 def _sorted(
     context: Context, keys: Keys, first: Array, first_bits: int, payload: PyTree = ()
 ) -> tuple[Array, Keys, PyTree]:
-    """In order of `first`, and then of key."""
+    """Sorts `first`, `keys` and `payload` together, by `first` and then by key."""
     columns = [x.view(np.uint32) for x in (first, keys.high, keys.low)]
     (first, high, low), _, payload = context.kernels.sort_pairs(
         columns, [first_bits, 32, 32], payload

@@ -35,12 +35,13 @@ _SMALLEST_TIER = 256
 
 
 class Arrivals(NamedTuple):
-    """Distinct keys that want cells, in order of vocabulary. Only the first `length` are real.
+    """Distinct keys waiting to be stored in cells, sorted by vocabulary.
 
     Attributes:
-      vocabulary: the index of each one's.
-      state, time: what its cell is to hold. In an admission, the state is minus the number of times
-        that the key came in this batch.
+      length: the number of valid entries. The arrays are padded beyond it.
+      vocabulary: the index of each key's vocabulary.
+      state, time: the values to store in each key's cell. During `admit`, the state is minus the
+        number of times that the key occurs in this batch.
     """
 
     length: Count
@@ -59,12 +60,18 @@ class GivenRows(NamedTuple):
 
 
 def tiers(size: int) -> list[int]:
-    """The falling sizes of the arrays in which to work on up to `size` keys. Few are new."""
+    """Decreasing buffer sizes for up to `size` keys: `size`, then 1/4 and 1/48 of it if not tiny.
+
+    Usually few keys in a batch are new, so a smaller buffer is enough.
+    """
     return [size, *(size // share for share in (4, 48) if size // share >= _SMALLEST_TIER)]
 
 
 def at_front(kernels: Backend, keep: Bool[Array, " n"], tree: PyTree) -> tuple[Count, PyTree]:
-    """How many elements are kept, and arrays that begin with those."""
+    """Moves the elements where `keep` is true to the front of each array in `tree`.
+
+    Returns their count, and the reordered arrays.
+    """
     totals, positions = jnp.cumsum(keep, dtype=jnp.int32), jnp.arange(len(keep), dtype=jnp.int32)
     order = kernels.move(positions, jnp.where(keep, totals - 1, len(keep)))
     return totals[-1], jax.tree.map(lambda x: x[order], tree)
@@ -88,7 +95,12 @@ def _write_row_keys(
 
 
 class _Sought(NamedTuple):
-    """Some keys' two buckets: their numbers among all, their rows in this shard, and the choice."""
+    """The two candidate buckets of each key, and the cell chosen for the key.
+
+    Attributes:
+      numbers: the bucket indices, counted across all vocabularies.
+      rows: the buckets' rows in this shard, or -1 where another shard holds them.
+    """
 
     numbers: Int32[Array, "2 n"]
     rows: Int32[Array, "2 n"]
@@ -128,7 +140,10 @@ class _Sought(NamedTuple):
         cell: Array,
         fields: Mapping[int, Array],
     ) -> Stored:
-        """Sets some of the four fields of one of each key's 32 cells."""
+        """Writes `fields` to the chosen `cell`, 0 to 31, of each key for which `where` is true.
+
+        `fields` is keyed by field index: 0 and 1 are the key's halves, 2 its state, 3 its time.
+        """
         rows = jnp.where(where, jnp.where(cell < CELLS, self.rows[0], self.rows[1]), -1)
         columns = (cell % CELLS)[:, None] + CELLS * np.array([*fields], np.int32)[None]
         return _write(stored, storage, rows, columns, jnp.stack([*fields.values()], axis=1))
@@ -231,11 +246,14 @@ def _round(
 def place(
     context: Context, space: KeySpace, arrays: KeyArrays, arrivals: Arrivals, admits: bool
 ) -> tuple[KeyArrays, GivenRows]:
-    """Gives each of the arrivals a cell, if one can be had.
+    """Stores each arriving key in a cell of one of its buckets, if a cell is available.
 
     Args:
-      admits: whether their states are counts. Those add to the counts so far, and a key that
-        reaches `min_count` gets a free row, or that of a key that it evicts.
+      admits: whether `arrivals.state` holds negated occurrence counts rather than final states.
+        Counts accumulate, and a key that reaches `min_count` gets a free row or evicts another key.
+
+    Returns:
+      The updated arrays, and the rows that were given to keys.
     """
     size = len(arrivals.vocabulary)
     nothing = jnp.zeros(2 * size, jnp.int32)  # A round writes a whole tier after the last real row.

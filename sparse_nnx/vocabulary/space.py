@@ -73,7 +73,7 @@ class KeySpace:
         axes: tuple[str, ...],
         backend: BackendName,
     ) -> "KeySpace":
-        """`backend` is that of the tables. Only `cpu` and `cuda` have a kernel for keys."""
+        """Makes a space from the tables' `backend`, using `xla` if that has no kernel for keys."""
         own = tuple(x._replace(min_count=min(x.min_count, MAX_ROWS)) for x in entries)
         if (total := sum(round_up(x.capacity, 32) for x in own)) >= MAX_ROWS:
             raise ValueError(
@@ -95,7 +95,7 @@ class KeySpace:
 
     @functools.cached_property
     def first_words(self) -> np.ndarray:
-        """Where each vocabulary starts in an array with a bit for each row, and then its length."""
+        """Each vocabulary's first 32-bit word in the free-row bitmap, then the total word count."""
         return np.cumsum([0, *(-(-x.capacity // 32) for x in self.entries)], dtype=np.int32)
 
     @property

@@ -27,7 +27,10 @@ class Origin:
         self._counters = weakref.ref(counters) if is_real else None
 
     def pass_on(self, counters: object) -> None:
-        """Notes what is known of the real counters for the tracer that stands for them."""
+        """If `counters` is a tracer, records for it which vocabularies never admitted a key.
+
+        The answer is read from the concrete counters that this object refers to.
+        """
         if self._counters is not None and isinstance(counters, jax.core.Tracer):
             remember(counters, never_admitted(self._counters()))
 
@@ -52,7 +55,7 @@ def remember(counters: object, indices: frozenset[int]) -> None:
 
 
 def never_admitted(counters: object) -> frozenset[int]:
-    """The indices of the vocabularies that are known to be empty, and never to have been asked."""
+    """The indices of the vocabularies known to be empty and never to have had `admit` called."""
     if isinstance(counters, jax.core.Tracer):
         return _by_tracer.get(id(counters), frozenset())
     if not isinstance(counters, jax.Array) or counters.is_deleted() or counters.ndim != 2:

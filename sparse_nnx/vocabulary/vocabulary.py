@@ -20,7 +20,7 @@ from sparse_nnx.vocabulary.space import Entry, KeyArrays, KeySpace
 
 @jax.tree_util.register_pytree_with_keys_class
 class Vocabulary:
-    """Gives keys rows in `[0, capacity)`. Two keys never share one. It is an immutable pytree.
+    """Maps keys to distinct rows in `[0, capacity)`. It is an immutable pytree.
 
     A keyed table has one of its own, so this is for mapping keys to anything else. Its methods take
     the result of `as_keys` or, outside `jit`, what that takes. For `Bags` or `RaggedBags` of keys,
@@ -80,7 +80,7 @@ class Vocabulary:
 
     @property
     def refused(self) -> Count:
-        """How many keys were due a row when there was no room, once for each call."""
+        """How many keys reached `min_count` but got no row, summed over the calls of `admit`."""
         return self._keys.counters.refused[..., self._index]
 
     def find(self, keys: Ids) -> Ids:
@@ -113,7 +113,7 @@ class Vocabulary:
         return new, ids, jnp.where(was_known, PADDING, forms.inside(ids))
 
     def assign(self, ids: ArrayInput, keys: ArrayInput) -> "Vocabulary":
-        """Gives certain rows to certain keys, as a copy that follows a trainer must.
+        """Maps each key to the row given for it, for example to mirror a trainer's vocabulary.
 
         Args:
           ids: the rows. -1 is skipped.

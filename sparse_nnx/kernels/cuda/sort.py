@@ -38,7 +38,7 @@ class Unsorted(NamedTuple):
 
 
 def _digit_bits(bits: int) -> int:
-    """The fewest passes, with digits of one size."""
+    """Bits per radix digit: `bits` divided evenly over the fewest passes, rounded up."""
     return -(-bits // -(-bits // _DIGIT_BITS))
 
 

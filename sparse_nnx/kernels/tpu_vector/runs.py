@@ -47,7 +47,11 @@ class Sums(NamedTuple):
 
 
 def _carry_over(sums: Sums, size: Count) -> None:
-    """Adds the last block's open run to this one's first, and keeps this one's open run."""
+    """Carries the partial sum of a run of equal targets across the boundary between blocks.
+
+    It adds the previous block's carry to this block's first sum, and saves the sum of the
+    unfinished run, in line `size`, as the new carry.
+    """
     sublane = jax.lax.broadcasted_iota(jnp.int32, sums.carry.shape, 0)
     carry, zeros = sums.carry[...], jnp.zeros_like(sums.carry[...])
     added = sums.lines[:SUBLANES, :] + sums.error[...]
