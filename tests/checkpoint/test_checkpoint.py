@@ -26,7 +26,11 @@ from tests.helpers import (
 )
 
 DORMANCY = OPTIMIZERS["dormancy"][0]
-FEATURES = [feature("a", 101, 5, DORMANCY), feature("b", 37, 8, DORMANCY), feature("c", 9, 2, None)]
+FEATURES = [
+    feature("a", 101, 5, DORMANCY, invalid_ids="pad"),
+    feature("b", 37, 8, DORMANCY),
+    feature("c", 9, 2, None),
+]
 
 
 def steps(tables, state, seeds):

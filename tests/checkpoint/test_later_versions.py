@@ -1,6 +1,6 @@
-"""The checkpoint in tests/checkpoints/v2 opens whole. Never write it again.
+"""The checkpoints in tests/checkpoints/v2 and v3 open whole. Never write them again.
 
-It holds `trained(mesh_of(2))`.
+Each holds `trained(mesh_of(2))`.
 """
 
 import jax
@@ -47,9 +47,10 @@ def trained(mesh):
 
 
 @pytest.mark.parametrize("shards", [None, pytest.param(3, marks=pytest.mark.once)])
-def test_it_opens_whole(shards):
+@pytest.mark.parametrize("version", ["v2", "v3"])
+def test_it_opens_whole(shards, version):
     like = nnx.eval_shape(lambda: untrained(shards and mesh_of(shards)))
-    tree = snx.restore(ROOT / "tests" / "checkpoints" / "v2", like)
+    tree = snx.restore(ROOT / "tests" / "checkpoints" / version, like)
     model, optimizer, touched = tree["model"], tree["optimizer"], np.eye(5)[3]
     assert_close(model.half.get_table().astype("float32"), LEVELS - 0.5 * touched[:, None], 0.01)
     ones = touched[:, None] * np.ones(18)

@@ -32,10 +32,11 @@ def finish(*processes, expected=0):
             process.kill()
 
 
-def fresh(**options):
+def fresh(tracked=False, **options):
     from tests.helpers import ADAM, feature, init
 
-    return init(feature("t", 53, 6, ADAM, max_ids_per_partition=2), **options)
+    fields = {"max_ids_per_partition": 2, "invalid_ids": "pad", "track_changes": tracked}
+    return init(feature("t", 53, 6, ADAM, **fields), **options)
 
 
 def steps(both, seeds, place=lambda x: x):
@@ -77,9 +78,17 @@ def host(rank, port, folder):
         )
 
     for seeds in ([0], [1, 2]):
-        tree = {"both": fresh(mesh=mesh), "dense": own_half(np.arange(4.0)), "local": fresh()[0]}
+        tree = {
+            "both": fresh(True, mesh=mesh),
+            "dense": own_half(np.arange(4.0)),
+            "local": fresh()[0],
+        }
         tree = snx.restore(folder, tree) if seeds[0] else tree
         snx.save(folder, tree := tree | {"both": steps(tree["both"], seeds, own_half)})
+
+    snx.save_delta(f"{folder}-delta", *tree["both"], since=0)
+    served, at = snx.apply_delta(f"{folder}-delta", fresh(mesh=mesh)[0], at=0)
+    assert at == 3 and (served.get_table("t") == tree["both"][0].get_table("t")).all()
 
     def full_disk(*_):
         raise OSError("No space left on device")
@@ -149,10 +158,12 @@ def test_two_hosts_equal_one_and_it_resumes_from_them(tmp_path):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     finish(*(start("host", rank, port, tmp_path) for rank in range(2)))
-    restored = snx.restore(tmp_path, {"both": fresh(), "dense": np.zeros(4, np.float32)})
+    restored = snx.restore(tmp_path, {"both": fresh(True), "dense": np.zeros(4, np.float32)})
     assert restored["dense"].tolist() == [0, 1, 2, 3]
     assert sorted(x.name for x in tmp_path.iterdir()) == ["data-2", "manifest.json"]
-    assert_close(contents(*steps(restored["both"], [3])), contents(*steps(fresh(), range(4))))
+    served, _ = snx.apply_delta(f"{tmp_path}-delta", fresh()[0], at=0)
+    assert_close(served.get_table("t"), steps(fresh(), range(3))[0].get_table("t"))
+    assert_close(contents(*steps(restored["both"], [3])), contents(*steps(fresh(True), range(4))))
 
 
 @pytest.mark.once
