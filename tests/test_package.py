@@ -5,6 +5,7 @@ import collections
 import doctest
 import graphlib
 import importlib
+import inspect
 import re
 
 import jax
@@ -15,6 +16,7 @@ import pytest
 from flax import nnx
 
 import sparse_nnx as snx
+from tests import api_reference
 from tests.helpers import ROOT
 
 PACKAGE = ROOT / "sparse_nnx"
@@ -95,9 +97,28 @@ def test_public_names():
     """A release's names are kept for good, so add one here only on purpose."""
     assert snx.__all__ == PUBLIC and snx.linen.__all__ == ["Embed", "TrainState"]
     assert all(getattr(snx, name).__doc__ for name in PUBLIC)
-    reference = (ROOT / "docs" / "api.md").read_text()
-    assert not [name for name in PUBLIC if not re.search(rf"`{name}\b", reference)]
     assert (PACKAGE / "py.typed").exists()
+
+
+def test_the_reference_is_current():
+    reference = (ROOT / "docs" / "api.md").read_text()
+    assert reference == api_reference.text(), "Run: python -m tests.api_reference > docs/api.md"
+    assert all(f"### `{name}`" in reference for name in api_reference.public())
+
+
+def test_help_names_every_argument():
+    missing = {}
+    for name, x in api_reference.public().items():
+        for member, own in {"": x, **api_reference.members(x)}.items():
+            words = set(re.findall(r"\w+", inspect.getdoc(own) or ""))
+            if (
+                absent := [
+                    p.name for p in api_reference.parameters(own) or () if p.name not in words
+                ]
+                or not words
+            ):
+                missing[f"{name}.{member}"] = absent
+    assert not missing
 
 
 @pytest.mark.parametrize(
