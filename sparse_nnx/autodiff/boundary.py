@@ -10,7 +10,7 @@ from jax.interpreters import ad
 
 from sparse_nnx._types import PADDING, PyTree
 from sparse_nnx.autodiff.tracking import Tracked
-from sparse_nnx.autodiff.values import Outer, Value, Whole
+from sparse_nnx.autodiff.values import BroadcastTable, Outer, Value
 from sparse_nnx.inputs.terms import SparseTerm
 
 Evaluate: TypeAlias = Callable[[Tracked, Sequence[Value]], list[Value]]
@@ -33,12 +33,12 @@ class Traced:
 
 
 def _array(x: Value) -> PyTree:
-    return x.array if isinstance(x, Whole) else x
+    return x.array if isinstance(x, BroadcastTable) else x
 
 
 def hide(x: Value, operands: Sequence[Value]) -> Value:
     """Replaces an operand's table in a result by a reference, since returning it would copy it."""
-    if isinstance(x, Whole):
+    if isinstance(x, BroadcastTable):
         for i, operand in enumerate(operands):
             if x.array is _array(operand):
                 return dataclasses.replace(x, array=Outer(i))
@@ -47,7 +47,7 @@ def hide(x: Value, operands: Sequence[Value]) -> Value:
 
 def reveal(x: Value, operands: Sequence[Value]) -> Value:
     """Puts the operand's table back in place of the reference that `hide` made."""
-    if isinstance(x, Whole) and isinstance(x.array, Outer):
+    if isinstance(x, BroadcastTable) and isinstance(x.array, Outer):
         return dataclasses.replace(x, array=_array(operands[x.array.operand]))
     return x
 

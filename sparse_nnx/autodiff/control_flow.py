@@ -13,7 +13,16 @@ from sparse_nnx._types import Aval, AxisSpec, PyTree
 from sparse_nnx.autodiff import values
 from sparse_nnx.autodiff.boundary import Evaluate, Traced, hide, nothing, reveal
 from sparse_nnx.autodiff.tracking import Tracked
-from sparse_nnx.autodiff.values import ZERO, Filled, Outer, StandIn, Sum, Value, Whole, build
+from sparse_nnx.autodiff.values import (
+    ZERO,
+    BroadcastTable,
+    Outer,
+    StandIn,
+    Sum,
+    UniformArray,
+    Value,
+    build,
+)
 from sparse_nnx.inputs.terms import DenseTerm, Terms
 from sparse_nnx.ops.lookup import count_once
 
@@ -115,18 +124,18 @@ def _named(spec: AxisSpec) -> set[str]:
     return set(jax.tree.leaves(list(spec)))
 
 
-def _array_spec(x: Whole, spec: AxisSpec) -> jax.P:
+def _array_spec(x: BroadcastTable, spec: AxisSpec) -> jax.P:
     return jax.P(*(spec[dim] for dim in x.dims), *spec[-2:])
 
 
 def _entering(x: Value, spec: jax.P, aval: Aval) -> tuple[Value, PyTree]:
     """An operand of a `shard_map`, and the specs of its leaves."""
-    if not isinstance(x, Filled | Whole):
+    if not isinstance(x, UniformArray | BroadcastTable):
         return (x, spec) if values.is_zero(x) else (build(x, aval), spec)
     full = _full(spec, aval)
     specs = jax.tree.map(lambda _: jax.P(*full[:-2]), x)
     return x, dataclasses.replace(specs, array=_array_spec(x, full)) if isinstance(
-        x, Whole
+        x, BroadcastTable
     ) else specs
 
 
@@ -163,9 +172,9 @@ def shard_map(
             parts = _leaving_sum(x, spec, aval, axes - _named(spec[:-2]))
             return parts or (build(x, aval), None, None)
         small = hide(x, operands)
-        if isinstance(small, Whole):
+        if isinstance(small, BroadcastTable):
             given = in_specs[small.array.operand] if isinstance(small.array, Outer) else None
-            fits = isinstance(given, Whole) and given.array == _array_spec(small, spec)
+            fits = isinstance(given, BroadcastTable) and given.array == _array_spec(small, spec)
         else:
             fits = isinstance(small, StandIn)
         if fits and _meshes.varying(small) <= _named(spec[:-2]):

@@ -12,7 +12,7 @@ from jax.extend import core, source_info_util
 
 from sparse_nnx.autodiff import control_flow, loops, rules
 from sparse_nnx.autodiff.tracking import CALLS, Tracked, equations
-from sparse_nnx.autodiff.values import ZERO, StandIn, Value, Whole, build
+from sparse_nnx.autodiff.values import ZERO, BroadcastTable, StandIn, Value, build
 from sparse_nnx.ops.dots import dots
 from sparse_nnx.ops.lookup import joint_lookup, lookup
 from sparse_nnx.storage.stack import Stack
@@ -38,7 +38,7 @@ def _bind(eqn: core.JaxprEqn, args: Sequence[Value]) -> list[Value]:
 
 
 def _is_an_array(x: Value, var: core.Var | core.Literal) -> bool:
-    return not isinstance(x, StandIn) or (isinstance(x, Whole) and x.is_plain(var.aval))
+    return not isinstance(x, StandIn) or (isinstance(x, BroadcastTable) and x.is_plain(var.aval))
 
 
 def _describe(eqn: core.JaxprEqn) -> str:
@@ -66,7 +66,9 @@ class Interpreter:
 
         def write(var: core.Var, x: Value, eqn: core.JaxprEqn | None = None) -> None:
             if var in tracked.stacks and not isinstance(x, StandIn):
-                x = Whole.of(x, "a loop, a branch or a constant" if eqn is None else _describe(eqn))
+                x = BroadcastTable.of(
+                    x, "a loop, a branch or a constant" if eqn is None else _describe(eqn)
+                )
             env[var] = x
 
         for var, x in [*tracked.consts.items(), *zip(tracked.jaxpr.invars, args, strict=True)]:
@@ -96,7 +98,7 @@ class Interpreter:
             if name in CALLS:
                 return control_flow.call(self.evaluate, eqn, args, *inner)
             results = _NESTED[name](_evaluate_nested, eqn, args, *inner)
-        elif eqn.primitive is lookup.primitive and isinstance(args[0], Whole):
+        elif eqn.primitive is lookup.primitive and isinstance(args[0], BroadcastTable):
             results = [*rules.look_up(eqn, args[0], *map(_built, args[1:], eqn.invars[1:]))]
         else:
             rule = rules.RULES.get(name) if len(stacks) == 1 and stacks[0] else None

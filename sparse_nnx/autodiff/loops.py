@@ -16,13 +16,13 @@ from sparse_nnx import _compat, _meshes
 from sparse_nnx._types import Aval, PyTree
 from sparse_nnx.autodiff.boundary import Evaluate, Traced, hide, nothing, reveal
 from sparse_nnx.autodiff.tracking import Tracked
-from sparse_nnx.autodiff.values import Carried, Outer, Sum, Value, Whole, as_sum, build
+from sparse_nnx.autodiff.values import BroadcastTable, Carried, Outer, Sum, Value, as_sum, build
 from sparse_nnx.inputs.terms import Terms
 
 
 def _for_one_turn(x: Value, operands: Sequence[Value]) -> Value:
     """Prepares a symbolic operand to be scanned over: every leaf gets the loop's axis."""
-    if not isinstance(x, Whole):
+    if not isinstance(x, BroadcastTable):
         return x.known() if isinstance(x, Sum) else x
     inner = dataclasses.replace(x, dims=tuple(dim - 1 for dim in x.dims if dim))
     return inner if 0 in x.dims else hide(inner, operands)
@@ -30,7 +30,7 @@ def _for_one_turn(x: Value, operands: Sequence[Value]) -> Value:
 
 def _for_all_turns(x: Value, operands: Sequence[Value]) -> Value:
     """Rebuilds a symbolic result from the leaves that the `scan` stacked."""
-    if not isinstance(x, Whole):
+    if not isinstance(x, BroadcastTable):
         return x
     own = () if isinstance(x.array, Outer) else (0,)
     return reveal(dataclasses.replace(x, dims=(*own, *(dim + 1 for dim in x.dims))), operands)

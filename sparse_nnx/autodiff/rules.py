@@ -16,7 +16,15 @@ from jax.extend import core
 from sparse_nnx import _meshes
 from sparse_nnx._types import Aval
 from sparse_nnx.autodiff import values
-from sparse_nnx.autodiff.values import ZERO, Filled, Sum, Value, Whole, as_sum, is_zero
+from sparse_nnx.autodiff.values import (
+    ZERO,
+    BroadcastTable,
+    Sum,
+    UniformArray,
+    Value,
+    as_sum,
+    is_zero,
+)
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.terms import DenseTerm, Terms
 from sparse_nnx.ops.lookup import lookup, scatter
@@ -33,7 +41,7 @@ def _types(eqn: core.JaxprEqn) -> tuple[Aval, Aval]:
 
 def _map_batched(function: Callable[[Array], Array], x: Value) -> Value:
     """Maps over the leaves that begin with all the batch axes."""
-    if isinstance(x, Whole):
+    if isinstance(x, BroadcastTable):
         present, live = jax.tree.map(function, (x.present, x.live))
         return dataclasses.replace(x, present=present, live=live)
     return jax.tree.map(function, x.known() if isinstance(x, Sum) else x)
@@ -45,7 +53,7 @@ def _broadcast(eqn: core.JaxprEqn, _: Stack, x: Value) -> Result:
     if is_zero(x) or (isinstance(eqn.invars[0], core.Literal) and not np.any(eqn.invars[0].val)):
         return ZERO
     if all(dim < len(batch) for dim in dims):
-        return Filled(values.over_batch(values.build(x, old), new, dims))
+        return UniformArray(values.over_batch(values.build(x, old), new, dims))
     if dims[-2:] != (new.ndim - 2, new.ndim - 1) or old.shape[-2:] != new.shape[-2:]:
         return None
 
@@ -55,7 +63,7 @@ def _broadcast(eqn: core.JaxprEqn, _: Stack, x: Value) -> Result:
         rest = _meshes.spec_of(y)[own.start :]
         return values.spread(y, places, batch + y.shape[own.start :], (*spec, *rest))
 
-    if isinstance(x, Whole):
+    if isinstance(x, BroadcastTable):
         grown = [i for i, dim in enumerate(x.dims) if old.shape[dim] != new.shape[dims[dim]]]
         kept = tuple(dims[dim] for i, dim in enumerate(x.dims) if i not in grown)
         array = jnp.squeeze(x.source, grown) if grown else x.array
@@ -67,7 +75,7 @@ def _transpose(eqn: core.JaxprEqn, _: Stack, x: Value) -> Result:
     *order, lines, lanes = map(int, eqn.params["permutation"])
     if (lines, lanes) != (len(order), len(order) + 1):
         return None
-    if isinstance(x, Whole):
+    if isinstance(x, BroadcastTable):
         dims = [order.index(dim) for dim in x.dims]
         array = x.array
         if dims != sorted(dims):
@@ -79,7 +87,7 @@ def _transpose(eqn: core.JaxprEqn, _: Stack, x: Value) -> Result:
 def _reshape(eqn: core.JaxprEqn, _: Stack, x: Value) -> Result:
     old, new = _types(eqn)
     permutes = eqn.primitive.name == "reshape" and eqn.params["dimensions"] is not None
-    if old.shape[-2:] != new.shape[-2:] or permutes or (isinstance(x, Whole) and x.dims):
+    if old.shape[-2:] != new.shape[-2:] or permutes or (isinstance(x, BroadcastTable) and x.dims):
         return None
     return _map_batched(lambda y: y.reshape(new.shape[:-2] + y.shape[old.ndim - 2 :]), x)
 
@@ -93,18 +101,18 @@ def _reduce_sum(eqn: core.JaxprEqn, _: Stack, x: Value) -> Result:
 
 def _same(eqn: core.JaxprEqn, _: Stack, x: Value) -> Result:
     """The rule for equations that only name or shard a value: a symbolic array passes through."""
-    return None if isinstance(x, Whole) and x.is_plain(_types(eqn)[0]) else x
+    return None if isinstance(x, BroadcastTable) and x.is_plain(_types(eqn)[0]) else x
 
 
 def _convert(eqn: core.JaxprEqn, stack: Stack, x: Value) -> Result:
     old, new = _types(eqn)
-    if isinstance(x, Filled):
-        return Filled(x.values.astype(new.dtype))
+    if isinstance(x, UniformArray):
+        return UniformArray(x.values.astype(new.dtype))
     return _same(eqn, stack, x) if old.dtype == new.dtype or is_zero(x) else None
 
 
 def _stop_gradient(_: core.JaxprEqn, __: Stack, x: Value) -> Result:
-    if isinstance(x, Whole):
+    if isinstance(x, BroadcastTable):
         return dataclasses.replace(x, live=None, stopped=True)
     return _map_batched(jax.lax.stop_gradient, x)
 
@@ -136,23 +144,25 @@ def _add(eqn: core.JaxprEqn, stack: Stack, x: Value, y: Value) -> Result:
     return as_sum(x, _types(eqn)[1], stack) + as_sum(y, _types(eqn)[1], stack)
 
 
-def _on_predicates(eqn: core.JaxprEqn, _: Stack, *operands: Value) -> Result:
-    """The rule for `eq`, `ne`, `not`, `and` and `or` on `Filled`, zero or scalar operands.
+def _elementwise_on_uniform(eqn: core.JaxprEqn, _: Stack, *operands: Value) -> Result:
+    """The rule for `eq`, `ne`, `not`, `and` and `or` on `UniformArray`, zero or scalar operands.
 
     It applies the primitive to the fill values, so no array as large as a table is built.
     """
     filled, batched = [], _types(eqn)[1]
     for x, var in zip(operands, eqn.invars, strict=True):
         aval: Aval = var.aval
-        if not (isinstance(x, Filled) or is_zero(x) or aval.ndim == 0):
+        if not (isinstance(x, UniformArray) or is_zero(x) or aval.ndim == 0):
             return None
         filled.append(values.as_filled(x, batched.update(dtype=aval.dtype)).values)
-    return Filled(eqn.primitive.bind(*(_meshes.varying_like(x, filled) for x in filled)))
+    return UniformArray(eqn.primitive.bind(*(_meshes.varying_like(x, filled) for x in filled)))
 
 
 def _select(eqn: core.JaxprEqn, stack: Stack, which: Value, *cases: Value) -> Result:
     (predicate, aval), kind = _types(eqn), values.common_kind(cases)
-    if kind is None or not (isinstance(which, Filled) or is_zero(which) or predicate.ndim == 0):
+    if kind is None or not (
+        isinstance(which, UniformArray) or is_zero(which) or predicate.ndim == 0
+    ):
         return None
     index = values.as_filled(which, aval.update(dtype=predicate.dtype)).values.astype(jnp.int32)
     if kind == "sum":
@@ -162,7 +172,7 @@ def _select(eqn: core.JaxprEqn, stack: Stack, which: Value, *cases: Value) -> Re
         return jax.lax.select_n(index, *options)
 
     if kind == "filled":
-        return Filled(pick(*(values.as_filled(x, aval).values for x in cases)))
+        return UniformArray(pick(*(values.as_filled(x, aval).values for x in cases)))
     wholes = [values.as_whole(x, aval, cases) for x in cases]
     present, live = jax.tree.map(pick, *((x.present, x.live) for x in wholes))
     return dataclasses.replace(wholes[0], present=present, live=live)
@@ -182,7 +192,7 @@ def _write_rows(eqn: core.JaxprEqn, stack: Stack, x: Value, rows: Array) -> Resu
     return _add(eqn, stack, x, Sum((), (term,), eqn.params["stack"]))
 
 
-def look_up(eqn: core.JaxprEqn, table: Whole, *others: Array) -> list[Array]:
+def look_up(eqn: core.JaxprEqn, table: BroadcastTable, *others: Array) -> list[Array]:
     """Evaluates a lookup in a broadcast table as one in the real table, with more axes of ids."""
     batches: Sequence[Batch] = eqn.params["tree"].unflatten([None, *others])[1]
     front = range(len(table.dims))
@@ -205,7 +215,7 @@ def look_up(eqn: core.JaxprEqn, table: Whole, *others: Array) -> list[Array]:
 
 RULES: dict[str, Callable[..., Result]] = {
     **dict.fromkeys(["copy", "name", "reshard", "sharding_constraint"], _same),
-    **dict.fromkeys(["eq", "ne", "not", "and", "or"], _on_predicates),
+    **dict.fromkeys(["eq", "ne", "not", "and", "or"], _elementwise_on_uniform),
     **dict.fromkeys(["empty", "empty2"], lambda *_: ZERO),
     **dict.fromkeys(["reshape", "squeeze"], _reshape),
     "device_put": lambda _, __, x, *others: ZERO if is_zero(x) and not others else None,

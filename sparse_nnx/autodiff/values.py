@@ -1,8 +1,8 @@
 """Symbolic arrays: descriptions of a table or its gradient that are built only if needed.
 
 Each stands for an array `[*batch, lines, line_width]`, whose type is that of the jaxpr's variable.
-They are pytrees, and all their leaves but `Whole.array` begin with those batch axes, so they cross
-a `scan` or a `cond` as their leaves do.
+They are pytrees, and all their leaves but `BroadcastTable.array` begin with those batch axes, so
+they cross a `scan` or a `cond` as their leaves do.
 """
 
 import dataclasses
@@ -29,7 +29,7 @@ Mask: TypeAlias = Bool[Array, "*batch"]
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class Filled:
+class UniformArray:
     """A symbolic array with one value throughout, as `vmap(cond(...))` makes of its predicate."""
 
     values: Shaped[Array, "*batch"]
@@ -45,7 +45,7 @@ class Outer:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class Whole:
+class BroadcastTable:
     """A symbolic array that is a real table, broadcast along the batch axes that it lacks.
 
     `vmap(cond(...))` gives each example a table of its own, with `stop_gradient` on it in the
@@ -67,7 +67,7 @@ class Whole:
     stopped: bool = dataclasses.field(default=False, metadata=_STATIC)
 
     @classmethod
-    def of(cls, array: Stored, origin: str) -> "Whole":
+    def of(cls, array: Stored, origin: str) -> "BroadcastTable":
         return cls(array, tuple(range(array.ndim - 2)), origin)
 
     @property
@@ -137,7 +137,7 @@ class Sum:
 
 
 ZERO = Sum()
-StandIn: TypeAlias = Filled | Whole | Sum
+StandIn: TypeAlias = UniformArray | BroadcastTable | Sum
 Value: TypeAlias = Array | StandIn
 Kind: TypeAlias = Literal["sum", "filled", "whole"]
 
@@ -161,13 +161,13 @@ def over_batch(x: Array, aval: Aval, dims: Sequence[int] = ()) -> Array:
 
 def build(x: Value, aval: Aval) -> Array:
     """The array that `x` is or stands for."""
-    if not isinstance(x, Filled | Whole | Sum):
+    if not isinstance(x, UniformArray | BroadcastTable | Sum):
         return x
     last, spec = (aval.ndim - 2, aval.ndim - 1), _meshes.spec_of(aval)
     if isinstance(x, Sum):
         x, zeros = x.known(), ad.zeros_like_aval(aval)
         return zeros if x.stack is None else add_terms(x.stack, zeros, x.terms)
-    if isinstance(x, Filled):
+    if isinstance(x, UniformArray):
         return _meshes.varying_like(spread(x.values, range(last[0]), aval.shape, spec), aval)
     array = spread(x.source, x.dims + last, aval.shape, spec)
     if x.live is not None:
@@ -189,7 +189,7 @@ def as_sum(x: Value, aval: Aval, stack: Stack) -> Sum:
     for term in dense_terms(stack, build(x, aval)):
         touched = (term.values != 0).any(axis=(-2, -1))
         dense.append(DenseTerm(term.values, _meshes.on_any(touched, stack.axes), term.table))
-    origin = x.origin if isinstance(x, Whole) else "broadcast_in_dim"
+    origin = x.origin if isinstance(x, BroadcastTable) else "broadcast_in_dim"
     return Sum((), tuple(dense), stack, fallbacks=(origin,))
 
 
@@ -198,28 +198,28 @@ def common_kind(cases: Sequence[Value]) -> Kind | None:
     others = [x for x in cases if not is_zero(x)]
     if not others or any(isinstance(x, Sum) for x in others):
         return "sum"
-    if all(isinstance(x, Filled) for x in others):
+    if all(isinstance(x, UniformArray) for x in others):
         return "filled"
     sources = {
         (x.array if isinstance(x.array, Outer) else id(x.array), x.dims)
-        if isinstance(x, Whole)
+        if isinstance(x, BroadcastTable)
         else None
         for x in others
     }
     return "whole" if len(sources) == 1 and None not in sources else None
 
 
-def as_filled(x: Value, aval: Aval) -> Filled:
-    """A `Filled`, a zero or a scalar as a `Filled`."""
-    if isinstance(x, Filled):
+def as_filled(x: Value, aval: Aval) -> UniformArray:
+    """A `UniformArray`, a zero or a scalar as a `UniformArray`."""
+    if isinstance(x, UniformArray):
         return x
-    return Filled(over_batch(jnp.asarray(0 if is_zero(x) else x, aval.dtype), aval))
+    return UniformArray(over_batch(jnp.asarray(0 if is_zero(x) else x, aval.dtype), aval))
 
 
-def as_whole(x: Value, aval: Aval, cases: Sequence[Value]) -> Whole:
-    """Converts one case of a select to a `Whole` with the pytree structure that all will have."""
-    wholes = [case for case in cases if isinstance(case, Whole)]
-    own = x if isinstance(x, Whole) else wholes[0]
+def as_whole(x: Value, aval: Aval, cases: Sequence[Value]) -> BroadcastTable:
+    """Converts one case of a select to a `BroadcastTable`, with the structure that all share."""
+    wholes = [case for case in cases if isinstance(case, BroadcastTable)]
+    own = x if isinstance(x, BroadcastTable) else wholes[0]
 
     def mask(given: Mask | None, default: bool) -> Mask:
         return over_batch(jnp.asarray(default), aval) if given is None or own is not x else given
@@ -230,4 +230,4 @@ def as_whole(x: Value, aval: Aval, cases: Sequence[Value]) -> Whole:
     stopped = all(case.stopped for case in wholes)
     if not stopped and any(case.stopped or case.live is not None for case in wholes):
         live = mask(None, False) if own.stopped else mask(own.live, True)
-    return Whole(own.array, own.dims, wholes[0].origin, present, live, stopped)
+    return BroadcastTable(own.array, own.dims, wholes[0].origin, present, live, stopped)

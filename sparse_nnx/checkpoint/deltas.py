@@ -18,7 +18,7 @@ from sparse_nnx._types import ArrayInput, PyTree
 from sparse_nnx.checkpoint import files, restoring, saving
 from sparse_nnx.checkpoint.contents import Contents, Reader, as_laid_out
 from sparse_nnx.checkpoint.files import Record
-from sparse_nnx.checkpoint.fitting import Judge
+from sparse_nnx.checkpoint.fitting import FitChecker
 from sparse_nnx.checkpoint.hosts import Hosts
 from sparse_nnx.checkpoint.inventory import Item
 from sparse_nnx.checkpoint.matching import WARM_START
@@ -232,13 +232,13 @@ def _erased_beyond(tables: EmbeddingTables, table: Table, rows: int) -> _Changes
 
 
 def _plan_tables(
-    reader: Reader, manifest: Record, judge: Judge, item: Item, records: Sequence[Record]
+    reader: Reader, manifest: Record, checker: FitChecker, item: Item, records: Sequence[Record]
 ) -> Callable[[], Incomplete]:
     if item.kind != "table":
         raise TypeError("apply_delta takes a model or its tables, without their optimizer.")
     pairs = list(zip(item.tables(), records, strict=True))
     for (name, _, _, table), record in pairs:
-        judge.is_there(item, name, record)
+        checker.is_there(item, name, record)
         is_keyed = layout_of(item.value).is_keyed(table.name)
         if record["rows"] > table.rows or (record["width"], record["keyed"]) != (
             table.width,

@@ -42,7 +42,7 @@ def _holds(dtype: np.dtype, value: object) -> bool:
     return isinstance(value, int) and np.iinfo(dtype).min <= value <= np.iinfo(dtype).max
 
 
-class Judge:
+class FitChecker:
     """Compares saved records with the things to restore, and raises or logs where they differ."""
 
     def __init__(self, strict: bool) -> None:

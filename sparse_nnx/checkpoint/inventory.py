@@ -11,7 +11,7 @@ from flax import nnx
 from sparse_nnx._types import AnyMesh, PyTree
 from sparse_nnx.nn.variables import UNNAMED_TABLES, UnnamedTableState
 from sparse_nnx.storage.stack import Stack, StoredArray, Table
-from sparse_nnx.tables.access import Holder, arrays_of_stack, clocks_of, written_rows
+from sparse_nnx.tables.access import TablesOrState, arrays_of_stack, clocks_of, written_rows
 from sparse_nnx.tables.grad import SparseGrad
 from sparse_nnx.tables.has_layout import batch_shape_of, layout_of
 from sparse_nnx.tables.state import OptimizerState
@@ -54,7 +54,7 @@ class Item:
         """The stacks whose arrays this item holds. A dense leaf has none."""
         if isinstance(self.value, Vocabulary):
             return (key_map_of(self.value)[0].space.buckets,)
-        return layout_of(self.value).stacks if isinstance(self.value, Holder) else ()
+        return layout_of(self.value).stacks if isinstance(self.value, TablesOrState) else ()
 
     @property
     def kind(self) -> str:
@@ -147,21 +147,21 @@ class Inventory:
         self._graphdef, state = nnx.split([x for _, x in outer if _is_node(x)])
         roots = [_names(keys) for keys, x in outer if _is_node(x)]
         self._variables: list[Any] = list(nnx.to_flat_state(state))
-        holders = [(roots[p[0]], tuple(map(str, p[1:])), x) for p, x in self._variables]
-        holders += [((), _names(keys), x) for keys, x in outer if not _is_node(x)]
+        containers = [(roots[p[0]], tuple(map(str, p[1:])), x) for p, x in self._variables]
+        containers += [((), _names(keys), x) for keys, x in outer if not _is_node(x)]
         self.items: list[Item] = []
-        self._holders: list[Any] = []
-        for root, path, holder in holders:
-            value = holder.get_raw_value() if isinstance(holder, nnx.Variable) else holder
+        self._containers: list[Any] = []
+        for root, path, container in containers:
+            value = container.get_raw_value() if isinstance(container, nnx.Variable) else container
             leaves, structure = jax.tree.flatten_with_path(
                 value, is_leaf=lambda x: isinstance(x, _SPARSE)
             )
-            self._holders.append((holder, structure))
+            self._containers.append((container, structure))
             self.items += [
                 Item(
                     root + path + _names(k),
                     x,
-                    _alias(holder, path, x, _names(k)),
+                    _alias(container, path, x, _names(k)),
                 )
                 for k, x in leaves
             ]
@@ -175,21 +175,23 @@ class Inventory:
 
     def rebuild(self, values: list[Any]) -> PyTree:
         """A new tree like the one given, with a value for each item."""
-        remaining, holders = iter(values), []
-        for holder, structure in self._holders:
+        remaining, containers = iter(values), []
+        for container, structure in self._containers:
             value = structure.unflatten([next(remaining) for _ in range(structure.num_leaves)])
-            holders.append(holder.replace(value) if isinstance(holder, nnx.Variable) else value)
+            containers.append(
+                container.replace(value) if isinstance(container, nnx.Variable) else value
+            )
         paths = [path for path, _ in self._variables]
-        state = nnx.from_flat_state(zip(paths, holders, strict=False))
-        nodes, others = iter(nnx.merge(self._graphdef, state)), iter(holders[len(paths) :])
+        state = nnx.from_flat_state(zip(paths, containers, strict=False))
+        nodes, others = iter(nnx.merge(self._graphdef, state)), iter(containers[len(paths) :])
         return self._outer.unflatten([next(nodes if node else others) for node in self._is_node])
 
 
-def _alias(holder: object, path: Path, value: object, below: Path) -> str | None:
+def _alias(container: object, path: Path, value: object, below: Path) -> str | None:
     if isinstance(value, Vocabulary):
         return "/".join(path + below)
-    if isinstance(holder, UnnamedTableState):  # The optimizer keys it by its table's path.
+    if isinstance(container, UnnamedTableState):  # The optimizer keys it by its table's path.
         path = tuple(path[-1].split("/"))
-    elif not isinstance(holder, UNNAMED_TABLES):
+    elif not isinstance(container, UNNAMED_TABLES):
         return None
     return "/".join(path[:-1])

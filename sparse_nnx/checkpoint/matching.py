@@ -38,7 +38,7 @@ class _Records:
             for n in range(len(path) + 1):
                 self.roots_of[path[n:]].add(path[:n])
 
-    def in_place(self, root: Path, item: Item, name: str) -> Record | None:
+    def at_same_path(self, root: Path, item: Item, name: str) -> Record | None:
         """The table's record, if it was saved just where it is now, below `root`."""
         here = self._by_place.get((item.kind, root + item.path), {})
         if item.alias is not None and len(here) == 1:
@@ -76,7 +76,7 @@ class _Records:
         return named[0]
 
     def below(self, root: Path, items: Sequence[Item], leaves: Sequence[Path]) -> Matches:
-        placed = [{name: self.in_place(root, x, name) for name in x.names} for x in items]
+        placed = [{name: self.at_same_path(root, x, name) for name in x.names} for x in items]
         taken = {id(record) for records in placed for record in records.values()}
         tables = [
             [x or self.by_name(item, name, taken) for name, x in own.items()]
@@ -101,7 +101,7 @@ def match(manifest: Record, items: Sequence[Item], strict: bool) -> Matches:
         for item in items
         for root in records.roots_of[item.path]
         for name in item.names
-        if records.in_place(root, item, name)
+        if records.at_same_path(root, item, name)
     )
     roots = [root for root in {(), *dense, *placed} if not strict or dense[root] == len(leaves)]
     if not roots:

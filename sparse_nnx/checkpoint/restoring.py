@@ -15,7 +15,7 @@ from etils import epath
 from sparse_nnx._types import AnyMesh, ArrayInput, PyTree, Stored
 from sparse_nnx.checkpoint import contents, dense, files, fitting, locks, matching, version_1
 from sparse_nnx.checkpoint.files import Record
-from sparse_nnx.checkpoint.fitting import Fit, Judge
+from sparse_nnx.checkpoint.fitting import Fit, FitChecker
 from sparse_nnx.checkpoint.hosts import Hosts
 from sparse_nnx.checkpoint.inventory import Inventory, Item
 from sparse_nnx.checkpoint.mapping import Cache, open_cache
@@ -95,14 +95,14 @@ def _saved_keys(reader: Reader, item: Item, name: str, record: Record) -> SavedK
 
 
 def _plan_keys(
-    reader: Reader, judge: Judge, item: Item, records: Sequence[Record | None]
+    reader: Reader, checker: FitChecker, item: Item, records: Sequence[Record | None]
 ) -> Callable[[], Callable[[], KeyMap]] | None:
     """How to read the vocabularies of an item, if it has any."""
     like, saved, is_whole = None, {}, True
     for (name, _, _, table), record in zip(item.tables(), records, strict=True):
         if vocabulary := item.vocabulary(table):
             like, index = vocabulary
-            if keys := judge.keys(item, name, like.space.entries[index].capacity, record):
+            if keys := checker.keys(item, name, like.space.entries[index].capacity, record):
                 saved[index] = _saved_keys(reader, item, name, keys)
             is_whole &= keys is not None
     if like is None:
@@ -137,11 +137,11 @@ def _moves(
 
 
 def _plan_vocabulary(
-    reader: Reader, judge: Judge, item: Item, record: Record | None
+    reader: Reader, checker: FitChecker, item: Item, record: Record | None
 ) -> Callable[[], Any]:
-    if not judge.is_there(item, item.names[0], record):
+    if not checker.is_there(item, item.names[0], record):
         return lambda: jax.tree.map(functools.partial(fitting.kept, item.path), item.value)
-    read = cast(Callable[[], Callable[[], KeyMap]], _plan_keys(reader, judge, item, [record]))
+    read = cast(Callable[[], Callable[[], KeyMap]], _plan_keys(reader, checker, item, [record]))
     return lambda: Incomplete(
         functools.partial(lambda keys: Vocabulary(keys(), key_map_of(item.value)[1]), read())
     )
@@ -224,17 +224,17 @@ def _restore_array(
 def _plan_holder(
     reader: Reader,
     manifest: Record,
-    judge: Judge,
+    checker: FitChecker,
     item: Item,
     records: Sequence[Record | None],
     mapped: pathlib.Path | None,
 ) -> Callable[[], Any]:
     tables = item.tables()
     fits = [
-        judge.table(item, name, stack, table, record)
+        checker.table(item, name, stack, table, record)
         for (name, _, stack, table), record in zip(tables, records, strict=True)
     ]
-    counters = judge.counters(item, records, fits) if item.kind == "state" else ()
+    counters = checker.counters(item, records, fits) if item.kind == "state" else ()
     if counters is None:  # The saved steps of changes mean nothing to a count that starts again.
         fitting.check_concrete(item.path, item.value.step)
         counters = np.asarray(item.value.step), np.asarray(item.value.invalid_ids)
@@ -266,7 +266,7 @@ def _plan_holder(
             filled(has_new_rows, np.int32) if stack.counts_own_steps else None,
         )
 
-    read_keys = _plan_keys(reader, judge, item, records)
+    read_keys = _plan_keys(reader, checker, item, records)
 
     def read() -> Any:
         moves = _moves(reader, manifest, item, records)
@@ -293,12 +293,12 @@ def _plan_holder(
 
 def _plan_dense(
     reader: Reader,
-    judge: Judge,
+    checker: FitChecker,
     item: Item,
     record: Record | None,
     meshes: Sequence[AnyMesh | None],
 ) -> Callable[[], Any]:
-    if judge.dense(item.path, item.value, record) and record:
+    if checker.dense(item.path, item.value, record) and record:
         return lambda: dense.restore_leaf(item.path, item.value, record, reader.dense, meshes)
     return lambda: fitting.kept(item.path, item.value)
 
@@ -348,16 +348,16 @@ def _read(
         if manifest["version"] == 2:
             manifest = with_keys_in_their_tables(manifest, reader)
     tables, leaves = matching.match(manifest, items, strict)
-    judge, remaining = Judge(strict), iter(leaves)
+    checker, remaining = FitChecker(strict), iter(leaves)
     meshes = [mesh, *(item.mesh for item in items if item.stacks)]
     plans: list[Callable[[], Any]] = []
     for item, records in zip(items, tables, strict=True):
         if item.kind == "vocabulary":
-            plans.append(_plan_vocabulary(reader, judge, item, records[0]))
+            plans.append(_plan_vocabulary(reader, checker, item, records[0]))
         elif item.stacks:
-            plans.append(source.plan_tables(reader, manifest, judge, item, records))
+            plans.append(source.plan_tables(reader, manifest, checker, item, records))
         elif item.dense_leaves():
-            plans.append(_plan_dense(reader, judge, item, next(remaining), meshes))
+            plans.append(_plan_dense(reader, checker, item, next(remaining), meshes))
         else:
             plans.append(functools.partial(fitting.kept, item.path, item.value))
     return [plan() for plan in plans]

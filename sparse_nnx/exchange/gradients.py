@@ -107,7 +107,7 @@ def _all_gathered(stacks: Sequence[Routes], values: Sequence[Sequence[Rows]]) ->
     def part(routes: Routes, feature: Feature, by_device: Array) -> _Part:
         if feature.is_shared and (np.diff(in_batch_order) < 0).any():
             by_device = by_device[in_batch_order]
-        batch = owned_part(routes.context, cast(Batch, feature.everyones))
+        batch = owned_part(routes.context, cast(Batch, feature.gathered_batch))
         return batch, by_device.reshape(batch.count, -1).astype(COMPUTE_DTYPE)
 
     return [
@@ -148,8 +148,8 @@ def _between(context: Context, parts: Sequence[_Part], low: Array, high: Array) 
 class Delivery:
     """Sends the gradients of stacks on one mesh to the shards that own their rows.
 
-    The constructor sends the first round, except on one device or with a backend that `is_pinned`.
-    `fold` sends any remaining rounds, and hands what arrives to a callback.
+    The constructor sends the first round, except on one device or with a backend that
+    `has_fixed_shapes`. `fold` sends any remaining rounds, and hands what arrives to a callback.
     """
 
     def __init__(self, contexts: Sequence[Context], gradients: Sequence[Terms]) -> None:
@@ -163,7 +163,7 @@ class Delivery:
         ]
         self._first: dict[int, _Part] = {}
         self._stacks: list[Routes] = []
-        if contexts[0].devices > 1 and not contexts[0].backend.is_pinned:
+        if contexts[0].devices > 1 and not contexts[0].backend.has_fixed_shapes:
             self._send_first_round()
 
     def _arrive(self, x: Array) -> Array:
@@ -215,7 +215,7 @@ class Delivery:
         return carries
 
     def _fold_unplanned(self, i: int, consume: Consume[Carry], carry: Carry) -> Carry:
-        """`fold` for one stack with no planned routes: on one device, or if `is_pinned`."""
+        """`fold` for one stack with no planned routes: on one device, or if `has_fixed_shapes`."""
         context, resident = self._contexts[i], self._resident[i]
         own = [
             (splitting.local_batch(context, term.batch), term.values) for term in self._sparse[i]

@@ -34,15 +34,15 @@ class Feature(NamedTuple):
       position: its index among the batches that the caller gave.
       batch: this device's bags, with the combiner `"sum"`.
       scales: what the real combiner multiplies each bag's sum by, or `None`.
-      everyones: if it is pooled at the owners, the bags of all the shards' devices, by device.
-      is_shared: whether `everyones` is instead the whole batch, which every device has.
+      gathered_batch: if it is pooled at the owners, the bags of all the shards' devices, by device.
+      is_shared: whether `gathered_batch` is instead the whole batch, which every device has.
     """
 
     position: int
     route: Route
     batch: Batch
     scales: Float32[Array, "bags 1"] | None
-    everyones: Batch | None = None
+    gathered_batch: Batch | None = None
     is_shared: bool = False
 
     def scaled(self, by_bag: Rows) -> Rows:
@@ -130,12 +130,12 @@ def _planned(context: Context, shares: Sequence[Share]) -> Routes:
             if is_shared[i]
             else jax.tree.map(lambda x: x[None], batch)
         )
-        everyones = (
+        gathered_batch = (
             whole.replace(combiner="sum", dtype=dtype).without_nan()
             if route is Route.POOL
             else None
         )
-        features.append(Feature(i, route, batch, scales, everyones, is_shared[i]))
+        features.append(Feature(i, route, batch, scales, gathered_batch, is_shared[i]))
     routes = Routes(context, plan, features)
     if not (fetched := [feature.batch for feature in routes.taking(Route.FETCH)]):
         return routes
@@ -145,13 +145,15 @@ def _planned(context: Context, shares: Sequence[Share]) -> Routes:
 
 
 def gather_pooled_ids(collective: Collective, stacks: Sequence[Routes]) -> list[Routes]:
-    """Gathers the ids of `POOL` features with `collective`, into each `Feature.everyones`."""
-    own = [[None if x.is_shared else x.everyones for x in routes.features] for routes in stacks]
+    """Gathers the ids of `POOL` features with `collective`, into each `Feature.gathered_batch`."""
+    own = [
+        [None if x.is_shared else x.gathered_batch for x in routes.features] for routes in stacks
+    ]
     return [
         dataclasses.replace(
             routes,
             features=[
-                x._replace(everyones=new or x.everyones)
+                x._replace(gathered_batch=new or x.gathered_batch)
                 for x, new in zip(routes.features, gathered, strict=True)
             ],
         )

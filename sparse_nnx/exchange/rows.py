@@ -85,9 +85,11 @@ def _partial_sums(source: Source, features: Sequence[Feature]) -> list[Array]:
         owned = [owned_part(context, batch) for batch in batches]
         return context.kernels.gather(source.stored, stack.storage, owned, source.quantization)
 
-    everyones = [cast(Batch, feature.everyones) for feature in features]
+    gathered_batch = [cast(Batch, feature.gathered_batch) for feature in features]
     # Where padding takes memory, one device's bags are pooled at a time.
-    found = pool(everyones) if context.backend.skips_padding else jax.lax.map(pool, everyones)
+    found = (
+        pool(gathered_batch) if context.backend.skips_padding else jax.lax.map(pool, gathered_batch)
+    )
 
     def by_device(feature: Feature, sums: Rows) -> Array:
         sums = sums.astype(stack.exchange_dtype).reshape(-1, feature.batch.count, sums.shape[-1])
@@ -102,7 +104,7 @@ def _partial_sums(source: Source, features: Sequence[Feature]) -> list[Array]:
 def look_up(sources: Sequence[Source], shares: Sequence[Sequence[Share]]) -> list[list[Rows]]:
     """For each of some stacks on one mesh, the pooled bags of each of its batches."""
     context, found = sources[0].context, []
-    if context.stack.shards == 1 or context.backend.is_pinned:
+    if context.stack.shards == 1 or context.backend.has_fixed_shapes:
         for (own, stored, quantization), batches in zip(sources, shares, strict=True):
             local = [splitting.local_batch(own, share) for share in batches]
             found.append(

@@ -36,7 +36,7 @@ class StackBatches(NamedTuple):
     stack: Stack
     batches: Sequence[Batch]
     skips_padding: bool
-    is_pinned: bool
+    has_fixed_shapes: bool
 
 
 class _Fetch(NamedTuple):
@@ -163,7 +163,7 @@ def count_traffic(
         )
         loads = [_load(x, devices, own.skips_padding) for x in own.batches]
         plan = plan_for(stack, replicas, loads)
-        if own.is_pinned:
+        if own.has_fixed_shapes:
             plan = Plan(
                 (Route.FETCH,) * len(loads), round_size(stack, sum(x.ids for x in loads)), True
             )
@@ -183,7 +183,7 @@ def count_traffic(
             fetch = _Fetch(
                 stack, plan.window, None if are_shapes else _needed_hashes(own, fetched, devices)
             )
-            if own.is_pinned:
+            if own.has_fixed_shapes:
                 total += _pinned_bytes(fetch, replicas, trains)
             else:
                 fetches[trains].append(fetch)

@@ -117,11 +117,11 @@ class Backend(abc.ABC):
     Attributes:
       skips_padding: whether padding costs its kernels next to nothing. If not, they need as much
         time and memory for it as for a row.
-      is_pinned: whether its kernels must keep the shapes that a TPU's compiler accepted.
+      has_fixed_shapes: whether its kernels must keep the shapes that a TPU's compiler accepted.
     """
 
     skips_padding: ClassVar[bool] = False
-    is_pinned: ClassVar[bool] = False
+    has_fixed_shapes: ClassVar[bool] = False
 
     @abc.abstractmethod
     def gather(
@@ -292,11 +292,12 @@ class Backend(abc.ABC):
         return stored if now is None else buckets.stamp(stored, rows, index, now), states
 
     def choose_cells(
-        self, stored: Stored, storage: Storage, rows: Array, keys: Keys, wish: cells.Wish
+        self, stored: Stored, storage: Storage, rows: Array, keys: Keys, request: cells.CellRequest
     ) -> cells.Choice:
         """Chooses a cell for each key in its two `rows` of a vocabulary's buckets."""
         return self.finished(
-            rows, lambda: cells.choose(self.read_packed(stored, storage, rows.ravel()), keys, wish)
+            rows,
+            lambda: cells.choose(self.read_packed(stored, storage, rows.ravel()), keys, request),
         )
 
     def best_rows(self, stored: Stored, storage: Storage, search: Search) -> Best:

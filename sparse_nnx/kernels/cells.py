@@ -17,7 +17,7 @@ COUNTED, ADDED, EVICTS = range(3)
 """What becomes of a key: it is only counted, it gets a free row, or it takes another key's."""
 
 
-class Wish(NamedTuple):
+class CellRequest(NamedTuple):
     """The inputs, one per key, for choosing a cell in the key's two buckets.
 
     Attributes:
@@ -81,25 +81,27 @@ def _free_cell(
     return _best(jnp.where(is_own & (in_emptier | ~needs_row[:, None]), _MOST, scores))
 
 
-def choose(buckets: Packed, keys: Keys, wish: Wish) -> Choice:
+def choose(buckets: Packed, keys: Keys, request: CellRequest) -> Choice:
     """Chooses a cell for each key, and decides whether it is counted, added or evicts another.
 
     `buckets` is `[2n, 64]`: each key's first bucket, followed by its second.
     """
     cells = Cells.of(buckets)
-    own, age = cells.cell_of(keys), (wish.now[:, None] - cells.time).view(np.uint32)
+    own, age = cells.cell_of(keys), (request.now[:, None] - cells.time).view(np.uint32)
     is_admitted, so_far = (
-        wish.min_count > 0,
+        request.min_count > 0,
         jnp.where(own < 0, 0, _state_at(cells, jnp.maximum(own, 0))),
     )
     state = jnp.where(
-        is_admitted, jnp.maximum(wish.state, -MOST - jnp.minimum(so_far, 0)) + so_far, wish.state
+        is_admitted,
+        jnp.maximum(request.state, -MOST - jnp.minimum(so_far, 0)) + so_far,
+        request.state,
     )
-    needs_row = jnp.where(is_admitted, -state >= wish.min_count, state > 0)
+    needs_row = jnp.where(is_admitted, -state >= request.min_count, state > 0)
     cell, is_able = _free_cell(cells, own, age, needs_row)
-    is_old = (cells.state > 0) & (age >= wish.protected_age.view(np.uint32)[:, None])
+    is_old = (cells.state > 0) & (age >= request.protected_age.view(np.uint32)[:, None])
     victim, has_victim = _best(jnp.where(is_old, age, 0))
-    evicts = is_admitted & needs_row & (~is_able | (wish.is_full > 0))
+    evicts = is_admitted & needs_row & (~is_able | (request.is_full > 0))
     return Choice(
         own,
         jnp.where(evicts, jnp.where(has_victim, victim, -1), jnp.where(is_able, cell, -1)),

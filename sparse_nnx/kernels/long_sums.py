@@ -78,7 +78,7 @@ class _LongRuns(NamedTuple):
 class SequentialBackend(TpuSuitedBackend):
     """A backend whose kernels take sorted entries, and add them up one at a time."""
 
-    is_pinned = True
+    has_fixed_shapes = True
 
     @abc.abstractmethod
     def pool(

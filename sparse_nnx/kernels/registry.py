@@ -109,7 +109,7 @@ def is_float32_only(name: BackendName) -> bool:
 
 
 def exchange_traits(name: BackendName) -> tuple[bool, bool]:
-    """`skips_padding` and `is_pinned` of a backend, whose device need not be attached."""
+    """`skips_padding` and `has_fixed_shapes` of a backend, whose device need not be attached."""
     kinds: dict[str, type[Backend]] = {"cpu": cpu.CpuBackend, "cuda": cuda.CudaBackend}
     return kinds.get(name, Backend).skips_padding, is_float32_only(name)
 

@@ -24,7 +24,7 @@ from sparse_nnx.tables.has_layout import layout_of
 from sparse_nnx.tables.keyed import by_vocabulary, for_one_table
 from sparse_nnx.tables.loading import adopt_state
 from sparse_nnx.tables.state import OptimizerState, admit_keys
-from sparse_nnx.tables.stepping import RateScale, Where, for_all
+from sparse_nnx.tables.stepping import RateScale, Where, whole_step_flag
 from sparse_nnx.tables.trees import is_tables
 
 
@@ -183,7 +183,13 @@ class Optimizer(nnx.Pytree):
         # Nothing is assigned until everything is computed, so an error leaves all as it was.
         dense, dense_grads, opt_state = map(nnx.as_pure, (dense, dense_grads, self.opt_state))
         updated, updates, dense, opt_state, taken = mixed.step(
-            self.tx, steps, dense, dense_grads, opt_state, for_all(where), nnx.as_pure(kwargs)
+            self.tx,
+            steps,
+            dense,
+            dense_grads,
+            opt_state,
+            whole_step_flag(where),
+            nnx.as_pure(kwargs),
         )
         for path, (new_tables, new_state) in updated.items():
             tables[path].set_value(new_tables)

@@ -19,7 +19,7 @@ from sparse_nnx.storage.slots import Initializer
 from sparse_nnx.tables.has_layout import layout_of
 from sparse_nnx.tables.keyed import by_vocabulary
 from sparse_nnx.tables.state import OptimizerState, admit_keys, next_step
-from sparse_nnx.tables.stepping import RateScale, Where, for_all
+from sparse_nnx.tables.stepping import RateScale, Where, whole_step_flag
 from sparse_nnx.tables.tables import EmbeddingTables
 from sparse_nnx.tables.trees import is_tables
 
@@ -117,7 +117,7 @@ class TrainState(struct.PyTreeNode):
                 self.table_states[path], own, grad, wheres[path], scales[path]
             )
         updated, _, dense, opt_state, taken = mixed.step(
-            self.tx, steps, dense, dense_grads, self.opt_state, for_all(where), {}
+            self.tx, steps, dense, dense_grads, self.opt_state, whole_step_flag(where), {}
         )
         new_tables = (x for x, _ in updated.values())
 

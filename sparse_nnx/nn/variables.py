@@ -21,17 +21,17 @@ class _Packed(nnx.Variable):
     """
 
     def set_raw_value(self, value: PyTree, **options: bool) -> None:
-        super().set_raw_value(loading.adopt(self.get_raw_value(), value), **options)
+        super().set_raw_value(loading.load_values(self.get_raw_value(), value), **options)
 
     def set_value(self, value: PyTree, *, index: object = ...) -> None:
         if index is not ...:
             raise TypeError("Tables are stored packed. Write one with set_table().")
         value = value.get_value() if isinstance(value, nnx.Variable) else value
-        super().set_value(loading.adopt(self.get_raw_value(), value))
+        super().set_value(loading.load_values(self.get_raw_value(), value))
 
     def update_from_state(self, variable_state: nnx.Variable) -> None:
         given = variable_state.get_raw_value()
-        value = loading.adopt(self.get_raw_value(), given)
+        value = loading.load_values(self.get_raw_value(), given)
         super().update_from_state(variable_state if value is given else variable_state.copy(value))
 
     @property

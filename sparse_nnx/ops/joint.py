@@ -56,8 +56,12 @@ class JointOperation:
         ) -> PyTree:
             contexts = [*map(context.for_stack, stacks)]
             results: dict[int, PyTree] = {}
-            for is_pinned in (False, True):  # Those kernels have an exchange of their own.
-                if group := [i for i, x in enumerate(contexts) if x.backend.is_pinned == is_pinned]:
+            for has_fixed_shapes in (False, True):  # Those kernels have an exchange of their own.
+                if group := [
+                    i
+                    for i, x in enumerate(contexts)
+                    if x.backend.has_fixed_shapes == has_fixed_shapes
+                ]:
                     found = lower([contexts[i] for i in group], [each[i] for i in group], **static)
                     results |= dict(zip(group, found, strict=True))
             return results

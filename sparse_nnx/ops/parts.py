@@ -136,7 +136,7 @@ def _put(
     return kernels.write_packed(shard, target, where, packed)
 
 
-def common(ids: range, held: range) -> slice:
+def overlap_slice(ids: range, held: range) -> slice:
     """The slice of `ids` that selects the ids also in `held`. Requires `held.start < held.step`."""
     period = held.step // math.gcd(ids.step, held.step)
     stop = len(range(ids.start, min(ids.stop, held.stop), ids.step))
@@ -207,14 +207,15 @@ class Builder:
     def wants(self, table: Table, ids: range) -> bool:
         """Whether this host holds any of those ids."""
         return any(
-            ids[common(ids, self._stack.placement(table).ids_in(i))] for i in set(self._numbers)
+            ids[overlap_slice(ids, self._stack.placement(table).ids_in(i))]
+            for i in set(self._numbers)
         )
 
     def write(self, table: Table, source: Storage, parts: Iterable[Part]) -> None:
         """Writes the rows that this host holds. `source` has their type and width."""
         for part in parts:
             for i, number in enumerate(self._numbers):
-                own = common(part.ids, self._stack.placement(table).ids_in(number))
+                own = overlap_slice(part.ids, self._stack.placement(table).ids_in(number))
                 if ids := part.ids[own]:
                     own_ids = np.arange(ids.start, ids.stop, ids.step)
                     self._write(i, table, source, part.member, own_ids, part.rows[own])

@@ -12,22 +12,22 @@ from sparse_nnx.tables.tables import EmbeddingTables, find_table
 from sparse_nnx.tables.writes import MARKS, Writes
 from sparse_nnx.vocabulary.key_map import KeyMap
 
-Holder: TypeAlias = EmbeddingTables | OptimizerState
+TablesOrState: TypeAlias = EmbeddingTables | OptimizerState
 """Either of the pytrees that hold stored arrays."""
 
 
-def arrays_of_stack(holder: Holder, index: int) -> list[StoredArray]:
-    """What `holder` stores for the stack with that index in its layout."""
-    stack = holder._layout.stacks[index]
-    if isinstance(holder, EmbeddingTables):
-        return [StoredArray(stack, WEIGHTS, stack.storage, holder._stored[index])]
-    slots = holder._slots[index]
+def arrays_of_stack(tree: TablesOrState, index: int) -> list[StoredArray]:
+    """What `tree` stores for the stack with that index in its layout."""
+    stack = tree._layout.stacks[index]
+    if isinstance(tree, EmbeddingTables):
+        return [StoredArray(stack, WEIGHTS, stack.storage, tree._stored[index])]
+    slots = tree._slots[index]
     return [StoredArray(stack, name, stack.slot_storages[name], slots[name]) for name in slots]
 
 
-def stored_arrays(holder: Holder) -> Iterator[StoredArray]:
-    for index in range(len(holder._layout.stacks)):
-        yield from arrays_of_stack(holder, index)
+def stored_arrays(tree: TablesOrState) -> Iterator[StoredArray]:
+    for index in range(len(tree._layout.stacks)):
+        yield from arrays_of_stack(tree, index)
 
 
 def written_rows(tables: EmbeddingTables, index: int) -> list[StoredArray]:

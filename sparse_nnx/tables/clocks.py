@@ -48,7 +48,7 @@ class Clocks(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def settle(
+def update_step_slots(
     stack: Stack,
     slots: dict[str, Stored],
     writes: Writes,

@@ -21,7 +21,7 @@ _last: contextvars.ContextVar[tuple[jax.tree_util.PyTreeDef, list[weakref.ref[Ar
 )
 
 
-def stand_in(tables: PyTree) -> Array:
+def placeholder_array(tables: PyTree) -> Array:
     """A placeholder array for `nnx.EMA` to copy. The tables are remembered until the next call."""
     leaves, structure = jax.tree.flatten(tables)
     _last.set((structure, [weakref.ref(x) for x in leaves]))

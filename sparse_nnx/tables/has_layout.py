@@ -35,8 +35,8 @@ def batch_shape_of(x: HasLayout) -> tuple[int, ...]:
 
 def rebuilt(kind: PyTree, static: object, children: tuple[PyTree, ...]) -> PyTree:
     """Tables or a state of arrays that come from a file, and so are not yet in their place."""
-    holder = kind.tree_unflatten(static, children)
-    mesh, stacks = layout_of(holder).mesh, layout_of(holder).stacks
+    tree = kind.tree_unflatten(static, children)
+    mesh, stacks = layout_of(tree).mesh, layout_of(tree).stacks
 
     def placed(x: object, spec: jax.P, on_host: bool) -> object:
         if not isinstance(x, np.ndarray | jax.Array) or isinstance(x, jax.core.Tracer):
@@ -48,10 +48,10 @@ def rebuilt(kind: PyTree, static: object, children: tuple[PyTree, ...]) -> PyTre
         return jax.device_put(x, HOST) if on_host else x
 
     if not isinstance(mesh, Mesh) and not any(stack.on_host for stack in stacks):
-        return holder
+        return tree
     # The first children are the weights of each stack, or its slots. Per-row ones have one axis.
     on_host = [stack.on_host for stack in stacks] + [False] * (len(children) - len(stacks))
-    each = zip(children, holder.partition_specs().tree_flatten()[0], on_host, strict=True)
+    each = zip(children, tree.partition_specs().tree_flatten()[0], on_host, strict=True)
     return kind.tree_unflatten(
         static,
         tuple(

@@ -17,7 +17,7 @@ from jax.sharding import Mesh, NamedSharding
 from sparse_nnx._types import PyTree, Stored
 from sparse_nnx.ops.processor import GradientProcessor
 from sparse_nnx.storage.stack import Stack
-from sparse_nnx.tables.access import Holder
+from sparse_nnx.tables.access import TablesOrState
 from sparse_nnx.tables.clocks import Clocks
 from sparse_nnx.tables.has_layout import rebuilt
 from sparse_nnx.tables.layout import Layout
@@ -138,7 +138,7 @@ def adopt_state(
     return OptimizerState(own, processor, slots, *small)
 
 
-def adopt(own: PyTree, given: PyTree) -> PyTree:
+def load_values(own: PyTree, given: PyTree) -> PyTree:
     """Loads `given` over `own`. Tables and states keep their layout; all else is replaced."""
     if isinstance(own, EmbeddingTables) and isinstance(given, EmbeddingTables):
         return adopt_tables(own._layout, given)
@@ -152,13 +152,13 @@ def adopt(own: PyTree, given: PyTree) -> PyTree:
     return given
 
 
-def to_state_dict(holder: PyTree) -> dict[str, Array]:
+def to_state_dict(tree: PyTree) -> dict[str, Array]:
     """The leaves by path. A path holds its stack's key, and so tells where each row is."""
-    leaves = jax.tree.leaves_with_path(holder)
+    leaves = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(path, simple=True, separator=":"): x for path, x in leaves}
 
 
-def _from_state_dict(own: Holder, given: Mapping[str, Array]) -> Holder:
+def _from_state_dict(own: TablesOrState, given: Mapping[str, Array]) -> TablesOrState:
     def shapes(arrays: Mapping[str, Array]) -> dict[str, tuple[object, ...]]:
         return {key: (np.shape(x), getattr(x, "dtype", None)) for key, x in arrays.items()}
 

@@ -28,5 +28,5 @@ def picklable(feature: FeatureSpec) -> FeatureSpec:
     with contextlib.suppress(Exception):  # Pickling runs the objects' own code.
         if len(cloudpickle.dumps(table.initializer)) <= _MOST_INITIALIZER_BYTES:
             return feature
-    stand_in = Unpicklable(fingerprint_of(table.initializer))
-    return with_fields(feature, table_spec=with_fields(table, initializer=stand_in))
+    placeholder = Unpicklable(fingerprint_of(table.initializer))
+    return with_fields(feature, table_spec=with_fields(table, initializer=placeholder))

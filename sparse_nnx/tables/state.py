@@ -30,7 +30,7 @@ from sparse_nnx.storage.row_optimizer import LAST_CHANGE, OWN_STEP, slots_of
 from sparse_nnx.storage.slots import Initializer
 from sparse_nnx.storage.stack import WEIGHTS
 from sparse_nnx.tables import initialize, keyed, slots_by_id, stepping
-from sparse_nnx.tables.clocks import LAST_STEP, Clocks, settle
+from sparse_nnx.tables.clocks import LAST_STEP, Clocks, update_step_slots
 from sparse_nnx.tables.grad import (
     SparseGrad,
     check_grad,
@@ -439,7 +439,7 @@ def apply_update(
     state._check_tables(tables)
     check_grad(grad, state._layout)
     checks.check_vma()
-    processor, taken = state._processor, as_flag(stepping.for_all(where)) & is_sound
+    processor, taken = state._processor, as_flag(stepping.whole_step_flag(where)) & is_sound
     config = None if processor is None or processor == GradientProcessor() else processor.config
     stored, slots, clocks = list(tables._stored), [*map(dict, state._slots)], list(state._clocks)
     terms, token, writes = (
@@ -453,7 +453,7 @@ def apply_update(
         if keeps_marks(stack):
             names = [LAST_CHANGE] * stack.tracks_changes + [LAST_STEP] * stack.catches_up
             is_training = stepping.is_training(stack, where, rate_scale)
-            settled, writes, clocks[i] = settle(
+            settled, writes, clocks[i] = update_step_slots(
                 stack,
                 {x: slots[i][x] for x in names},
                 writes,

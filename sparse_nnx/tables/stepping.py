@@ -41,7 +41,7 @@ def as_flag(where: Flag) -> Bool[Array, ""]:
     return flag
 
 
-def for_all(where: Where) -> Flag:
+def whole_step_flag(where: Where) -> Flag:
     """The flag for the whole step: `where` itself, or `True` if it is a mapping by table name."""
     return True if isinstance(where, Mapping) else where
 

@@ -461,7 +461,7 @@ class EmbeddingTables(HasLayout):
             )
         if self._layout.is_integer:
             checks.refuse_integers("averaged")
-        return copying.stand_in(self)
+        return copying.placeholder_array(self)
 
     def __reduce__(self) -> tuple[object, ...]:
         children, static = self.tree_flatten()

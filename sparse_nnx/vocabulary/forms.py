@@ -11,14 +11,14 @@ from sparse_nnx.inputs.keys import Keys, to_keys
 from sparse_nnx.inputs.prepare import integers
 
 
-def inside(given: Ids) -> ArrayInput:
+def ids_of(given: Ids) -> ArrayInput:
     """The array of ids or keys in `Bags` or `RaggedBags`. A plain array is returned as it is."""
     if isinstance(given, Bags | RaggedBags):
         return given.ids if isinstance(given, Bags) else given.values
     return given
 
 
-def holding(form: Ids, new: ArrayInput) -> Ids:
+def with_ids(form: Ids, new: ArrayInput) -> Ids:
     """A copy of the bags `form` with `new` as their ids, or `new` itself if `form` is an array."""
     if isinstance(form, Bags):
         return dataclasses.replace(form, ids=new)
@@ -27,7 +27,7 @@ def holding(form: Ids, new: ArrayInput) -> Ids:
 
 def keys_in_use(given: Ids) -> Keys:
     """Converts an array or bags to `Keys` on the device. Keys outside all bags become padding."""
-    keys = to_keys(inside(given))
+    keys = to_keys(ids_of(given))
     low, high = jnp.asarray(keys.low), jnp.asarray(keys.high)
     if not isinstance(given, RaggedBags):
         return Keys(low, high)
@@ -59,4 +59,4 @@ def as_keys(raw: Ids) -> Any:
     >>> np.asarray(snx.as_keys([2**40, None, ""])).tolist()
     [1099511627776, -1, -1205034819632174695]
     """
-    return holding(raw, to_keys(inside(raw)))
+    return with_ids(raw, to_keys(ids_of(raw)))

@@ -87,7 +87,7 @@ class KeyMap:
                 self.space.buckets, self.arrays.buckets, [keys[i] for i in some], indices=static
             )
             rows |= dict(zip(some, found, strict=True))
-        return [*map(forms.holding, given, rows.values())]
+        return [*map(forms.with_ids, given, rows.values())]
 
     def admit(
         self,

@@ -23,7 +23,7 @@ from sparse_nnx.inputs.counting import saturating_add
 from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.kernels.backend import Backend
 from sparse_nnx.kernels.buckets import CELLS
-from sparse_nnx.kernels.cells import COUNTED, EVICTS, Choice, Wish
+from sparse_nnx.kernels.cells import COUNTED, EVICTS, CellRequest, Choice
 from sparse_nnx.kernels.entries import run_starts
 from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.stack import MAX_ROWS
@@ -94,7 +94,7 @@ def _write_row_keys(
     )
 
 
-class _Sought(NamedTuple):
+class _CandidateBuckets(NamedTuple):
     """The two candidate buckets of each key, and the cell chosen for the key.
 
     Attributes:
@@ -108,8 +108,8 @@ class _Sought(NamedTuple):
 
     @classmethod
     def of(
-        cls, context: Context, stored: Stored, index: Array, keys: Keys, wish: Wish
-    ) -> "_Sought":
+        cls, context: Context, stored: Stored, index: Array, keys: Keys, request: CellRequest
+    ) -> "_CandidateBuckets":
         stack, kernels, storage = context.stack, context.kernels, context.stack.storage
         numbers = buckets_of(stack.placements(index).rows, keys)
         rows = stack.placements(index[None]).rows_in(context.index(stack.axes), numbers)
@@ -129,7 +129,7 @@ class _Sought(NamedTuple):
         return cls(
             numbers + firsts[index][None],
             rows,
-            kernels.choose_cells(stored, storage, pairs, keys, wish),
+            kernels.choose_cells(stored, storage, pairs, keys, request),
         )
 
     def write(
@@ -191,14 +191,16 @@ def _round(
         (room <= 0).astype(jnp.int32),
     )
     keys = jax.tree.map(lambda x: jnp.where(is_waiting, x, PADDING), keys)
-    sought = _Sought.of(
-        context, arrays.buckets, index, keys, Wish(state, *(x[index] for x in facts))
+    candidates = _CandidateBuckets.of(
+        context, arrays.buckets, index, keys, CellRequest(state, *(x[index] for x in facts))
     )
-    own, cell, state, outcome = sought.choice
+    own, cell, state, outcome = candidates.choice
     is_able, needs_row, evicts = cell >= 0, outcome != COUNTED, outcome == EVICTS
 
     goes = _is_first_for_its_bucket(
-        context, jnp.where(cell < CELLS, sought.numbers[0], sought.numbers[1]), is_waiting & is_able
+        context,
+        jnp.where(cell < CELLS, candidates.numbers[0], candidates.numbers[1]),
+        is_waiting & is_able,
     )
     is_added = goes & needs_row & ~evicts
     if admits:
@@ -217,8 +219,8 @@ def _round(
         )
 
     leaves_own_cell = goes & (own >= 0) & (own != cell)
-    buckets = sought.write(storage, arrays.buckets, leaves_own_cell, own, {2: state * 0})
-    buckets = sought.write(
+    buckets = candidates.write(storage, arrays.buckets, leaves_own_cell, own, {2: state * 0})
+    buckets = candidates.write(
         storage, buckets, goes, cell, dict(enumerate([keys.low, keys.high, state, time]))
     )
     rows = jnp.where(goes & needs_row, state - 1, -1)
@@ -277,13 +279,17 @@ def remove(
     """Forgets distinct keys of one vocabulary. Returns the rows that they had, or -1 for each."""
     indices = jnp.full(keys.shape, index, jnp.int32)
     zeros = jnp.zeros_like(indices)  # A key that came 0 times is told its own cell and state.
-    sought = _Sought.of(
-        context, arrays.buckets, indices, keys, Wish(zeros, zeros + MAX_ROWS, zeros, zeros, zeros)
+    candidates = _CandidateBuckets.of(
+        context,
+        arrays.buckets,
+        indices,
+        keys,
+        CellRequest(zeros, zeros + MAX_ROWS, zeros, zeros, zeros),
     )
-    cell = jnp.where(keys.is_padding, -1, sought.choice.own)
-    rows = jnp.where(cell < 0, -1, jnp.maximum(sought.choice.state, 0) - 1)
+    cell = jnp.where(keys.is_padding, -1, candidates.choice.own)
+    rows = jnp.where(cell < 0, -1, jnp.maximum(candidates.choice.state, 0) - 1)
     cleared = dict.fromkeys(range(4), jnp.zeros_like(rows))
-    buckets = sought.write(context.stack.storage, arrays.buckets, cell >= 0, cell, cleared)
+    buckets = candidates.write(context.stack.storage, arrays.buckets, cell >= 0, cell, cleared)
     none = jnp.full_like(rows, PADDING)
     row_keys = _write_row_keys(context, space, arrays.row_keys, indices, rows, Keys(none, none))
     counters = Counters.of(arrays.counters)

@@ -110,7 +110,7 @@ class Vocabulary:
         own = self._keys.with_counters(last_update=self._keys.counters.now)
         own, _, (was_known,) = own.admit([self._index], [keys])
         ids = (new := Vocabulary(own, self._index)).find(keys)
-        return new, ids, jnp.where(was_known, PADDING, forms.inside(ids))
+        return new, ids, jnp.where(was_known, PADDING, forms.ids_of(ids))
 
     def assign(self, ids: ArrayInput, keys: ArrayInput) -> "Vocabulary":
         """Maps each key to the row given for it, for example to mirror a trainer's vocabulary.

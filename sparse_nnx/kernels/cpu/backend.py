@@ -14,7 +14,7 @@ from sparse_nnx._types import COMPUTE_DTYPE, Arrays, Packed, PyTree, RowIndices,
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.kernels.backend import Backend, SortedPairs, sort_in_passes
-from sparse_nnx.kernels.cells import Choice, Wish
+from sparse_nnx.kernels.cells import CellRequest, Choice
 from sparse_nnx.kernels.cpu.assemble import assemble
 from sparse_nnx.kernels.native import COMBINERS
 from sparse_nnx.kernels.program import Program
@@ -190,11 +190,13 @@ class CpuBackend(Backend):
         return stored, found
 
     def choose_cells(
-        self, stored: Stored, storage: Storage, rows: Array, keys: Keys, wish: Wish
+        self, stored: Stored, storage: Storage, rows: Array, keys: Keys, request: CellRequest
     ) -> Choice:
         types = [jax.ShapeDtypeStruct(keys.shape, jnp.int32)] * len(Choice._fields)
         return Choice(
-            *jax.ffi.ffi_call("sparse_nnx_choose", types)(stored, rows, keys.low, keys.high, *wish)
+            *jax.ffi.ffi_call("sparse_nnx_choose", types)(
+                stored, rows, keys.low, keys.high, *request
+            )
         )
 
     def merge(self, gradient: Gradient) -> tuple[Array, Array]:

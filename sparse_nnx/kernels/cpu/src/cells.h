@@ -9,7 +9,7 @@
 
 namespace sparse_nnx {
 
-// The arrays of `Wish` and of `Choice`.
+// The arrays of `CellRequest` and of `Choice`.
 struct ChooseJob {
   const Bucket* buckets;
   const int32_t *rows, *low, *high;

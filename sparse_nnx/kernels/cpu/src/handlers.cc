@@ -287,7 +287,7 @@ ffi::Error Find(ffi::ThreadPool pool, ffi::Buffer<ffi::S32> buckets, ffi::AnyBuf
   });
 }
 
-// Operands: two rows for each key, its two halves, and the arrays of a `Wish`. Results: a `Choice`.
+// Operands: two rows for each key, its two halves, and the arrays of a `CellRequest`. Results: a `Choice`.
 ffi::Error Choose(ffi::ThreadPool pool, ffi::Buffer<ffi::S32> buckets, ffi::RemainingArgs args, ffi::RemainingRets results) {
   return Guarded([&] {
     constexpr int64_t kGrain = 1024;
