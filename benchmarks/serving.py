@@ -85,10 +85,8 @@ def start_server(folder):
 
 
 def mapped(folder):
-    rows, options = (
-        [],
-        {"optimizer": None, "embedding_init": snx.RowIdInitializer(), "combiner": "sum"},
-    )
+    rows = []
+    options = {"optimizer": None, "embedding_init": snx.RowIdInitializer(), "combiner": "sum"}
     snx.save(folder / "saved", loaded := snx.Embed(MAPPED_ROWS, WIDTH, rngs=nnx.Rngs(0), **options))
     for which in ("first", "second"):
         code = "import sys, benchmarks.serving as s; s.start_server(sys.argv[1])"

@@ -82,10 +82,8 @@ def _evaluate(function: Callable[[], PyTree]) -> tuple[PyTree, list[jax.Array]]:
         for stack, _, _, leaf in stored_arrays(x) if isinstance(x, EmbeddingTables) else ():
             if isinstance(leaf, _Result):
                 leaf.stack = stack
-    results, interpreter = (
-        [x for x in jax.tree.leaves(outputs) if isinstance(x, _Result)],
-        Interpreter(),
-    )
+    results = [x for x in jax.tree.leaves(outputs) if isinstance(x, _Result)]
+    interpreter = Interpreter()
     tracked = track(jaxpr, [x.stack for x in results], [True] * len(results))
     computed: list[Value] = interpreter.evaluate(tracked, [])
     for result, value in zip(results, computed, strict=True):

@@ -249,10 +249,8 @@ def check_narrow_gather(backend: Backend, width: int, kind: str, tight: bool) ->
         packed = normal(ROWS, storage.stride).astype(storage.dtype)
         table = packed[:, :width].astype(np.float64)
     else:
-        packed, words = (
-            rng.integers(0, 2**32, (ROWS, storage.stride), np.uint32),
-            storage.code_words,
-        )
+        packed = rng.integers(0, 2**32, (ROWS, storage.stride), np.uint32)
+        words = storage.code_words
         scale, offset = normal(2, ROWS, 1) * np.array([[[2.0**-storage.bits]], [[1]]], np.float32)
         packed[:, words : words + 2] = np.hstack([scale, offset]).view(np.uint32)
         codes = packed.view(np.uint8)

@@ -106,10 +106,8 @@ def step(
     rule: RowRule, table: Array, slots: Slots, dense: Array, touched: Array, t: int
 ) -> tuple[Array, Slots]:
     """The table and slots after step `t`, counted from 1."""
-    table, slots = (
-        np.array(table, np.float64),
-        {k: np.array(v, np.float64) for k, v in slots.items()},
-    )
+    table = np.array(table, np.float64)
+    slots = {k: np.array(v, np.float64) for k, v in slots.items()}
     table[touched], new = rule(
         dense[touched], table[touched], {k: v[touched] for k, v in slots.items()}, t
     )

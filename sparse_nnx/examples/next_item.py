@@ -101,11 +101,9 @@ def train(
     """Gives the model and its mean loss after each epoch."""
     distinct = len(np.unique(np.concatenate(histories)))
     model = NextItem(distinct * 3 // 2, rule, nnx.Rngs(seed))
-    optimizer, rng, rngs = (
-        snx.Optimizer(model, optax.adam(0.003)),
-        np.random.default_rng(seed),
-        nnx.Rngs(seed + 1),
-    )
+    optimizer = snx.Optimizer(model, optax.adam(0.003))
+    rng = np.random.default_rng(seed)
+    rngs = nnx.Rngs(seed + 1)
     for _ in range(epochs):
         losses = [
             train_step(model, optimizer, window, rngs()) for window in batches(histories, rng)

@@ -43,10 +43,8 @@ def rows_batch(context: Context, rows: Array) -> Batch:
 
 
 def _dense_part(context: Context, term: DenseTerm) -> _Part:
-    stack, rows = (
-        context.stack,
-        term.table.offset + jnp.arange(term.table.shard_rows, dtype=jnp.int32),
-    )
+    stack = context.stack
+    rows = term.table.offset + jnp.arange(term.table.shard_rows, dtype=jnp.int32)
     is_real = stack.placement(term.table).ids_at(context.index(stack.axes), rows) >= 0
     if stack.skips_zero_gradients:
         is_real &= (term.values != 0).any(axis=1)
@@ -118,10 +116,8 @@ def _all_gathered(stacks: Sequence[Routes], values: Sequence[Sequence[Rows]]) ->
 
 def _buffer(routes: Routes, values: Sequence[Rows], cursors: Array) -> Array:
     """`[shards, window, width]`: the summed gradient of each row that a round covers."""
-    stack, own = (
-        routes.context.stack,
-        [x.scaled(values[x.position]) for x in routes.taking(Route.FETCH)],
-    )
+    stack = routes.context.stack
+    own = [x.scaled(values[x.position]) for x in routes.taking(Route.FETCH)]
     sums = _sum_by_row(
         routes.context, routes.in_buffer(cursors), own, stack.shards * routes.plan.window
     )
@@ -198,10 +194,8 @@ class Delivery:
         """Folds `consume` over the gradient of each stack's shard, from a carry for each stack."""
         if not self._stacks:
             return [self._fold_unplanned(i, consume, x) for i, x in enumerate(carries)]
-        carries, crowded = (
-            list(carries),
-            [i for i, x in enumerate(self._stacks) if x.plan.can_overflow],
-        )
+        carries = list(carries)
+        crowded = [i for i, x in enumerate(self._stacks) if x.plan.can_overflow]
         for i, routes in enumerate(self._stacks):
             parts = [*([self._first[i]] if i in self._first else []), *self._resident[i]]
             if i in crowded:

@@ -112,11 +112,9 @@ def dense_bytes(stack: Stack, replicas: int, table: Table) -> float:
 
 
 def _routes(stack: Stack, replicas: int, loads: Sequence[Load]) -> tuple[Route, ...]:
-    routes, pooled_bytes, fetched_ids = (
-        [],
-        collections.Counter[Table](),
-        collections.Counter[Table](),
-    )
+    routes = []
+    pooled_bytes = collections.Counter[Table]()
+    fetched_ids = collections.Counter[Table]()
     for load in loads:
         pooling = pool_bytes(stack, replicas, load)
         fetching = _fetch_bytes(stack, replicas, load.table, load.ids)

@@ -156,11 +156,9 @@ def count_traffic(
     routes, total = [], 0.0
     fetches: dict[bool, list[_Fetch]] = collections.defaultdict(list)
     for own in stacks:
-        stack, replicas, trains = (
-            own.stack,
-            devices // own.stack.shards,
-            own.stack.optimizer is not None,
-        )
+        stack = own.stack
+        replicas = devices // own.stack.shards
+        trains = own.stack.optimizer is not None
         loads = [_load(x, devices, own.skips_padding) for x in own.batches]
         plan = plan_for(stack, replicas, loads)
         if own.has_fixed_shapes:

@@ -88,10 +88,8 @@ def choose(buckets: Packed, keys: Keys, request: CellRequest) -> Choice:
     """
     cells = Cells.of(buckets)
     own, age = cells.cell_of(keys), (request.now[:, None] - cells.time).view(np.uint32)
-    is_admitted, so_far = (
-        request.min_count > 0,
-        jnp.where(own < 0, 0, _state_at(cells, jnp.maximum(own, 0))),
-    )
+    is_admitted = request.min_count > 0
+    so_far = jnp.where(own < 0, 0, _state_at(cells, jnp.maximum(own, 0)))
     state = jnp.where(
         is_admitted,
         jnp.maximum(request.state, -MOST - jnp.minimum(so_far, 0)) + so_far,

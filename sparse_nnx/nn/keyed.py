@@ -83,10 +83,8 @@ class KeyedEmbed(Embed):
     ) -> None:
         self.capacity, self.min_count = capacity, min_count
         super().__init__(capacity, features, optimizer=optimizer, rngs=rngs, **options)
-        keys, seed = (
-            cast(KeyMap, keys_in(self.tables)),
-            jax.random.bits(rngs.params(), dtype=jnp.uint32),
-        )
+        keys = cast(KeyMap, keys_in(self.tables))
+        seed = jax.random.bits(rngs.params(), dtype=jnp.uint32)
         seeded = keys.with_counters(seed=keys.counters.seed * 0 + seed.view(jnp.int32))
         self.embedding.set_value(with_keys(self.tables, seeded))
 

@@ -163,10 +163,8 @@ class Optimizer(nnx.Pytree):
         """
         tables, dense = self._split_model(model)
         table_grads, dense_grads = _split(grads, self.wrt, self.graph)
-        wheres, scales = (
-            names.by_path(self._holders, where),
-            names.by_path(self._holders, 1.0 if rate_scale is None else rate_scale),
-        )
+        wheres = names.by_path(self._holders, where)
+        scales = names.by_path(self._holders, 1.0 if rate_scale is None else rate_scale)
         if (
             kwargs
             and rate_scale is None

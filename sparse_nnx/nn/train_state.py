@@ -104,10 +104,8 @@ class TrainState(struct.PyTreeNode):
         Raises:
           ValueError: for an unknown table, or if `grads` lacks a trained one.
         """
-        wheres, scales = (
-            names.by_path(self._holders, where),
-            names.by_path(self._holders, rate_scale),
-        )
+        wheres = names.by_path(self._holders, where)
+        scales = names.by_path(self._holders, rate_scale)
         tables, dense = _split(self.params, self.params)
         table_grads, dense_grads = _split(grads, self.params)
         steps = {}

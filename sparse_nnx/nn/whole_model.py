@@ -87,10 +87,8 @@ def stages_of(tx: optax.GradientTransformation) -> Stages:
             max_norms.append(inside["max_norm"])
             rest = rest[1:]
         elif most_errors is None and {"inner", "max_consecutive_errors"} <= set(inside):
-            most_errors, rest = (
-                inside["max_consecutive_errors"],
-                in_order(inside["inner"]) + rest[1:],
-            )
+            most_errors = inside["max_consecutive_errors"]
+            rest = in_order(inside["inner"]) + rest[1:]
         else:
             break
     return Stages(tuple(max_norms), most_errors, rest)

@@ -47,10 +47,8 @@ class BiasCorrectedSpec(OptimizerSpec):
     def update_row(self, *args: jax.Array) -> Arrays:
         if not self.row_steps:
             return self._update(*args)
-        arrays, (count, *scalars, step) = (
-            args[: 2 + len(self._moments())],
-            args[2 + len(self._moments()) :],
-        )
+        arrays = args[: 2 + len(self._moments())]
+        count, *scalars, step = args[2 + len(self._moments()) :]
         count = jnp.minimum(count, MOST - 1) + 1
         return *self._update(*arrays, *self.correct_for_row(scalars, step, count)), count
 

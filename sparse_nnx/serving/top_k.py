@@ -164,9 +164,7 @@ def top_k(
     if query.shape[-1:] != (table.width,):
         raise ValueError(f"top_k needs queries of width {table.width}, got shape {query.shape}.")
     leading = query.shape[:-1]
-    flat, pairs = (
-        query.reshape(math.prod(leading), table.width),
-        _excluded_pairs(table, exclude, leading),
-    )
+    flat = query.reshape(math.prod(leading), table.width)
+    pairs = _excluded_pairs(table, exclude, leading)
     scores, ids = _top_k(stack, stored, flat, pairs, allowed, table=table, k=k)
     return scores.reshape(*leading, k), ids.reshape(*leading, k)

@@ -199,10 +199,8 @@ class OptimizerState(HasLayout):
           `[V, D]` or `[*ids.shape, D]` for each slot, without `D` if it is per-row.
         """
         index, table = self._layout.locate(name)
-        stack, batch = (
-            self._layout.stacks[index],
-            None if ids is None else make_batch(name, table, "none", ids),
-        )
+        stack = self._layout.stacks[index]
+        batch = None if ids is None else make_batch(name, table, "none", ids)
         found = {}
         for slot in slots_of(stack.optimizer):
             array = stack.slot_storages[slot], self._slots[index][slot]
@@ -355,10 +353,8 @@ class OptimizerState(HasLayout):
 
     def partition_specs(self) -> "OptimizerState":
         """This pytree with a `PartitionSpec` for each leaf, for `shard_map`."""
-        pairs, batch_axes = (
-            zip(self._layout.stacks, self._slots, strict=True),
-            len(self._batch_shape),
-        )
+        pairs = zip(self._layout.stacks, self._slots, strict=True)
+        batch_axes = len(self._batch_shape)
         slots = [dict.fromkeys(slots, stack.batched_spec(batch_axes)) for stack, slots in pairs]
         static = self._layout, self._processor
         small = jax.tree.map(lambda _: PartitionSpec(), (0, 0, self._clocks))
@@ -442,11 +438,9 @@ def apply_update(
     processor, taken = state._processor, as_flag(stepping.whole_step_flag(where)) & is_sound
     config = None if processor is None or processor == GradientProcessor() else processor.config
     stored, slots, clocks = list(tables._stored), [*map(dict, state._slots)], list(state._clocks)
-    terms, token, writes = (
-        stepping.only_where(terms_of(grad), where),
-        token_of(grad),
-        tables._writes,
-    )
+    terms = stepping.only_where(terms_of(grad), where)
+    token = token_of(grad)
+    writes = tables._writes
     keyed.check_admitted(state._layout, tables._keys, terms)
     due = {}
     for i, stack in enumerate(state._layout.stacks):

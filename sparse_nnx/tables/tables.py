@@ -384,10 +384,8 @@ class EmbeddingTables(HasLayout):
         Raises:
           ValueError: for an unknown table.
         """
-        table, shape = (
-            self._layout.locate(name)[1],
-            np.atleast_1d(np.asarray(shape, object)).tolist(),
-        )
+        table = self._layout.locate(name)[1]
+        shape = np.atleast_1d(np.asarray(shape, object)).tolist()
         if not self._layout.is_keyed(name):
             return jax.random.randint(key, shape, 0, table.rows, jnp.int32)
         keys, index = self._vocabulary(name)

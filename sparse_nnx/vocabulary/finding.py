@@ -59,10 +59,8 @@ def _probe_at_owners(
     starts = jnp.append(number, number[-1] + 1)[
         jnp.searchsorted(addresses, limits, method="scan_unrolled")
     ]
-    window, owners = (
-        window_for(stack, count, count),
-        (addresses // stack.shard_rows).astype(jnp.int32),
-    )
+    window = window_for(stack, count, count)
+    owners = (addresses // stack.shard_rows).astype(jnp.int32)
     rounds = -(-context.over(jax.lax.pmax, jnp.diff(starts).max(), context.axes) // window)
 
     def one_round(i: Count, state: tuple[Stored, Array]) -> tuple[Stored, Array]:

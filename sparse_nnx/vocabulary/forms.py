@@ -31,10 +31,8 @@ def keys_in_use(given: Ids) -> Keys:
     low, high = jnp.asarray(keys.low), jnp.asarray(keys.high)
     if not isinstance(given, RaggedBags):
         return Keys(low, high)
-    offsets, position = (
-        jnp.asarray(integers("RaggedBags", "offsets", given.offsets)),
-        jnp.arange(low.size),
-    )
+    offsets = jnp.asarray(integers("RaggedBags", "offsets", given.offsets))
+    position = jnp.arange(low.size)
     is_used = (position >= offsets.min()) & (position < offsets.max())
     return Keys(jnp.where(is_used, low, PADDING), jnp.where(is_used, high, PADDING))
 

@@ -44,11 +44,9 @@ def nth_set_bit(free: Int32[Array, "2 words"], ranks: Int32[Array, "*n"]) -> Int
     word = jnp.searchsorted(free[1], ranks, side="right", method="scan_unrolled")
     word = jnp.minimum(word, free.shape[1] - 1).astype(jnp.int32)
     # It is the highest bit from which on the word still has `after` set.
-    bits, after, bit = (
-        free[0, word].view(jnp.uint32),
-        free[1, word] - ranks,
-        jnp.zeros(ranks.shape, np.uint32),
-    )
+    bits = free[0, word].view(jnp.uint32)
+    after = free[1, word] - ranks
+    bit = jnp.zeros(ranks.shape, np.uint32)
     for step in (16, 8, 4, 2, 1):
         found = jax.lax.population_count(bits >> bit + step).astype(jnp.int32)
         bit = jnp.where(found >= after, bit + step, bit)

@@ -162,10 +162,8 @@ def _lower_admit(
         joined = Keys.concatenate(keys)
         is_new = (states <= 0) & ~joined.is_padding
         totals = jnp.cumsum(is_new, dtype=jnp.int32)
-        sizes, most = (
-            placing.tiers(len(totals))[::-1],
-            context.over(jax.lax.pmax, totals[-1], space.axes),
-        )
+        sizes = placing.tiers(len(totals))[::-1]
+        most = context.over(jax.lax.pmax, totals[-1], space.axes)
         branches = [
             functools.partial(_new_keys, context, len(space.entries), size) for size in sizes
         ]

@@ -121,10 +121,8 @@ class _CandidateBuckets(NamedTuple):
             held = context.over(
                 jax.lax.psum, jnp.where(pairs.reshape(-1, 1) < 0, 0, held), stack.axes
             )
-            stored, pairs = (
-                storage.in_lines(held),
-                jnp.arange(rows.size, dtype=jnp.int32).reshape(-1, 2),
-            )
+            stored = storage.in_lines(held)
+            pairs = jnp.arange(rows.size, dtype=jnp.int32).reshape(-1, 2)
         firsts = jnp.asarray(np.cumsum([0, *(t.rows for t in stack.tables)], dtype=np.int32))
         return cls(
             numbers + firsts[index][None],
@@ -175,15 +173,11 @@ def _round(
     """Places most of the waiting keys, of which there are at most `size`."""
     arrays, waiting, given = progress
     index, keys, state, time = arrivals = jax.tree.map(lambda x: x[:size], waiting[1:])
-    is_waiting, counters = (
-        jnp.arange(size, dtype=jnp.int32) < waiting.length,
-        Counters.of(arrays.counters),
-    )
+    is_waiting = jnp.arange(size, dtype=jnp.int32) < waiting.length
+    counters = Counters.of(arrays.counters)
     index, storage = jnp.where(is_waiting, index, 0), context.stack.storage
-    room, min_counts = (
-        space.capacities - counters.size,
-        [x.min_count * admits for x in space.entries],
-    )
+    room = space.capacities - counters.size
+    min_counts = [x.min_count * admits for x in space.entries]
     facts = (
         jnp.array(min_counts, jnp.int32),
         counters.now,

@@ -72,10 +72,8 @@ def check(nest, ids, **options):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         traced = step.trace(tables, state)
-    new, grads = (
-        traced.lower().compile()(tables, state),
-        jax.jit(jax.grad(nest(dense)))(WEIGHTS, ids),
-    )
+    new = traced.lower().compile()(tables, state)
+    grads = jax.jit(jax.grad(nest(dense)))(WEIGHTS, ids)
     for name, old in WEIGHTS.items():
         touched, table = np.asarray(grads[name]).any(axis=1), np.asarray(new.get_table(name))
         assert_close(table[touched], (0.95 * old - 0.1 * grads[name])[touched], 1e-4)

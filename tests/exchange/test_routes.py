@@ -91,10 +91,8 @@ def with_global_buffers(batch):
             np.concatenate([x[i] for x, i in zip(xs, inside, strict=True)])
             for xs in (bags.values, bags.weights)
         )
-        spare, offsets = (
-            bags.values.size - len(values),
-            np.cumsum(np.append(0, np.diff(bags.offsets)), dtype=np.int32),
-        )
+        spare = bags.values.size - len(values)
+        offsets = np.cumsum(np.append(0, np.diff(bags.offsets)), dtype=np.int32)
         return snx.RaggedBags(np.pad(values, (0, spare)), offsets, np.pad(weights, (0, spare)))
 
     return {name: joined(x) if "ragged" in name else x for name, x in batch.items()}

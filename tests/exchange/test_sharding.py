@@ -200,13 +200,11 @@ def test_a_model_inside_shard_map(unsharded, sharded):
 
 
 def test_init_and_update_inside_shard_map():
-    mesh, features = (
-        mesh_of(4),
-        [
-            feature("t", 41, 3, ADAGRAD),
-            feature("u", 9, 3, ADAGRAD, initializer=jax.nn.initializers.normal()),
-        ],
-    )
+    mesh = mesh_of(4)
+    features = [
+        feature("t", 41, 3, ADAGRAD),
+        feature("u", 9, 3, ADAGRAD, initializer=jax.nn.initializers.normal()),
+    ]
     ids, d_out = {"t": random_ids(41, 8, 2)}, {"t": normal(8, 3)}
     specs = specs_of(jax.eval_shape(lambda: init(*features, mesh=mesh)))
 

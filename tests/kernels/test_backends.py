@@ -207,10 +207,8 @@ def test_rows_that_count_their_own_steps(name, has_new_rows):
 
     @jax.jit
     def run(arrays, flag):
-        gradient, scalars = (
-            backend.gradient(batches, values, 8),
-            rule.optimizer.get_hyperparameters(jnp.int32(6)),
-        )
+        gradient = backend.gradient(batches, values, 8)
+        scalars = rule.optimizer.get_hyperparameters(jnp.int32(6))
         return backend.update(
             arrays, Update(Storage.of_width(8), gradient, rule, scalars, has_new_rows=flag)
         )

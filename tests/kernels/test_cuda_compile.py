@@ -97,10 +97,8 @@ def test_a_bfloat16_step_casts_no_table(backend):
 
 @pytest.mark.parametrize("dtype", ["int8", "int4"])
 def test_an_integer_lookup_copies_no_table(dtype):
-    table, mesh = (
-        feature("t", 10**6, 64, None, dtype=getattr(jax.numpy, dtype)),
-        gpu_target.mesh_of(),
-    )
+    table = feature("t", 10**6, 64, None, dtype=getattr(jax.numpy, dtype))
+    mesh = gpu_target.mesh_of()
     args = jax.eval_shape(lambda: init(table, backend="cuda")[0]), {"t": ids_of(4096, 20)}
     compiled = tpu_target.compile_for(
         mesh, lambda t, x: t(x), *tpu_target.placed(args, mesh), donate=()

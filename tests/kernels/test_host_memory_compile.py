@@ -83,11 +83,9 @@ def test_admit(devices):
 def test_the_parts_of_checkpoints_and_deltas():
     """Each device moves its own, so one card stands for any number."""
     tables = abstract(1)[1][0]
-    storage, shard, zero = (
-        layout_of(tables).stacks[0].storage,
-        jax.tree.leaves(tables)[0],
-        np.int32(0),
-    )
+    storage = layout_of(tables).stacks[0].storage
+    shard = jax.tree.leaves(tables)[0]
+    zero = np.int32(0)
     rows, where = np.zeros((2**15, WIDTH), np.float32), np.zeros(2**15, np.int32)
     check(1, lambda x, i: parts._take(storage, 2**15, x, i, i), shard, zero)
     check(1, lambda x, at: parts._take_rows("gpu", storage, WIDTH, x, at), shard, where)

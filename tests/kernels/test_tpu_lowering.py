@@ -158,10 +158,8 @@ def test_what_the_pinned_kernels_do_not_serve():
 
 @pytest.mark.once
 def test_row_writes_and_a_keyed_step_lower():
-    mesh, tables = (
-        tpu_lowering.mesh_of("v6e"),
-        jax.eval_shape(lambda: init(feature("t", 10**6, 64))[0]),
-    )
+    mesh = tpu_lowering.mesh_of("v6e")
+    tables = jax.eval_shape(lambda: init(feature("t", 10**6, 64))[0])
     written = tpu_lowering.lower_for(
         mesh, tpu_cases.write_rows, tables, *tpu_cases.NEW_ROWS, donate=0
     )

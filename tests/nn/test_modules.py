@@ -264,10 +264,8 @@ def test_linen():
 
     ids = random_ids(4000, 5, 3)
     params = Net().init(jax.random.key(0), ids)["params"]
-    table, kernel = (
-        np.array(params["tags"]["embedding"].get_table("tags")),
-        np.array(params["Dense_0"]["kernel"]),
-    )
+    table = np.array(params["tags"]["embedding"].get_table("tags"))
+    kernel = np.array(params["Dense_0"]["kernel"])
     state = snx.linen.TrainState.create(apply_fn=Net().apply, params=params, tx=optax.sgd(0.1))
 
     def step(state, ids):

@@ -114,10 +114,8 @@ def test_a_delta_costs_what_changed_and_compiles_little(tmp_path):
 
 
 def test_a_bad_delta_leaves_the_server_as_it_was(tmp_path):
-    (tables, state), served = (
-        trained(np.array([1, 2])),
-        trained(np.array([-1, -1]))[0].astype(jnp.int8),
-    )
+    tables, state = trained(np.array([1, 2]))
+    served = trained(np.array([-1, -1]))[0].astype(jnp.int8)
     before, good = np.asarray(served.get_table("t")), tmp_path / "good"
     snx.save_delta(good, tables, state, since=0)
     snx.save_delta(tmp_path / "later", tables, state, since=1)

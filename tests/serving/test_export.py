@@ -80,10 +80,8 @@ def served():
 
 @pytest.mark.parametrize("case", CASES)
 def test_any_batch_size_without_this_package(served, case):
-    (function, specs, make), (leaves, tree) = (
-        CASES[case],
-        jax.tree.flatten(served.astype(jnp.int8, backend="xla")),
-    )
+    function, specs, make = CASES[case]
+    leaves, tree = jax.tree.flatten(served.astype(jnp.int8, backend="xla"))
     exported = jax.export.export(jax.jit(lambda x, *args: function(tree.unflatten(x), *args)))(
         leaves, *specs
     )

@@ -29,10 +29,8 @@ def save(path, seed=0):
 @pytest.mark.parametrize("dtype, shards", [(np.float32, None), (jnp.int8, 3), (jnp.bfloat16, None)])
 def test_tables_are_views_of_the_files(tmp_path, dtype, shards):
     save(tmp_path / "saved")
-    abstract, ids = (
-        like(dtype, mesh=shards and mesh_of(shards)),
-        {"a": random_ids(301, 9, 3), "b": [8]},
-    )
+    abstract = like(dtype, mesh=shards and mesh_of(shards))
+    ids = {"a": random_ids(301, 9, 3), "b": [8]}
     loaded = snx.restore(tmp_path / "saved", abstract, strict=False)
     mapped = snx.restore(tmp_path / "saved", abstract, strict=False, mapped=tmp_path / "cache")
     jax.tree.map(np.testing.assert_array_equal, mapped(ids), loaded(ids))

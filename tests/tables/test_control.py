@@ -60,11 +60,9 @@ def test_any_sequence_of_operations_matches_numpy(shards, tmp_path):
         def __init__(self):
             super().__init__()
             self.tables, self.state = jax.tree.map(jnp.copy, start)
-            self.weights, self.step, self.changed = (
-                np.float64(normal(ROWS, WIDTH)),
-                0,
-                np.zeros(ROWS),
-            )
+            self.weights = np.float64(normal(ROWS, WIDTH))
+            self.step = 0
+            self.changed = np.zeros(ROWS)
             self.slots = {"momentum": 0 * self.weights, "velocity": 0 * self.weights}
             self.slots |= {"last_step": np.zeros(ROWS), "own_step": np.zeros(ROWS)}
             self.written = np.zeros(ROWS, bool)
@@ -121,10 +119,8 @@ def test_any_sequence_of_operations_matches_numpy(shards, tmp_path):
 @every_backend
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
 def test_rows_move_bit_for_bit(backend, dtype):
-    table, rows = (
-        np.tile(np.float32([0, 255]), (70, 1)),
-        np.float32([[1, 256], [-0.0, 255], [3, 258]]),
-    )
+    table = np.tile(np.float32([0, 255]), (70, 1))
+    rows = np.float32([[1, 256], [-0.0, 255], [3, 258]])
     tables = init(holding(table, None, "a"), holding(table, None), backend=backend)[0].astype(dtype)
     before = np.asarray(tables.get_table("t"))
     tables = set_rows(tables, np.array([69, 3, 69, -1, 70]), rows[[2, 1, 0, 2, 2]])
@@ -210,10 +206,8 @@ def test_a_copy_follows_by_changed_rows():
 @pytest.mark.parametrize("catch_up", [True, False])
 def test_adamw_on_every_row_is_optax(backend, catch_up):
     rate, table = optax.linear_schedule(0.1, 0.01, 5), normal(4, 5)
-    spec, tx = (
-        snx.AdamWOptimizerSpec(rate, weight_decay=0.3, catch_up=catch_up),
-        optax.adamw(rate, weight_decay=0.3),
-    )
+    spec = snx.AdamWOptimizerSpec(rate, weight_decay=0.3, catch_up=catch_up)
+    tx = optax.adamw(rate, weight_decay=0.3)
     both, tx_state = init(holding(table, spec), backend=backend), tx.init(table)
     for seed in range(4):
         both = train(*both, {"t": np.arange(4)}, {"t": (grad := normal(4, 5, seed=seed))})[:2]

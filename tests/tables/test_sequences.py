@@ -90,10 +90,8 @@ def temporary_bytes(step, *args):
 
 def test_a_bfloat16_step_makes_no_float32_copy():
     both = init(dataclasses.replace(holding(normal(64, 512), combiner="none"), dtype=jnp.bfloat16))
-    bags, d_out = (
-        snx.RaggedBags(np.zeros(4096, int), np.arange(3)),
-        jnp.ones((4096, 512), jnp.bfloat16),
-    )
+    bags = snx.RaggedBags(np.zeros(4096, int), np.arange(3))
+    d_out = jnp.ones((4096, 512), jnp.bfloat16)
     step = jax.jit(train, donate_argnums=(0, 1))
     assert temporary_bytes(step, *both, {"t": bags}, {"t": d_out}) < d_out.nbytes / 16
 
@@ -101,10 +99,8 @@ def test_a_bfloat16_step_makes_no_float32_copy():
 @pytest.mark.parametrize("backend", ["cpu", "xla", "cuda"])
 def test_attend_and_its_gradients(backend):
     table, query, d_out = normal(30, 20), normal(2, 3, 20, seed=1), normal(2, 3, 11, seed=2)
-    embed, ids = (
-        snx.Embed.from_weights(table, optimizer=SGD, backend=backend),
-        random_ids(30, 2, 3, 11),
-    )
+    embed = snx.Embed.from_weights(table, optimizer=SGD, backend=backend)
+    ids = random_ids(30, 2, 3, 11)
 
     def loss(embed, query):
         scores = embed.attend(query, ids)

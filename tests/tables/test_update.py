@@ -182,10 +182,8 @@ def test_a_dense_gradient_touches_every_row():
 def test_gradient_arithmetic_and_norms():
     tables, _ = init(holding(TABLE))
     ids, d_out = random_ids(12, 8, 3), normal(8, 5)
-    grad, dense = (
-        tables.grad({"t": ids}, {"t": d_out}),
-        reference.gradient(TABLE.shape, ids, d_out)[0],
-    )
+    grad = tables.grad({"t": ids}, {"t": d_out})
+    dense = reference.gradient(TABLE.shape, ids, d_out)[0]
     penalty = snx.grad(lambda t: (t.get_table("t") ** 2).sum() / 2)(tables)
     assert_close((np.float32(3) * grad - grad / 2 + penalty).to_dense("t"), 2.5 * dense + TABLE)
     tree = {"sparse": grad + penalty, "dense": jnp.array([3.0, 4.0], jnp.bfloat16)}
@@ -285,10 +283,8 @@ def test_the_last_row_of_more_than_two_billion_elements():
             lambda b=backend: init(feature("t", rows, 128, SGD), backend=b)
         )
         lines = lines or [jnp.zeros((rows, 128))]
-        tables, state = (
-            jax.tree.structure(shapes).unflatten(lines),
-            jax.tree.map(jnp.zeros_like, state),
-        )
+        tables = jax.tree.structure(shapes).unflatten(lines)
+        state = jax.tree.map(jnp.zeros_like, state)
         step = jax.jit(train, donate_argnums=0)
         tables, *_ = step(tables, state, {"t": np.array([rows - 1])}, {"t": np.ones((1, 128))})
         assert_close(tables({"t": [rows - 1, 7]})["t"], np.outer([-0.1 * count, 0], np.ones(128)))

@@ -148,10 +148,8 @@ class CudaBackend(Backend):
         return jax.lax.optimization_barrier(jnp.concatenate(parts).sum(axis=0, dtype=jnp.int32))
 
     def token(self, arrays: Sequence[Array]) -> Token:
-        images, fields = (
-            self.compile(source.plain("token.cu")),
-            [jax.ShapeDtypeStruct((), jnp.uint32)],
-        )
+        images = self.compile(source.plain("token.cu"))
+        fields = [jax.ShapeDtypeStruct((), jnp.uint32)]
         return launcher.launch("token", images, 1, 32, fields, after=arrays)[0]
 
     def sort(self, batches: Sequence[Batch]) -> SortedEntries:

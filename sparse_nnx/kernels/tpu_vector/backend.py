@@ -181,11 +181,9 @@ class TpuVectorBackend(Launcher, TpuSuitedBackend):
         return not program.vector_ops & UNLOWERED
 
     def run(self, arrays: Sequence[Stored], update: Update, program: Program) -> Arrays:
-        storage, enabled, gradients = (
-            update.storage,
-            update.enabled,
-            update.gradient.joined_values(),
-        )
+        storage = update.storage
+        enabled = update.enabled
+        gradients = update.gradient.joined_values()
         rows, bags, weights, entries = update.gradient.entries
         padded = pad_to(gradients, (len(gradients), storage.stride))
         gradients = jnp.tile(padded, (1, storage.rows_per_line))
@@ -217,10 +215,8 @@ class TpuVectorBackend(Launcher, TpuSuitedBackend):
         weights: Array | None,
     ) -> Arrays:
         """One launch, on sorted entries. `half` says which bfloat16 lines they are in."""
-        storage, are_copies = (
-            storages[0],
-            [bool(self.interpret) and x.dtype == BFLOAT16 for x in arrays],
-        )
+        storage = storages[0]
+        are_copies = [bool(self.interpret) and x.dtype == BFLOAT16 for x in arrays]
         arrays = [
             words.paired(x) if is_copy else x for x, is_copy in zip(arrays, are_copies, strict=True)
         ]
