@@ -77,7 +77,7 @@ def adam(g: Array, w: Array, slots: Slots, t: int) -> tuple[Array, Slots]:
     k = (t - slots["last_step"])[:, None] if "last_step" in slots else 1
     m = 0.9**k * slots["momentum"] + 0.1 * g
     v = 0.99**k * slots["velocity"] + 0.01 * g * g
-    new = {"momentum": m, "velocity": v, "last_step": np.full(len(w), t)}
+    new = {"momentum": m, "velocity": v, "last_step": np.full(len(w), np.ravel(t))}
     return w - 0.1 * (m / (1 - 0.9**t)) / (np.sqrt(v / (1 - 0.99**t)) + 1e-2), new
 
 
