@@ -18,7 +18,7 @@ from absl import logging
 
 _DELIMITERS = {"::": "\x1f", "\t": "\t", ";": ";", ",": ",", "|": "|"}
 _ENCODINGS = ["utf_8", "utf_16", "latin_1"]
-_TIME = r"(?i)time(stamp)?$|date"
+_TIME = r"(?i:time$|timestamp|(?<!candi)date|(^|[_ ])ts$|[_ ]at$)|[a-z]At$"
 _NAMES = {
     "user": r"(user|customer|reviewer|member|u)(id|name)?",
     "item": r"(item|movie|film|product|book|song|i)(id|name)?|isbn|asin",
@@ -174,6 +174,18 @@ def _check_unnamed_columns(titles: pd.DataFrame, cells: pd.DataFrame, used: list
         )
 
 
+def _check_partial_header(titles: pd.DataFrame, columns: list[Any]) -> None:
+    """Raises if a header names only one role, and not in the column where that usually is."""
+    for line, row in titles.tail(1).iterrows():
+        if all(row[columns]) and not re.search(r"\d", "".join(row)):
+            for (role, named), usual in zip(_named_columns(row).items(), columns, strict=True):
+                if named and usual not in named:
+                    raise _Problem(
+                        f"line {line} names only the {role}: {[*row]}. Head the columns 'user', "
+                        "'item', and 'rating' or 'time'."
+                    )
+
+
 def _fail_at(bad: pd.Series, cells: pd.DataFrame, cause: str) -> None:
     if bad.any():
         line = bad.idxmax()
@@ -235,6 +247,7 @@ def _parse(text: str, for_events: bool) -> pd.DataFrame:
     else:
         skipped = _preamble(cells, columns)
         before, cells = cells.iloc[:skipped], cells.iloc[skipped:]
+        _check_partial_header(before, columns)
         if len(used) == 4 and len(cells):
             _check_unnamed_columns(before, cells, used)
     for number, row in before.iterrows():
@@ -245,9 +258,12 @@ def _parse(text: str, for_events: bool) -> pd.DataFrame:
     _fail_at(beyond, cells, "it has more fields than the others. Quote any with the delimiter.")
     _fail_at(user.isin(_MISSING) | item.isin(_MISSING), cells, "the user or the item is missing.")
     if for_events:
-        unnamed = (
-            [] if len(named) == 3 else [x for x in used[2:] if _look_like_times(cells[x]).any()]
-        )
+        unnamed = [x for x in used if x not in columns[:2] and _look_like_times(cells[x]).any()]
+        if line and unnamed and not times:
+            raise _Problem(
+                f"line {line} names no time, but {before.loc[line, unnamed[-1]]!r} seems to hold "
+                "times. Head it 'time', or remove it."
+            )
         time = _times(cells, next(iter([*times, *unnamed[-1:]]), None))
         return pd.DataFrame({"user": _ids(user), "item": _ids(item), "time": time})
     unclear = rating.str.fullmatch(r"[1-9]\d{0,2},\d{3}")

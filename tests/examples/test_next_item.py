@@ -18,6 +18,8 @@ from tests.helpers import ROOT
         "10:00;y;1;a\r\n2020-01-01T00:00Z;x;2;b\r\n",
         "a::x::5::1700000030\na::y::1::1700000004\nb::x::3::1700000005\n",
         "a\tx\t2020-03-01\na\ty\t2019-01-01\nb\tx\t2020-01-01\n",
+        "user_id,item_id,created_at\na,x,2020-03-01\na,y,2019-01-01\nb,x,2020-01-01\n",
+        "user_id,item_id,rating,timestamp_ms\na,x,1,30\na,y,2,4\nb,x,3,5\n",
         "a,y,5\nb,x,1\na,x,3\na,y,2\n",
     ],
 )
@@ -36,6 +38,9 @@ def test_events_come_in_order_of_time(tmp_path, content):
         ("user,item,time\na,x,1\na,y,\nb,x,2\n", "line 3.*time is missing"),
         ("user,item,date\na,x,03/04/2020\n", "line 2.*written as 2020-12-31"),
         ("user,item,date,time\na,x,2020-01-01,10:00\n", "two columns for the time"),
+        ("user,item,watch_time,ts\na,x,3,1700000000\n", "two columns for the time"),
+        ("user,item,when\na,x,2020-01-01\n", "'when' seems to hold times"),
+        ("id,user_id,game_id,timestamp\n1,7,55,1700000900\n", "line 1 names only the user"),
     ],
 )
 def test_unclear_times_name_the_line(tmp_path, content, message):
