@@ -40,6 +40,9 @@ class Column(NamedTuple):
 class UnevenListsError(ValueError):
     """Lists of different lengths were given for an array."""
 
+    def __str__(self) -> str:
+        return "These lists differ in length, or in depth. Give one flat list for each example."
+
 
 def _library(x: object) -> str:
     return type(x).__module__.partition(".")[0]
@@ -157,8 +160,16 @@ def read(raw: ArrayInput) -> Column:
     """
     library = _library(raw)
     if library in _FRAME_LIBRARIES and hasattr(raw, "columns"):
-        columns = [x for _, x in raw.items()] if library == "pandas" else to_arrow(raw).columns
+        columns = (
+            [x for _, x in raw.items()]
+            if library == "pandas"
+            else raw.get_columns()
+            if library == "polars"
+            else raw.columns
+        )
         return _stacked([*map(read, columns)], axis=1)
+    if library == "polars" and str(raw.dtype) in ("Object", "Int128"):  # Arrow has no such types.
+        return read(raw.to_list())
     if library in ("pyarrow", "polars") or hasattr(getattr(raw, "dtype", None), "pyarrow_dtype"):
         return _of_arrow(to_arrow(raw))
     if library == "pandas" and hasattr(raw, "dropna") and raw.dtype != object:

@@ -43,6 +43,7 @@ def hash_ids(raw: ArrayInput, buckets: int) -> np.ndarray:
 
     Args:
       raw: an array, nested lists, or a pandas, Polars or Arrow column. Nulls become -1.
+        `Keys` count as integers, so hash text before it becomes keys.
       buckets: the number of rows of the table.
 
     Returns:

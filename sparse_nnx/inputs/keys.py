@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -95,6 +95,26 @@ class Keys:
         low, high = np.asarray(self.low).view(np.uint32), np.asarray(self.high, np.int64)
         return np.asarray(high << 32 | low, dtype)
 
+    def __jax_array__(self) -> "_RefusesConversion":
+        return _RefusesConversion()
+
+
+class _RefusesConversion:
+    """What JAX gets when it asks `Keys` for an array.
+
+    `jnp.asarray` would otherwise take their int64 values, and cut them. It raises only once it is
+    converted, because `array == keys` asks too, before it leaves the comparison to `Keys`.
+    """
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError(
+            "Keys have 64 bits, which a JAX array would cut to 32. Pass them as they are, move "
+            "them with jax.device_put, or join them with snx.Keys.concatenate."
+        )
+
+    def __repr__(self) -> str:
+        return "snx.Keys, which are no array: use jax.tree.map"
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -108,6 +128,19 @@ class WideIds:
 
     cut: ArrayInput
     high: ArrayInput
+
+    __array_priority__ = 1000  # As for `Keys`.
+    __hash__ = None  # type: ignore[assignment]
+
+    def __eq__(self, other: ArrayInput) -> Bool[Array, "*n"]:  # type: ignore[override]
+        return to_keys(self) == other
+
+    def __ne__(self, other: ArrayInput) -> Bool[Array, "*n"]:  # type: ignore[override]
+        return to_keys(self) != other
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.cut.shape
 
     @classmethod
     def around(cls, x: ArrayInput) -> ArrayInput:

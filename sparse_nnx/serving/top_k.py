@@ -16,6 +16,7 @@ from sparse_nnx._arrays import pad_to
 from sparse_nnx._types import COMPUTE_DTYPE, ArrayInput, Aval, Stored
 from sparse_nnx.exchange import direct
 from sparse_nnx.exchange.context import Context
+from sparse_nnx.inputs import columns
 from sparse_nnx.inputs.bags import Ids, RaggedBags
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.prepare import make_batch
@@ -136,6 +137,9 @@ def _excluded_pairs(
 
 def checked_mask(table: Table, allowed: ArrayInput) -> Bool[Array, " rows"]:
     """A user's `allowed`, if it is one boolean for each row."""
+    if not isinstance(allowed, Array | np.ndarray) or isinstance(allowed, np.ma.MaskedArray):
+        column = columns.read(allowed)  # A null allows nothing.
+        allowed = column.filled(np.array(column.present.tolist() or np.zeros(0, bool)), False)
     mask = jnp.asarray(allowed)
     if mask.shape != (table.rows,) or mask.dtype != bool:
         raise ValueError(

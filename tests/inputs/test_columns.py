@@ -181,3 +181,22 @@ def test_keys_compare_element_by_element():
     ]
     with pytest.raises(TypeError, match="bags.ids != -1"):
         assert snx.Bags(keys) != -1
+
+
+def test_wide_ids_in_bags_give_a_mask_and_keys_are_never_cut():
+    bags = snx.Bags(np.array([[2**40, 2**32 - 1, -1]]))
+    assert jax.jit(lambda x: x.ids != -1)(bags).tolist() == [[True, True, False]]
+    with pytest.raises(TypeError, match="would cut to 32"):
+        jax.numpy.asarray(snx.as_keys([2**40 + 1]))
+
+
+@pytest.mark.parametrize("dtype", [pl.Object, pl.Int128])
+def test_polars_types_that_arrow_lacks(dtype):
+    column = pl.Series([3, None, 5], dtype=dtype)
+    assert np.asarray(snx.as_keys(column)).tolist() == [3, -1, 5]
+    assert np.asarray(snx.as_keys(column.to_frame())).tolist() == [[3], [-1], [5]]
+
+
+def test_a_null_in_a_mask_allows_nothing():
+    embed = snx.Embed.from_weights(np.arange(3.0)[:, None], optimizer=None)
+    assert embed.top_k([1.0], 2, allowed=pl.Series([True, False, None]))[1].tolist() == [0, -1]
