@@ -60,7 +60,5 @@ def attend_some(
             query.dtype
         )
     rows = lookup(stack, stored, [batch], primal=True)[0].astype(query.dtype)
-    if len(shape) > 1:
-        return jnp.einsum("...d,...kd->...k", query, rows)
-    spec = (*_meshes.spec_of(query)[:-1], None)
-    return _meshes.automatic(lambda query, rows: query @ rows.T, spec, query, rows)
+    score = functools.partial(jnp.einsum, "...d,...kd->...k" if len(shape) > 1 else "...d,kd->...k")
+    return _meshes.automatic(score, (*_meshes.spec_of(query)[:-1], None), query, rows)

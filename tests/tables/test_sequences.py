@@ -138,3 +138,12 @@ def test_attend_builds_no_array_of_rows():
 
     size = temporary_bytes(jax.jit(step, donate_argnums=(0, 1)), embed, state, normal(256, 128))
     assert size < ids.size * 128 * 4 / 10
+
+
+def test_attend_on_explicit_axes():
+    table, ids, query = normal(9, 4), random_ids(9, 4, 3), normal(4, 4, seed=1)
+    with jax.set_mesh(mesh := mesh_of(2, explicit=True)):
+        embed = snx.Embed.from_weights(table, optimizer=None, mesh=mesh)
+        scores = jax.jit(lambda m, x: m.attend(x, ids))(embed, jax.device_put(query, jax.P("x")))
+    assert jax.typeof(scores).sharding.spec == jax.P("x", None)
+    assert_close(scores, np.einsum("bd,bkd->bk", query, table[ids]) * (ids >= 0))
