@@ -24,7 +24,7 @@ from jax.tree_util import PyTreeDef
 from jax.typing import DTypeLike
 
 from sparse_nnx import _meshes
-from sparse_nnx._types import COMPUTE_DTYPE, Aval, AxisSpec, PyTree
+from sparse_nnx._types import COMPUTE_DTYPE, Aval, AxisSpec, BackendName, PyTree
 from sparse_nnx.exchange.context import Context
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.keys import Keys
@@ -135,6 +135,19 @@ def _refuse_moved(stack: Stack) -> NoReturn:
         f"ShapeDtypeStruct, must keep its memory kind: take it from jax.tree.map(lambda x: "
         f"x.sharding, tables). For its gradient, use snx.grad."
     )
+
+
+def _backend_for(ctx: mlir.LoweringRuleContext, stack: Stack, platform: str) -> BackendName:
+    """The stack's backend. In `jax.export`, `"auto"` avoids kernels that could not be exported."""
+    sizes = (size for aval in ctx.avals_in for size in getattr(aval, "shape", ()))
+    is_symbolic = any(map(jax.export.is_symbolic_dim, sizes))
+    if is_symbolic and (stack.backend not in ("auto", "xla") or stack.mesh is not None):
+        raise ValueError(
+            f"A symbolic size needs backend='auto' or 'xla' and no mesh, which stack "
+            f"{stack.name!r} lacks. Restore the model into such tables, or export a fixed size."
+        )
+    is_exported = ctx.module_context.lowering_parameters.for_export and platform == "cpu"
+    return "xla" if stack.backend == "auto" and (is_symbolic or is_exported) else stack.backend
 
 
 _overwrites = contextvars.ContextVar("overwrites", default=False)
@@ -270,7 +283,7 @@ class Operation:
             mesh = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
 
         platform = platform or ctx.module_context.platforms[0]
-        kernels = get_backend(stack.backend, platform, stack)
+        kernels = get_backend(_backend_for(ctx, stack, platform), platform, stack)
         context = Context(stack, platform, kernels, mesh, replicas)
 
         storage = static.get("storage", stack.storage)

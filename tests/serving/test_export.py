@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import sparse_nnx as snx
-from tests.helpers import SGD, assert_close, normal, random_ids
+from tests.helpers import SGD, assert_close, mesh_of, normal, random_ids
 
 B, N = jax.export.symbolic_shape("b, n")
 
@@ -81,7 +81,7 @@ def served():
 @pytest.mark.parametrize("case", CASES)
 def test_any_batch_size_without_this_package(served, case):
     function, specs, make = CASES[case]
-    leaves, tree = jax.tree.flatten(served.astype(jnp.int8, backend="xla"))
+    leaves, tree = jax.tree.flatten(served)
     exported = jax.export.export(jax.jit(lambda x, *args: function(tree.unflatten(x), *args)))(
         leaves, *specs
     )
@@ -93,3 +93,10 @@ def test_any_batch_size_without_this_package(served, case):
             tuple(jax.tree.leaves(loaded.call(leaves, *make(size)))),
             tuple(jax.tree.leaves(expected)),
         )
+
+
+@pytest.mark.parametrize("options", [{"backend": "cpu"}, {"mesh": mesh_of(2)}])
+def test_what_takes_only_fixed_sizes_says_so(options):
+    leaves, tree = jax.tree.flatten(snx.Embed(9, 4, optimizer=None, rngs=nnx.Rngs(0), **options))
+    with pytest.raises(ValueError, match="symbolic size needs backend='auto' or 'xla' and no mesh"):
+        jax.export.export(jax.jit(lambda x, ids: tree.unflatten(x)(ids)))(leaves, spec(B))
