@@ -26,7 +26,7 @@ from sparse_nnx.tables.state import (
 )
 from sparse_nnx.tables.stepping import RateScale, Where, as_flag
 from sparse_nnx.tables.tables import EmbeddingTables
-from sparse_nnx.tables.trees import is_tables
+from sparse_nnx.tables.trees import global_norm, is_tables
 
 
 class TablesStep(NamedTuple):
@@ -112,7 +112,13 @@ def step(
     updated = {path: update(path, own) for path, own in steps.items()}
     is_certain = where is True and not steps
     new = _update_dense(tx, dense, dense_grads, opt_state, True if is_certain else taken, **extra)
-    return Stepped(updated, *new, taken)
+    updates, dense, new_state = new
+    if stages is not None and stages.most_errors is not None and not jax.tree.leaves(dense):
+        is_finite = jnp.isfinite(global_norm({path: x.grad for path, x in steps.items()}))
+        new_state = optax.tree.where(
+            taken, whole_model.count_in_guard(opt_state, new_state, is_finite), opt_state
+        )
+    return Stepped(updated, updates, dense, new_state, taken)
 
 
 def _update_dense(

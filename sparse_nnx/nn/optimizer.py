@@ -102,9 +102,7 @@ class Optimizer(nnx.Pytree):
         self.step = nnx.OptState(jnp.zeros((), jnp.uint32))
         params = nnx.as_pure(nnx.state(model, wrt, graph=graph))
         self.opt_state = nnx.data(
-            _as_variables(
-                checked_init(tx, nnx.as_pure(dense), params, processor is not None), dense
-            )
+            _as_variables(checked_init(tx, nnx.as_pure(dense), params, processor), dense)
         )
         states = {}
         for path, param in tables.items():

@@ -12,6 +12,7 @@ from flax import struct
 from sparse_nnx._types import ArrayInput, Key, PyTree
 from sparse_nnx.autodiff.trainable import trainable
 from sparse_nnx.inputs.bags import Ids
+from sparse_nnx.inputs.counting import saturating_sum
 from sparse_nnx.nn import mixed, names
 from sparse_nnx.nn.tx_checks import checked_init
 from sparse_nnx.ops.processor import GradientProcessor
@@ -83,8 +84,13 @@ class TrainState(struct.PyTreeNode):
         """
         tables, dense = _split(params, params)
         states = {path: OptimizerState.init(x, processor) for path, x in tables.items()}
-        opt_state = checked_init(tx, dense, params, processor is not None)
+        opt_state = checked_init(tx, dense, params, processor)
         return cls(jnp.zeros((), jnp.int32), apply_fn, params, tx, opt_state, states, **kwargs)
+
+    @property
+    def invalid_ids(self) -> jax.Array:
+        """How many ids so far were outside their table, in lookups and in writes."""
+        return saturating_sum(state.invalid_ids for state in self.table_states.values())
 
     def apply_gradients(
         self, *, grads: PyTree, where: Where = True, rate_scale: RateScale = 1.0, **kwargs: Any

@@ -11,9 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import ArrayLike
 
 from sparse_nnx._types import PyTree
 from sparse_nnx.nn import whole_model
+from sparse_nnx.ops.processor import GradientProcessor
 from sparse_nnx.tables.has_layout import layout_of
 from sparse_nnx.tables.trees import is_tables
 
@@ -96,12 +98,16 @@ class _Probe:
 
     tx: optax.GradientTransformation
     zeros: PyTree
+    first_step: int = 0
 
     def updates(self, *gradients: float) -> list[np.ndarray]:
         """The updates of the second step, since a schedule may start at zero."""
         leaves, structure = jax.tree.flatten(self.zeros)
         grads = [x + gradients[min(i, len(gradients) - 1)] for i, x in enumerate(leaves)]
-        state = self.tx.init(self.zeros)
+        state = jax.tree.map_with_path(
+            lambda path, x: x + self.first_step * jax.tree_util.keystr(path).endswith(".count"),
+            self.tx.init(self.zeros),
+        )
         for _ in range(2):
             updates, state = self.tx.update(jax.tree.unflatten(structure, grads), state, self.zeros)
         return [np.asarray(x) for x in jax.tree.leaves(updates)]
@@ -123,15 +129,16 @@ def _tiny(x: object) -> jax.Array:
 def _check_labels(tx: optax.GradientTransformation, params: PyTree) -> None:
     """Raises if a mask or a label would freeze a table, or give it a rule of its own."""
     leaves = jax.tree.leaves_with_path(params, is_leaf=is_tables)
-    steps = [
-        x.item() for x in _Probe(tx, jax.tree.map(_tiny, params, is_leaf=is_tables)).updates(1.0)
-    ]
-    dense = {step for (_, x), step in zip(leaves, steps, strict=True) if not is_tables(x)}
-    for (path, x), step in zip(leaves, steps, strict=True):
-        is_frozen = step == 0 and (any(steps) or not dense)
-        if is_trained(x) and (is_frozen or (dense and step not in dense)):
-            name = jax.tree_util.keystr(path, simple=True, separator="/")
-            _refuse(f"The mask or label that tx gives {name!r}", _MASK)
+    zeros = jax.tree.map(_tiny, params, is_leaf=is_tables)
+    # A large gradient shows clipping, and a late step what a schedule that starts at 0 hides.
+    for gradient, first_step in (1.0, 0), (1e6, 0), (1.0, 10**3), (1.0, 10**5):
+        steps = [x.item() for x in _Probe(tx, zeros, first_step).updates(gradient)]
+        dense = {step for (_, x), step in zip(leaves, steps, strict=True) if not is_tables(x)}
+        for (path, x), step in zip(leaves, steps, strict=True):
+            is_frozen = step == 0 and (any(steps) or not (dense or first_step))
+            if is_trained(x) and (is_frozen or (dense and step not in dense)):
+                name = jax.tree_util.keystr(path, simple=True, separator="/")
+                _refuse(f"The mask or label that tx gives {name!r}", _MASK)
 
 
 def is_trained(x: object) -> bool:
@@ -159,14 +166,30 @@ def _check_rest(tx: optax.GradientTransformation, dense: PyTree, params: PyTree)
                 raise
 
 
+def _check_clips_of_each_leaf(
+    stages: list[optax.GradientTransformation], processor: GradientProcessor | None
+) -> None:
+    config = (processor or GradientProcessor()).config
+    if {config.min_value, config.max_value, config.max_norm, config.max_l1_norm} != {None}:
+        return
+    for position, maker in enumerate(map(whole_model.maker_of, stages)):
+        # After the start of a chain, clip_by_block_rms is a part of Adafactor.
+        if maker in ("clip", "adaptive_grad_clip") or (maker, position) == ("clip_by_block_rms", 0):
+            setter = "set_value_clip(-x, x)" if maker == "clip" else "set_max_norm(x)"
+            _refuse(f"optax.{maker}", f"Pass processor=snx.GradientProcessor().{setter} too")
+
+
 def checked_init(
-    tx: optax.GradientTransformation, dense: PyTree, params: PyTree, has_processor: bool
+    tx: optax.GradientTransformation,
+    dense: PyTree,
+    params: PyTree,
+    processor: GradientProcessor | None,
 ) -> optax.OptState:
     """`tx.init(dense)`, unless `tx` would skip tables that it is meant for.
 
     Args:
       params: the dense weights and the tables together.
-      has_processor: whether the tables have a `GradientProcessor`.
+      processor: the tables'. If it clips, the dense weights may be clipped leaf by leaf.
     """
     if not hasattr(tx, "init"):
         raise TypeError(
@@ -181,25 +204,36 @@ def checked_init(
         error.add_note(f"tx sees only the dense weights. {_MASK}.")
         raise
     rest = whole_model.stages_of(tx).rest
-    if rest and whole_model.maker_of(rest[0]) == "clip" and not has_processor:
-        _refuse("optax.clip", "Pass processor=snx.GradientProcessor().set_value_clip(-x, x) too")
+    _check_clips_of_each_leaf(rest, processor)
     with _probing():
         _check_rest(optax.chain(*rest, optax.identity()), dense, params)
     return state
 
 
 def check_extra_arguments(tx: optax.GradientTransformation, extra: dict[str, Any]) -> None:
-    """Raises if `tx.update` requires one of the `extra` arguments, which tables would not see.
+    """Raises if `tx.update` uses one of the `extra` arguments, which tables would not see.
 
     It is for updates in which the user passed no `rate_scale` for the tables.
     """
     zeros = {"a": jax.ShapeDtypeStruct((2, 2), jnp.float32)}
+    numbers = {name: x for name, x in extra.items() if isinstance(x, ArrayLike)}
+
+    def update(x: PyTree, numbers: dict[str, Any]) -> PyTree:
+        return tx.update(x, tx.init(x), x, **extra | numbers)
+
     with _probing():
         try:
+            jaxpr = jax.make_jaxpr(update)(zeros, numbers).jaxpr
+            used = {id(x) for eqn in jaxpr.eqns for x in eqn.invars}
+            is_steered = any(id(x) in used for x in jaxpr.invars[1:])
+        except Exception:  # It may need weights of another structure.
+            is_steered = False
+        try:
             jax.eval_shape(lambda x: tx.update(x, tx.init(x), x), zeros)
-        except Exception as error:  # It may also need weights of another structure.
-            if isinstance(error, TypeError) and any(repr(name) in str(error) for name in extra):
-                _refuse(f"A transform that is steered by {list(extra)}", "Pass rate_scale= too")
+        except Exception as error:
+            is_steered |= any(repr(name) in str(error) for name in extra)
+    if is_steered:
+        _refuse(f"A transform that is steered by {list(extra)}", "Pass rate_scale= too")
 
 
 @contextlib.contextmanager

@@ -48,6 +48,25 @@ def in_order(tx: optax.GradientTransformation) -> list[optax.GradientTransformat
     return [tx]
 
 
+def _is_guard(x: object) -> bool:
+    return isinstance(x, optax.ApplyIfFiniteState)
+
+
+def count_in_guard(old: optax.OptState, new: optax.OptState, is_finite: Flag) -> optax.OptState:
+    """Corrects the `new` counters of a guard that has no dense gradient to see a NaN in."""
+
+    def counted(old: PyTree, new: PyTree) -> PyTree:
+        if not _is_guard(old):
+            return new
+        return new._replace(
+            notfinite_count=jnp.where(is_finite, 0, old.notfinite_count + 1),
+            last_finite=is_finite,
+            total_notfinite=old.total_notfinite + jnp.logical_not(is_finite),
+        )
+
+    return jax.tree.map(counted, old, new, is_leaf=_is_guard)
+
+
 class Stages(NamedTuple):
     """A transform, split after the stages that the tables share.
 
@@ -70,8 +89,7 @@ class Stages(NamedTuple):
             are_tables_finite = jnp.isfinite(global_norm(tables))
             dense = jax.tree.map(lambda x: jnp.where(are_tables_finite, x, jnp.nan), dense)
             is_finite = [jnp.isfinite(x).all() for x in jax.tree.leaves(dense)]
-            nodes = jax.tree.leaves(opt_state, lambda x: isinstance(x, optax.ApplyIfFiniteState))
-            guard = next(x for x in nodes if isinstance(x, optax.ApplyIfFiniteState))
+            guard = next(filter(_is_guard, jax.tree.leaves(opt_state, _is_guard)))
             gives_up = guard.notfinite_count >= self.most_errors
             is_accepted = jnp.array([are_tables_finite, *is_finite]).all() | gives_up
         for max_norm in self.max_norms:

@@ -91,11 +91,18 @@ def normalized(updates, _):
         optax.chain(sgd, optax.clip_by_global_norm(1e3)),
         optax.chain(optax.stateless(normalized), sgd),
         optax.chain(optax.clip(1.0), sgd),
+        optax.chain(optax.add_decayed_weights(0.1), optax.clip(1.0), sgd),
+        optax.chain(optax.adaptive_grad_clip(0.01), sgd),
+        optax.chain(optax.clip_by_block_rms(1.0), sgd),
         optax.chain(sgd, optax.contrib.reduce_on_plateau()),
         optax.inject_hyperparams(optax.sgd)(0.1),
         optax.noisy_sgd(0.1, key=0),
         optax.multi_transform({"off": optax.set_to_zero(), "rest": sgd}, labels("off")),
         optax.multi_transform({"own": optax.sgd(9.0), "rest": sgd}, labels("own")),
+        optax.multi_transform({"own": optax.chain(clip, sgd), "rest": sgd}, labels("own")),
+        optax.multi_transform(
+            {"off": optax.set_to_zero(), "rest": optax.sgd(lambda s: 0.1 * (s > 9))}, labels("off")
+        ),
         optax.multi_transform({"rest": optax.chain(clip, sgd)}, labels("rest")),
     ],
 )
@@ -128,16 +135,34 @@ def test_a_rule_for_dense_weights_leaves_the_tables_to_their_own(tx):
     assert_close(model.item.get_rows(3), normal(5, 2)[3] - 10)
 
 
-def test_a_rate_from_a_keyword_must_reach_the_tables_too():
-    def scaled(updates, state, params=None, *, scale):
-        return optax.tree.scale(scale, updates), state
+def test_the_guard_counts_for_a_model_without_dense_weights():
+    def after_two_nans(library):
+        optimizer = library.Optimizer(
+            embed := model_of(library).item, optax.apply_if_finite(sgd, 5), wrt=nnx.Param
+        )
+        for factor in (np.nan, 1.0, np.nan):
+            optimizer.update(embed, library.grad(lambda m, x=factor: x * m(IDS).sum())(embed))
+        return embed(IDS), jax.tree.leaves(optimizer.opt_state)
 
+    assert_close(after_two_nans(snx), after_two_nans(nnx))
+
+
+@pytest.mark.parametrize(
+    "scaled",
+    [
+        lambda x, state, params=None, *, scale: (optax.tree.scale(scale, x), state),
+        lambda x, state, params=None, *, scale=1.0: (optax.tree.scale(scale, x), state),
+        lambda x, state, params=None, **extra: (optax.tree.scale(extra["scale"], x), state),
+    ],
+)
+def test_a_rate_from_a_keyword_must_reach_the_tables_too(scaled):
     tx = optax.GradientTransformationExtraArgs(lambda _: (), scaled)
     optimizer = snx.Optimizer(model := model_of(snx), tx)
     grads = snx.grad(lambda m: m.item(IDS).sum())(model)
     with pytest.raises(ValueError, match="rate_scale=.*dense_only"):
         optimizer.update(model, grads, scale=0.5)
     optimizer.update(model, grads, scale=0.5, rate_scale=0.5)
+    snx.Optimizer(model, optax.chain(sgd)).update(model, grads, unused=0.5)
 
 
 @pytest.mark.parametrize("rule", [None, SGD])
