@@ -1,10 +1,11 @@
 """The lookup for Flax Linen."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import linen
 from flax.linen import dtypes
 from jax.typing import DTypeLike
@@ -19,9 +20,11 @@ from sparse_nnx._types import (
     BackendName,
     Combiner,
     InvalidIds,
+    Key,
     Memory,
 )
 from sparse_nnx.inputs.bags import Ids
+from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.kernels.search import Best
 from sparse_nnx.nn import single
 from sparse_nnx.optim.base import OptimizerSpec
@@ -197,3 +200,37 @@ class Embed(linen.Module):
     def get_table(self) -> jax.Array:
         """The table as an array `[V, D]`."""
         return self.embedding.get_table(single.table_name(self.embedding))
+
+    def sample(self, key: Key, shape: Sequence[int]) -> jax.Array | Keys:
+        """Draws ids uniformly and with replacement, as negatives for `attend`.
+
+        Args:
+          key: a JAX random key.
+          shape: that of the result.
+
+        Returns:
+          Rows or, from a keyed table, `Keys` that have rows.
+        """
+        return self.embedding.sample(single.table_name(self.embedding), key, shape)
+
+    def find(self, keys: Ids) -> Ids:
+        """Finds the rows of a keyed table's keys, without admitting any.
+
+        Args:
+          keys: the result of `as_keys`, or bags of keys.
+
+        Returns:
+          The rows in the same form, with -1 for a key that has none.
+        """
+        return self.embedding.find(single.table_name(self.embedding), keys)
+
+    def keys_of(self, ids: ArrayInput) -> np.ndarray | Keys:
+        """Finds the keys that own some rows of a keyed table, such as those that `top_k` gives.
+
+        Args:
+          ids: rows, in an array of any shape.
+
+        Returns:
+          Their keys, with -1 where there is none: int64 on the host, and `Keys` under `jit`.
+        """
+        return self.embedding.keys_of(single.table_name(self.embedding), ids)
