@@ -73,6 +73,9 @@ class FitChecker:
             return Fit({}, 0)
         if item.kind == "state":
             return self._state(name, stack, table, record)
+        if "keys" in record and not item.vocabulary(table):
+            problem = f"Table {name!r} was saved with keys, but is not keyed now"
+            self.misfit(problem, "its rows are taken without their keys", "Make it keyed")
         saved = record["arrays"][WEIGHTS]
         shape, kind = (table.rows, table.width), stack.storage.kind
         if (tuple(saved["shape"]), saved["dtype"]) != (shape, kind):

@@ -301,3 +301,19 @@ def test_linen():
     assert_close(embed.apply(state.params, keys), [[6.9]])
     state, evicted = state.evict("embedding", older_than=0)
     assert evicted == np.asarray(keys) and not embed.apply(state.params, keys).any()
+
+
+def test_a_strict_restore_does_not_drop_the_keys(tmp_path):
+    snx.save(tmp_path, snx.KeyedEmbed(9, 2, optimizer=None, rngs=nnx.Rngs(0)))
+    with pytest.raises(ValueError, match="saved with keys.*Make it keyed"):
+        snx.restore(tmp_path, snx.Embed(9, 2, optimizer=None, rngs=nnx.Rngs(0)))
+
+
+def test_a_linen_module_finds_and_draws_keys():
+    embed, keys = snx.linen.Embed(9, 2, snx.SGDOptimizerSpec(), keyed=True), snx.as_keys([2**40])
+    params = embed.init(jax.random.key(0), keys)["params"]
+    state = snx.linen.TrainState.create(apply_fn=None, params=params, tx=optax.sgd(0.1))
+    state = state.admit({"embedding": keys})
+    bound = embed.bind({"params": state.params})
+    assert bound.keys_of(bound.find(keys)).tolist() == [2**40] and state.invalid_ids == 0
+    assert (bound.sample(jax.random.key(0), (3,)) == 2**40).all()
