@@ -15,14 +15,14 @@ from jaxtyping import Bool, UInt32
 from sparse_nnx._arrays import once_if
 from sparse_nnx._types import COMPUTE_DTYPE, Count, PyTree, Rows, Stored
 from sparse_nnx.exchange.context import Context
-from sparse_nnx.specs.initializers import RowInitializer, ScaledNormal
+from sparse_nnx.specs.initializers import RowInitializer, ScaledNormal, name_words, table_key
 from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.rounding import keep_in_bounds
 from sparse_nnx.storage.row_optimizer import slots_of
 from sparse_nnx.storage.slots import Initializer, SlotSpec
 from sparse_nnx.storage.stack import WEIGHTS, Stack, Table
 from sparse_nnx.tables.layout import Layout
-from sparse_nnx.tables.new_rows import draw_rows
+from sparse_nnx.tables.new_rows import draw_rows, needs_whole_table, rows_of_whole_draw
 from sparse_nnx.tables.pickling import fingerprint_of
 from sparse_nnx.tables.slots_by_id import value_of_new_rows
 from sparse_nnx.vocabulary import placing
@@ -51,6 +51,10 @@ def _draw_by_row(
     """Each row from a key of its own, so that it does not depend on the rows around it."""
     if initializer == ScaledNormal():
         return hashed_normal(keys, table.width) / table.width**0.5
+
+    if needs_whole_table(initializer, table):
+        key = table_key(jax.random.key(0), name_words(table.name))
+        return rows_of_whole_draw(initializer, table, ids, key)
 
     def one(row: Array, data: Array) -> Array:
         return draw_rows(

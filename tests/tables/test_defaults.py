@@ -108,7 +108,8 @@ def test_written_rows_are_changed_rows(mesh, tmp_path):
     both = snx.restore(tmp_path, jax.eval_shape(lambda: init(*tracked)))
     _, state = both = steps(steps(both, ids, where=False), ids)
     assert [state.changed_rows(x, 1).tolist() for x in "ab"] == [[0, 4], [*range(6)]]
-    assert steps(both, ids)[1].changed_rows("a", 2, tables=both[0]).tolist() == [0]
+    tables, state = steps(both, ids)
+    assert state.changed_rows("a", 2, tables=tables).tolist() == [0]
 
 
 @pytest.mark.parametrize("frozen", [{"where": {"a": False}}, {"rate_scale": {"a": 0.0}}])
@@ -206,3 +207,20 @@ def test_the_largest_table_of_one_device_is_taken():
         initializer=nnx.initializers.zeros,
     )
     assert "2,147,483,392 x 1" in jax.eval_shape(lambda: init(table)[0]).summary()
+
+
+@pytest.mark.parametrize("keyed", [False, True])
+def test_new_rows_of_an_initializer_that_tells_rows_apart(keyed):
+    def new_rows(initializer, rows=2000):
+        tables, state = init(feature("t", rows, 16, initializer=initializer, keyed=keyed))
+        if keyed:
+            return state.admit(tables, {"t": [5, 9]}, jax.random.key(1))[0].get_rows("t", [0, 1])
+        return state.reset_rows(tables, "t", [1, 0], jax.random.key(1))[0].get_rows("t", [0, 1])
+
+    def ones_but_row_0(key, shape):
+        return jnp.ones(shape).at[0].set(0)
+
+    assert 0.7 < new_rows(jax.nn.initializers.orthogonal()).std() * 2000**0.5 < 1.4
+    assert new_rows(ones_but_row_0)[:, 0].tolist() == [0, 1]
+    with pytest.raises(ValueError, match="draws rows independently"):
+        jax.jit(lambda: new_rows(ones_but_row_0, 2**21)).lower()
