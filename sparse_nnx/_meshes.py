@@ -120,13 +120,18 @@ def table_axes(mesh: AnyMesh | None, axis_name: AxisNames) -> tuple[str, ...]:
 
 
 def ids_of_all_hosts(ids: np.ndarray, source: jax.Array) -> np.ndarray:
-    """The sorted ids that the hosts found, each in its own shards of `source`."""
+    """The sorted ids that the hosts found, each in its own shards of `source`.
+
+    They are `[n]`, or the first column of `[n, k]`.
+    """
     if not getattr(source, "is_fully_addressable", True):
         most = int(multihost_utils.process_allgather(np.int32(len(ids))).max())
-        ids = multihost_utils.process_allgather(
-            np.pad(ids, (0, most + 1 - len(ids)), constant_values=-1)
-        )
-    return np.sort(ids[ids >= 0])
+        padding = np.full((most + 1 - len(ids), *ids.shape[1:]), -1, ids.dtype)
+        ids = multihost_utils.process_allgather(np.concatenate([ids, padding]), tiled=True)
+    if ids.ndim == 1:
+        return np.sort(ids[ids >= 0])
+    ids = ids[ids[:, 0] >= 0]
+    return ids[np.argsort(ids[:, 0])]
 
 
 def without_placement(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:

@@ -2,6 +2,10 @@
 
 A delta is a checkpoint's directory whose tables hold only their changed rows. docs/serving.md
 describes the format.
+
+A step number does not say which run reached it: a trainer may have resumed from an older
+checkpoint. So a delta gives the step of each row's last change, and adds a few rows that changed
+just before it starts. A copy must already have the rows that changed last before its own step.
 """
 
 import functools
@@ -24,18 +28,20 @@ from sparse_nnx.checkpoint.inventory import Item
 from sparse_nnx.checkpoint.matching import WARM_START
 from sparse_nnx.checkpoint.restoring import Incomplete, Source
 from sparse_nnx.inputs.keys import Keys
-from sparse_nnx.nn import mixed
 from sparse_nnx.nn.optimizer import Optimizer
 from sparse_nnx.nn.train_state import TrainState
 from sparse_nnx.ops.checks import check_finite
 from sparse_nnx.ops.parts import own_shards, read_scattered, rows_a_part
+from sparse_nnx.storage.array import FLOAT32
 from sparse_nnx.storage.stack import Stack, StoredArray, Table
 from sparse_nnx.tables.has_layout import layout_of
-from sparse_nnx.tables.state import OptimizerState, written_ids
+from sparse_nnx.tables.slots_by_id import steps_of_changes
+from sparse_nnx.tables.state import OptimizerState, check_changes_are_readable, written_ids
 from sparse_nnx.tables.tables import EmbeddingTables
 from sparse_nnx.vocabulary.vocabulary import key_map_of
 
 VERSION = 1
+_COMPARED_ROWS = 8
 _RESTORE = "restore the server from a new checkpoint"
 Trainer = Optimizer | TrainState | OptimizerState
 
@@ -73,17 +79,35 @@ def _check_trainer(trainer: Trainer, items: Sequence[Item]) -> None:
         )
 
 
-def _changed_ids(
+def _changed_rows(
     item: Item, stack: Stack, table: Table, state: OptimizerState | None, step: int, since: int
-) -> np.ndarray:
-    if stack.tracks_changes and state is not None:
-        return mixed.changed_rows(state, table.name, step, since, item.value)
-    if state is not None and stack.optimizer is not None:
-        raise ValueError(
-            f"Table {table.name!r} is trained, but keeps no record of its changes. Make it with "
-            f"track_changes=True."
+) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted ids of the rows to save, and the step of each one's last change.
+
+    What was written after the last update counts towards the next step.
+    """
+    ids = steps = np.zeros(0, np.int32)
+    if not stack.tracks_changes:
+        if state is not None and stack.optimizer is not None:
+            raise ValueError(
+                f"Table {table.name!r} is trained, but keeps no record of its changes. Make it "
+                f"with track_changes=True."
+            )
+        return ids, steps
+    written = written_ids(item.value, table.name, 0 if state is None else state.step)
+    if state is not None:
+        # After a warm start, tables with a new rule count their steps from 0 again.
+        last_changes, ahead = (
+            check_changes_are_readable(state, table.name),
+            max(0, step - int(state.step)),
         )
-    return written_ids(item.value, table.name) if stack.tracks_changes else np.zeros(0, np.int32)
+        if since < ahead:
+            written = np.arange(table.rows, dtype=np.int32)
+        else:
+            ids, steps = steps_of_changes(stack, table, last_changes, since - ahead, _COMPARED_ROWS)
+            steps = steps + ahead
+    ids, first = np.unique(np.concatenate([written, ids]), return_index=True)
+    return ids, np.concatenate([np.full_like(written, step + 1), steps])[first]
 
 
 def _add_changes(
@@ -119,7 +143,7 @@ def _contents(model: PyTree, trainer: Trainer, since: int, is_first_host: bool) 
     contents.records[files.DELTA] = {"version": VERSION, "since": since, "step": step}
     for item in sets:
         for name, index, stack, table in item.tables():
-            ids = _changed_ids(item, stack, table, _state_for(trainer, item), step, since)
+            ids, steps = _changed_rows(item, stack, table, _state_for(trainer, item), step, since)
             by_kind = {
                 "weights": _add_changes(contents, item.arrays(index)[0], table, ids, is_first_host)
             }
@@ -134,7 +158,7 @@ def _contents(model: PyTree, trainer: Trainer, since: int, is_first_host: bool) 
                 )
             owners, by_kind["ids"] = stack.placement(table).shard_of(ids), {}
             for shard in by_kind["weights"]:
-                part = ids[owners == shard].astype(np.int32)
+                part = np.stack([ids, steps], axis=1)[owners == shard].astype(np.int32)
                 by_kind["ids"][shard] = contents.add_rows(
                     part.shape, part.dtype, part.__getitem__ if is_first_host else None
                 )
@@ -192,8 +216,12 @@ class _Changes(NamedTuple):
     """Some changed rows of one table, on the host. `keys` is `None` unless the table is keyed."""
 
     ids: np.ndarray
+    steps: np.ndarray
     weights: np.ndarray
     keys: Keys | None
+
+    def at(self, positions: np.ndarray) -> "_Changes":
+        return jax.tree.map(operator.itemgetter(positions), self)
 
 
 def _read_changes(reader: Reader, record: Record) -> Iterator[_Changes]:
@@ -205,7 +233,30 @@ def _read_changes(reader: Reader, record: Record) -> Iterator[_Changes]:
 
     for shard in (name.split()[1] for name in record["arrays"] if name.startswith("ids")):
         keys = Keys(*~whole(f"keys {shard}").T) if record["keyed"] else None
-        yield _Changes(whole(f"ids {shard}"), whole(f"weights {shard}"), keys)
+        ids, steps = whole(f"ids {shard}").T
+        yield _Changes(ids, steps, whole(f"weights {shard}"), keys)
+
+
+def _check_history(
+    tables: EmbeddingTables, stack: Stack, table: Table, changes: Sequence[_Changes], at: int
+) -> None:
+    """Raises if the copy lacks most of the rows that the trainer changed last before step `at`."""
+    if not (latest := max((x.steps[x.steps <= at].max(initial=0) for x in changes), default=0)):
+        return
+    parts = [x.at(np.flatnonzero(x.steps == latest)[:_COMPARED_ROWS]) for x in changes]
+    ids = np.resize(np.concatenate([x.ids for x in parts]), _COMPARED_ROWS)
+    saved = np.resize(np.concatenate([x.weights for x in parts]), (len(ids), table.width))
+    found = np.asarray(tables.get_rows(table.name, ids), np.float32)
+    is_rounded = saved.dtype != FLOAT32 or stack.dtype != FLOAT32
+    saved, bits = saved.astype(np.float32), stack.storage.bits
+    level = np.ptp(saved, axis=1, keepdims=True) / (2**bits - 1) if bits else 0
+    agrees = np.isclose(found, saved, 2**-7 * is_rounded, level, equal_nan=True).all(axis=1)
+    if agrees.mean() < 0.5:
+        raise ValueError(
+            f"Table {table.name!r} of this copy is not what the trainer had at step {at}: row "
+            f"{ids[np.argmin(agrees)]} differs. The trainer may have resumed from an older "
+            f"checkpoint, or `at` is wrong. Check it, or {_RESTORE}."
+        )
 
 
 @functools.partial(jax.jit, static_argnums=1, donate_argnums=0)
@@ -215,24 +266,31 @@ def _write(tables: EmbeddingTables, name: str, changes: _Changes) -> EmbeddingTa
     return tables.set_rows(name, changes.ids, changes.weights)
 
 
-def _apply(tables: EmbeddingTables, table: Table, changes: _Changes) -> EmbeddingTables:
-    for positions in in_few_sizes(np.arange(len(changes.ids)), rows_a_part(table.width)):
-        part = jax.tree.map(operator.itemgetter(positions), changes)
+def _apply(tables: EmbeddingTables, table: Table, changes: _Changes, at: int) -> EmbeddingTables:
+    """Writes the rows that changed after step `at`."""
+    for positions in in_few_sizes(np.flatnonzero(changes.steps > at), rows_a_part(table.width)):
+        part = changes.at(positions)
         part = part._replace(ids=np.where(positions < 0, np.int32(-1), part.ids))
         tables = jax.block_until_ready(_write(tables, table.name, part))
     return tables
 
 
-def _erased_beyond(tables: EmbeddingTables, table: Table, rows: int) -> _Changes:
+def _erased_beyond(tables: EmbeddingTables, table: Table, rows: int, at: int) -> _Changes:
     """Frees the rows that a server has and a trainer no longer does, after its capacity shrank."""
     keys, index = key_map_of(tables.vocabulary(table.name))
     ids = (rows + np.flatnonzero(np.asarray(keys.owned_rows(index))[rows:])).astype(np.int32)
     none: Any = np.full_like(ids, -1)
-    return _Changes(ids, np.broadcast_to(np.float32(0), (len(ids), table.width)), Keys(none, none))
+    zeros = np.broadcast_to(np.float32(0), (len(ids), table.width))
+    return _Changes(ids, np.full_like(ids, at + 1), zeros, Keys(none, none))
 
 
 def _plan_tables(
-    reader: Reader, manifest: Record, checker: FitChecker, item: Item, records: Sequence[Record]
+    reader: Reader,
+    manifest: Record,
+    checker: FitChecker,
+    item: Item,
+    records: Sequence[Record],
+    at: int,
 ) -> Callable[[], Incomplete]:
     if item.kind != "table":
         raise TypeError("apply_delta takes a model or its tables, without their optimizer.")
@@ -261,16 +319,22 @@ def _plan_tables(
             for part in own:
                 check_finite(stack.storage, table, part.weights)
 
+        def check() -> None:
+            for ((_, _, stack, table), _), own in zip(pairs, changes, strict=True):
+                _check_history(item.value, stack, table, own, at)
+
         def complete() -> EmbeddingTables:
             tables = item.value
             for ((_, _, _, table), record), own in zip(pairs, changes, strict=True):
                 if record["keyed"] and record["rows"] < table.rows:
-                    tables = _apply(tables, table, _erased_beyond(tables, table, record["rows"]))
+                    tables = _apply(
+                        tables, table, _erased_beyond(tables, table, record["rows"], at), at
+                    )
                 for part in own:
-                    tables = _apply(tables, table, part)
+                    tables = _apply(tables, table, part, at)
             return tables
 
-        return Incomplete(complete)
+        return Incomplete(complete, check)
 
     return read
 
@@ -291,7 +355,8 @@ def apply_delta(path: epath.PathLike, served: PyTree, *, at: ArrayInput) -> tupl
 
     Raises:
       FileNotFoundError: if there is no delta.
-      ValueError: if the delta starts after `at`, ends before it, is damaged or does not fit.
+      ValueError: if the delta starts after `at`, ends before it, is damaged or does not fit, or if
+        the rows that changed last before `at` show that the copy follows another run.
     """
     at, found = operator.index(at), {}
 
@@ -316,9 +381,8 @@ def apply_delta(path: epath.PathLike, served: PyTree, *, at: ArrayInput) -> tupl
         found.update(delta)
 
     try:
-        return restoring.restore_on(
-            Hosts(), path, served, True, Source(check, _plan_tables)
-        ), found["step"]
+        source = Source(check, functools.partial(_plan_tables, at=at))
+        return restoring.restore_on(Hosts(), path, served, True, source), found["step"]
     except ValueError as error:  # A delta has no warm start to offer.
         error.args = tuple(str(x).replace(WARM_START, _RESTORE) for x in error.args)
         raise

@@ -11,7 +11,13 @@ from flax import nnx
 from sparse_nnx._types import AnyMesh, PyTree
 from sparse_nnx.nn.variables import UNNAMED_TABLES, UnnamedTableState
 from sparse_nnx.storage.stack import Stack, StoredArray, Table
-from sparse_nnx.tables.access import TablesOrState, arrays_of_stack, clocks_of, written_rows
+from sparse_nnx.tables.access import (
+    TablesOrState,
+    arrays_of_stack,
+    clocks_of,
+    updated_at,
+    written_rows,
+)
 from sparse_nnx.tables.grad import SparseGrad
 from sparse_nnx.tables.has_layout import batch_shape_of, layout_of
 from sparse_nnx.tables.state import OptimizerState
@@ -115,10 +121,12 @@ class Item:
         return {name: np.asarray(getattr(self.value, name)).tolist() for name in counters}
 
     def clocks(self, index: int, table: Table) -> dict[str, object]:
-        """The manifest fields `paused` and `has_new_rows` for `table`, in stack `index`.
+        """The manifest fields that count steps, for `table` in stack `index`.
 
-        A field is left out if the stack does not track it. Only an optimizer state has either.
+        A state may have `paused` and `has_new_rows`, and tables `updated_at`.
         """
+        if self.kind == "table" and (step := updated_at(self.value, index)) is not None:
+            return {"updated_at": np.asarray(step).tolist()}
         paused, has_new_rows = (
             clocks_of(self.value)[index] if self.kind == "state" else (None, None)
         )

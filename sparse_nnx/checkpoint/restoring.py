@@ -31,6 +31,7 @@ from sparse_nnx.tables.access import state_with, tables_with, with_keys
 from sparse_nnx.tables.clocks import Clocks
 from sparse_nnx.tables.has_layout import layout_of
 from sparse_nnx.tables.slots_by_id import step_of_new_rows
+from sparse_nnx.tables.writes import UNKNOWN_STEP
 from sparse_nnx.vocabulary.key_map import KeyMap
 from sparse_nnx.vocabulary.vocabulary import Vocabulary, key_map_of
 
@@ -85,9 +86,15 @@ def _counts_of_trained_rows(
 
 
 class Incomplete(NamedTuple):
-    """A restored value that still needs a step on all hosts. `complete()` runs it."""
+    """A restored value that still needs a step on all hosts.
+
+    Attributes:
+      complete: runs that step, and gives the value.
+      check: may raise. It also runs on all hosts, before any value is completed.
+    """
 
     complete: Callable[[], Any]
+    check: Callable[[], None] = lambda: None
 
 
 def _saved_keys(reader: Reader, item: Item, name: str, record: Record) -> SavedKeys:
@@ -221,7 +228,7 @@ def _restore_array(
     return builder.finish()
 
 
-def _plan_holder(
+def _plan_tables(
     reader: Reader,
     manifest: Record,
     checker: FitChecker,
@@ -281,7 +288,15 @@ def _plan_holder(
             ]
         if not counters:
             invalid = max(np.max((x or {}).get("invalid_writes", 0)) for x in records)
-            tables = tables_with(item.value, arrays, lambda x: filled(x, np.float32), invalid)
+            saved = {
+                i: x["updated_at"]
+                for (_, i, *_), x in zip(item.tables(), records, strict=True)
+                if x and "updated_at" in x
+            }
+            updated_at = [saved.get(i, UNKNOWN_STEP) for i in range(len(arrays))]
+            tables = tables_with(
+                item.value, arrays, lambda x: filled(x, np.float32), invalid, updated_at
+            )
             keys = read_keys and read_keys()
             return Incomplete(lambda: with_keys(tables, keys())) if keys else tables
         clocks = [clocks_for(index, stack) for index, stack in enumerate(item.stacks)]
@@ -308,8 +323,8 @@ class Source(NamedTuple):
 
     Attributes:
       check: raises unless the manifest is one of those. It also gets the directory.
-      plan_tables: `(reader, manifest, judge, item, records)` compares a set of tables, or a state,
-        with its records, and gives a function that reads it.
+      plan_tables: `(reader, manifest, checker, item, records)` compares a set of tables, or a
+        state, with its records, and gives a function that reads it.
     """
 
     check: Callable[[files.Path, Record], None]
@@ -322,7 +337,7 @@ def _refuse_delta(folder: files.Path, manifest: Record) -> None:
 
 
 def checkpoint_source(mapped: pathlib.Path | None = None) -> Source:
-    return Source(_refuse_delta, functools.partial(_plan_holder, mapped=mapped))
+    return Source(_refuse_delta, functools.partial(_plan_tables, mapped=mapped))
 
 
 def _read(
@@ -402,6 +417,9 @@ def restore_on(
             "less often, or keep a history with Orbax's CheckpointManager."
         )
     with jax.set_mesh(None):
+        for value in values:
+            if isinstance(value, Incomplete):
+                value.check()
         values = [x.complete() if isinstance(x, Incomplete) else x for x in values]
     return inventory.rebuild(values)
 

@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 from jax import Array
 
+from sparse_nnx._types import ArrayInput
 from sparse_nnx.storage.stack import WEIGHTS, WRITTEN, StoredArray
 from sparse_nnx.tables.clocks import Clocks
 from sparse_nnx.tables.state import OptimizerState
@@ -37,6 +38,11 @@ def written_rows(tables: EmbeddingTables, index: int) -> list[StoredArray]:
     return [StoredArray(stack, WRITTEN, MARKS, marks[stack.key])] if stack.key in marks else []
 
 
+def updated_at(tables: EmbeddingTables, index: int) -> Array | None:
+    """The step of the last update of the stack with that index, if it keeps a record."""
+    return tables._writes.updated_at.get(tables._layout.stacks[index].key)
+
+
 def keys_in(tables: EmbeddingTables) -> KeyMap | None:
     """The vocabularies of the keyed tables, if there are any."""
     return tables._keys
@@ -58,8 +64,9 @@ def clocks_of(state: OptimizerState) -> Sequence[Clocks]:
 def tables_with(
     like: EmbeddingTables,
     arrays: Sequence[Mapping[str, Array]],
-    scalar: Callable[[int], Array],
+    scalar: Callable[[ArrayInput], Array],
     invalid: int,
+    updated_at: Sequence[ArrayInput],
 ) -> EmbeddingTables:
     """Tables like `like`, with other values, and still without their vocabularies.
 
@@ -67,10 +74,17 @@ def tables_with(
       arrays: for each stack, its `WEIGHTS` and any `WRITTEN`.
       scalar: makes a float32 leaf that has only the batch axes.
       invalid: the count of invalid writes.
+      updated_at: for each stack, the step of its last update.
     """
     pairs = zip(like._layout.stacks, arrays, strict=True)
     marks = {stack.key: own[WRITTEN] for stack, own in pairs if WRITTEN in own}
-    writes = Writes(scalar(invalid), marks, {key: scalar(1) for key in marks})
+    steps = dict(zip((stack.key for stack in like._layout.stacks), updated_at, strict=True))
+    writes = Writes(
+        scalar(invalid),
+        marks,
+        {key: scalar(1) for key in marks},
+        {key: scalar(steps[key]) for key in marks},
+    )
     return EmbeddingTables(like._layout, tuple(own[WEIGHTS] for own in arrays), writes, None)
 
 

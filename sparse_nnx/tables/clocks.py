@@ -60,41 +60,43 @@ def update_step_slots(
     """Updates the slots that hold step numbers, before an optimizer step.
 
     Rows written since the last update are recorded as changed in this step, with no missed weight
-    decay. When a frozen table resumes training, its rows' `LAST_STEP` advances by the number of
-    frozen steps, so that no decay is applied for them. Either case costs one pass over a value per
-    row, in the first step after the write or the resumption.
+    decay. So are all rows of weights that were replaced. When a frozen table resumes training, its
+    rows' `LAST_STEP` advances by the number of frozen steps, so that no decay is applied for them.
+    Either case costs one pass over a value per row, in the first step after the write or the
+    resumption.
 
     Args:
       slots: whichever of `LAST_CHANGE` and `LAST_STEP` the stack has.
       taken: false if this step is skipped, in which case nothing changes.
       is_training: whether each table learns in this step.
     """
-    is_due, thawed = writes.any_marks[stack.key] > 0, None
+    is_replaced, thawed = writes.were_replaced(stack, step), None
+    is_due = (writes.any_marks[stack.key] > 0) | is_replaced
     if clocks.paused is not None:
         thawed = jnp.where(is_training, clocks.paused, 0)
         is_due |= thawed.any()
         paused = jnp.where(is_training, 0, clocks.paused + 1)
         clocks = clocks._replace(paused=jnp.where(taken, paused, clocks.paused))
 
-    def on_shard(arrays: tuple, is_due: Array, step: Count, thawed: Array | None) -> tuple:
+    def on_shard(
+        arrays: tuple, is_due: Array, is_replaced: Array, step: Count, thawed: Array | None
+    ) -> tuple:
         def apply(arrays: tuple[Stored, dict[str, Stored]]) -> tuple:
             marks, slots = arrays[0], dict(arrays[1])
+            is_written = (marks > 0) | is_replaced
             if stack.tracks_changes:
-                slots[LAST_CHANGE] = jnp.where(marks > 0, step + 1, slots[LAST_CHANGE])
+                slots[LAST_CHANGE] = jnp.where(is_written, step + 1, slots[LAST_CHANGE])
             if thawed is not None:
                 shift = thawed[table_of_row(stack, jnp.arange(len(marks), dtype=jnp.int32))]
                 moved = jnp.minimum(slots[LAST_STEP], step - shift) + shift
-                slots[LAST_STEP] = jnp.where(marks > 0, step, moved)
+                slots[LAST_STEP] = jnp.where(is_written, step, moved)
             return marks * 0, slots
 
         return once_if(is_due, apply, arrays)
 
-    in_specs = stack.spec, PartitionSpec(), PartitionSpec(), PartitionSpec()
+    in_specs = stack.spec, *[PartitionSpec()] * 4
     marks, slots = row_order.on_shards(stack, on_shard, in_specs)(
-        (writes.marks[stack.key], slots), is_due & taken, step, thawed
+        (writes.marks[stack.key], slots), is_due & taken, is_replaced, step, thawed
     )
-    return (
-        slots,
-        writes.with_marks(stack, marks, ~taken & (writes.any_marks[stack.key] > 0)),
-        clocks,
-    )
+    writes = writes.with_marks(stack, marks, ~taken & (writes.any_marks[stack.key] > 0))
+    return slots, writes.after_update(stack, step, taken), clocks

@@ -1,6 +1,6 @@
 """Writes a table's slots as users ask, and reads the record of changed rows."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -53,15 +53,44 @@ def slots_of_new_rows(stack: Stack, batch: Batch, key: Key, step: Count) -> dict
     return values
 
 
-def changed_ids(
-    stack: Stack, table: Table, storage: Storage, stored: Stored, since: int
-) -> np.ndarray:
-    """The sorted ids whose value in a per-row array is above `since`, from all hosts."""
-    found, size = [np.zeros(0, np.int32)], rows_a_part(1)
+def _per_row_values(
+    stack: Stack, table: Table, storage: Storage, stored: Stored
+) -> Iterator[tuple[range, np.ndarray]]:
+    """The ids that this host holds and their values in a per-row array, a part at a time."""
+    size = rows_a_part(1)
     for shard in own_shards(stored, is_first_host=True):
         held = stack.placement(table).ids_in(stack.shard_of(shard.index, storage))
         for ids in (held[start : start + size] for start in range(0, len(held), size)):
             with jax.set_mesh(None):
                 values = read_part(storage, shard.data, 0, stack.placement(table).rows_of(ids), 1)
-            found.append((ids.start + ids.step * np.flatnonzero(values > since)).astype(np.int32))
-    return ids_of_all_hosts(np.concatenate(found), stored)
+            yield ids, values
+
+
+def changed_ids(
+    stack: Stack, table: Table, storage: Storage, stored: Stored, since: int
+) -> np.ndarray:
+    """The sorted ids whose value in a per-row array is above `since`, from all hosts."""
+    parts = _per_row_values(stack, table, storage, stored)
+    found = [ids.start + ids.step * np.flatnonzero(values > since) for ids, values in parts]
+    return ids_of_all_hosts(np.concatenate([[], *found]).astype(np.int32), stored)
+
+
+def steps_of_changes(
+    stack: Stack, table: Table, stored: Stored, since: int, earlier: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted ids of the rows that changed after `since`, and when each last changed.
+
+    Args:
+      stored: the slot `LAST_CHANGE`.
+      earlier: how many more rows to give, of those that changed last before that.
+    """
+    found = [np.zeros((0, 2), np.int32)]
+    for ids, steps in _per_row_values(stack, table, stack.slot_storages[LAST_CHANGE], stored):
+        is_later = steps > since
+        latest = max(1, np.where(is_later, 0, steps).max())
+        at = np.union1d(np.flatnonzero(is_later), np.flatnonzero(steps == latest)[:earlier])
+        found.append(np.stack([ids.start + ids.step * at, steps[at]], axis=1).astype(np.int32))
+    changed, steps = ids_of_all_hosts(np.concatenate(found), stored).T
+    is_kept = steps > since
+    is_kept[np.flatnonzero(steps == steps[~is_kept].max(initial=0))[:earlier]] = True
+    return changed[is_kept], steps[is_kept]

@@ -334,7 +334,9 @@ class OptimizerState(HasLayout):
           name: the table's.
           since: an earlier value of `step`.
           tables: the current tables. The state learns of what `set_rows` and `set_table` wrote
-            in the next update, and lists it from then on. Given these, it lists that now too.
+            in the next update, and lists it from then on. Given these, it lists that now too. The
+            same goes for weights that were loaded from elsewhere, of which every row counts as
+            written.
 
         Raises:
           ValueError: unless the table has `track_changes=True` and `0 <= since <= step`.
@@ -349,7 +351,7 @@ class OptimizerState(HasLayout):
         if tables is None:
             return changed
         self._check_tables(tables)
-        return np.union1d(changed, written_ids(tables, name))
+        return np.union1d(changed, written_ids(tables, name, self.step))
 
     def partition_specs(self) -> "OptimizerState":
         """This pytree with a `PartitionSpec` for each leaf, for `shard_map`."""
@@ -509,12 +511,13 @@ _evict = jax.jit(_free_and_reset, static_argnums=3)
 _evict_in_place = jax.jit(_free_and_reset, static_argnums=3, donate_argnums=(0, 1))
 
 
-def written_ids(tables: EmbeddingTables, name: str) -> np.ndarray:
-    """The sorted rows of a table that tracks changes which were written since its last update."""
+def written_ids(tables: EmbeddingTables, name: str, step: Count | int) -> np.ndarray:
+    """The sorted rows of a tracked table that were written since a state reached `step`."""
     stack, table, _ = find_table(tables, name)
-    return slots_by_id.changed_ids(
-        stack, table, MARKS, jnp.asarray(tables._writes.marks[stack.key]), 0
-    )
+    if tables._writes.were_replaced(stack, jnp.asarray(step)):
+        return np.arange(table.rows, dtype=np.int32)
+    marks = jnp.asarray(tables._writes.marks[stack.key])
+    return slots_by_id.changed_ids(stack, table, MARKS, marks, 0)
 
 
 def check_changes_are_readable(state: OptimizerState, name: str) -> Stored:

@@ -63,7 +63,7 @@ Combiners: TypeAlias = Combiner | Mapping[str, Combiner] | None
 
 Outputs: TypeAlias = dict[str, Float[Array, "... width"]]
 
-_WRITES_NAMES = ("invalid_writes", "written_rows", "has_written_rows")
+_WRITES_NAMES = ("invalid_writes", "written_rows", "has_written_rows", "updated_at")
 
 
 def _output_shape(feature: FeatureSpec, batch: Batch) -> tuple[int, ...]:
@@ -560,8 +560,8 @@ class EmbeddingTables(HasLayout):
     @classmethod
     def tree_unflatten(cls, layout: Layout, children: tuple[PyTree, ...]) -> "EmbeddingTables":
         refuse_inside_apply_updates()
-        *stored, invalid, marks, any_marks, keys = children
-        return cls(layout, tuple(stored), Writes(invalid, marks, any_marks), keys)
+        *stored, invalid, marks, any_marks, updated_at, keys = children
+        return cls(layout, tuple(stored), Writes(invalid, marks, any_marks, updated_at), keys)
 
 
 def find_table(tables: EmbeddingTables, name: str) -> tuple[Stack, Table, Stored]:

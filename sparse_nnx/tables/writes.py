@@ -1,7 +1,8 @@
 """What `set_rows` and `set_table` have done to some tables since their last update.
 
 Those methods don't have the optimizer's state at hand. So the tables keep a record, and the next
-update moves it into the state.
+update moves it into the state. They also carry the step of their last update, by which the state
+knows weights that were loaded from elsewhere, as `nnx.update` or `restore` can do.
 """
 
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
-from jaxtyping import Float32
+from jaxtyping import Bool, Float32
 
 from sparse_nnx._types import Count, Stored
 from sparse_nnx.inputs.batch import Batch
@@ -24,6 +25,11 @@ from sparse_nnx.tables.layout import Layout
 
 MARKS = Storage(1, 1, per_row=True)
 """How a stack's marks are stored."""
+
+UNKNOWN_STEP = -1
+"""The `updated_at` of tables from a checkpoint that does not record it."""
+
+_STEP_PERIOD = 2**24  # Up to here, float32 holds every integer.
 
 
 def keeps_marks(stack: Stack) -> bool:
@@ -38,11 +44,13 @@ class Writes(NamedTuple):
       invalid: how many of the ids that were given lay outside their table.
       marks: for each stack that `keeps_marks`, by its key, whether each row was written.
       any_marks: for the same stacks, whether any was.
+      updated_at: for the same stacks, the state's step after their last update, modulo 2^24.
     """
 
     invalid: Float32[Array, ""]
     marks: Mapping[str, Stored]
     any_marks: Mapping[str, Float32[Array, ""]]
+    updated_at: Mapping[str, Float32[Array, ""]]
 
     @classmethod
     def none(cls, layout: Layout) -> "Writes":
@@ -51,12 +59,14 @@ class Writes(NamedTuple):
             replicated_zeros(layout.mesh, dtype=np.float32),
             {stack.key: row_order.constant_array(stack, MARKS, 0) for stack in stacks},
             {stack.key: replicated_zeros(layout.mesh, dtype=np.float32) for stack in stacks},
+            {stack.key: replicated_zeros(layout.mesh, dtype=np.float32) for stack in stacks},
         )
 
     @classmethod
     def specs(cls, layout: Layout, batch_axes: int) -> "Writes":
         marks = {x.key: x.batched_spec(batch_axes) for x in layout.stacks if keeps_marks(x)}
-        return cls(PartitionSpec(), marks, dict.fromkeys(marks, PartitionSpec()))  # type: ignore[arg-type]
+        scalars = dict.fromkeys(marks, PartitionSpec())
+        return cls(PartitionSpec(), marks, scalars, scalars)  # type: ignore[arg-type]
 
     @property
     def invalid_count(self) -> Count:
@@ -64,12 +74,23 @@ class Writes(NamedTuple):
 
     def renamed(self, keys: Mapping[str, str]) -> "Writes":
         """For tables whose stacks have other keys. `keys` maps each new one to the old."""
-        marks, any_marks = ({new: x[old] for new, old in keys.items()} for x in self[1:])  # type: ignore[index]
-        return Writes(self.invalid, marks, any_marks)
+        by_stack = ({new: x[old] for new, old in keys.items()} for x in self[1:])  # type: ignore[index]
+        return Writes(self.invalid, *by_stack)
 
     def with_marks(self, stack: Stack, marks: Stored, any_marks: Array) -> "Writes":
         flags = {**self.any_marks, stack.key: any_marks.astype(jnp.float32)}
-        return Writes(self.invalid, {**self.marks, stack.key: marks}, flags)
+        return self._replace(marks={**self.marks, stack.key: marks}, any_marks=flags)
+
+    def were_replaced(self, stack: Stack, step: Count) -> Bool[Array, ""]:
+        """Whether a stack's weights are others than those that a state at `step` last updated."""
+        at = self.updated_at[stack.key]
+        return (step > 0) & (at != UNKNOWN_STEP) & (at != (step % _STEP_PERIOD).astype(at.dtype))
+
+    def after_update(self, stack: Stack, step: Count, taken: Bool[Array, ""]) -> "Writes":
+        """Records the update of a state that was at `step`, if it is `taken`."""
+        old = self.updated_at[stack.key]
+        new = jnp.where(taken, ((step + 1) % _STEP_PERIOD).astype(old.dtype), old)
+        return self._replace(updated_at={**self.updated_at, stack.key: new})
 
     def after_rows(self, stack: Stack, batch: Batch) -> "Writes":
         """Records a write to the rows in `batch`, one id per bag, and counts its invalid ids."""

@@ -107,7 +107,7 @@ def test_a_delta_costs_what_changed_and_compiles_little(tmp_path):
     for count in (1, 30, 255, 300, 999):
         ids = np.pad(np.arange(count), (0, 1000 - count), constant_values=-1)
         snx.save_delta(path := tmp_path / str(count), *trained(ids), since=0)
-        assert sum(x.stat().st_size for x in path.glob("data-*/*")) == 20 * count + 16
+        assert sum(x.stat().st_size for x in path.glob("data-*/*")) == 24 * count + 16
         served, _ = snx.apply_delta(path, served, at=0)
         assert served.get_rows("t", [count - 1, count])[:, 0].tolist() == [count - 2, count]
     assert deltas._write._cache_size() - programs <= 2
@@ -212,3 +212,80 @@ def test_version_1_opens():
     ]
     assert served["tables"].get_rows("p", [8, 1, 0]).tolist() == [[0.5, -1], [2, 3], [0, 0]]
     assert (step, served["scale"].tolist()) == (0, [0.25, 4])
+
+
+def tracked(rule=SGD, value=1.0, **options):
+    return snx.Embed.from_weights(
+        np.full((8, 2), value), optimizer=rule, track_changes=True, **options
+    )
+
+
+def train_row(model, optimizer, row, slope=1.0):
+    optimizer.update(model, snx.grad(lambda m: slope * m([row]).sum())(model))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.int8])
+def test_a_trainer_that_resumed_and_went_another_way_is_found_out(tmp_path, dtype):
+    both = (model := tracked()), snx.Optimizer(model, optax.sgd(0.1))
+    train_row(*both, 0)
+    snx.save(tmp_path / "step 1", both)
+    train_row(*both, 1, 100.0)
+    served = nnx.clone(model).astype(dtype)
+    for row in (2, 1):  # The second run repeats the lost step.
+        resumed = snx.restore(tmp_path / "step 1", both)
+        train_row(*resumed, row, 100.0)
+        train_row(*resumed, 3)
+        for since in (1, 2):
+            snx.save_delta(path := tmp_path / f"{row} {since}", *resumed, since=since)
+            if row == 1:
+                served, _ = snx.apply_delta(path, served, at=2)
+                assert_close(served.get_table(), resumed[0].get_table())
+                continue
+            with pytest.raises(ValueError, match="row 2 differs.*resumed from an older"):
+                snx.apply_delta(path, served, at=2)
+            assert_close(served.get_table(), model.get_table())
+
+
+def test_a_delta_that_comes_again_undoes_no_later_write(tmp_path):
+    both, served = ((model := tracked()), snx.Optimizer(model, optax.sgd(0.1))), tracked()
+    optimizer = both[1]
+    optimizer.update(model, snx.grad(lambda m: m([0, 1, 2]).sum())(model))
+    snx.save_delta(tmp_path / "a", *both, since=0)
+    model.set_rows([1], np.zeros((1, 2)))
+    snx.save_delta(tmp_path / "b", *both, since=1)
+    for name, at in ("a", 0), ("b", 1), ("a", 1):
+        served, _ = snx.apply_delta(tmp_path / name, served, at=at)
+    assert_close(served.get_table(), model.get_table(), 0)
+
+
+@pytest.mark.parametrize("how, shards", [("update", None), ("restore", 2), ("ema", None)])
+def test_weights_from_elsewhere_count_as_written(tmp_path, how, shards):
+    model, served = tracked(mesh=shards and mesh_of(shards)), tracked()
+    optimizer, ema = snx.Optimizer(model, optax.sgd(0.1)), nnx.EMA(model, 0.5)
+    snx.save(tmp_path / "best", model)
+    best = jax.tree.map(jnp.copy, nnx.state(model))
+    for day in range(3):
+        train_row(model, optimizer, day)
+        ema.update(model)
+        if day == 1 and how != "ema":
+            nnx.update(
+                model, best if how == "update" else nnx.state(snx.restore(tmp_path / "best", model))
+            )
+            assert len(optimizer.changed_rows("embedding", 2, model=model)) == 8
+        shipped = ema.apply_to(model) if how == "ema" else model
+        snx.save_delta(tmp_path / str(day), shipped, optimizer, since=day)
+        served, _ = snx.apply_delta(tmp_path / str(day), served, at=day)
+        assert_close(served.get_table(), shipped.get_table(), 0)
+    snx.save(tmp_path / "end", (model, optimizer))
+    train_row(*(resumed := snx.restore(tmp_path / "end", (model, optimizer))), 5)
+    assert resumed[1].changed_rows("embedding", 3).tolist() == [5]
+
+
+def test_loaded_weights_get_no_decay_for_the_time_before():
+    rule = snx.AdamWOptimizerSpec(0.1, weight_decay=0.5, catch_up=True)
+    optimizer = snx.Optimizer(model := tracked(rule), optax.sgd(0.1))
+    for _ in range(3):
+        train_row(model, optimizer, 1)
+    nnx.update(model, nnx.state(tracked(rule, 2.0)))
+    train_row(model, optimizer, 2, 0.0)
+    assert_close(model(2), [1.9, 1.9])
