@@ -119,7 +119,7 @@ def for_serving(model: NextItem) -> NextItem:
     return served
 
 
-@nnx.jit
+@jax.jit
 def _retrieve(model: NextItem, latest: snx.Keys, seen: snx.RaggedBags) -> snx.Keys | np.ndarray:
     _, rows = model.items.top_k(model(latest)[:, -1], K, exclude=seen)
     return model.items.keys_of(rows)
