@@ -137,7 +137,7 @@ class Sorter {
 
   // Joins neighbouring bins into ranges of similar size. Returns where each task writes in each.
   std::vector<uint32_t> PlanRanges(const std::vector<uint32_t>& counts, size_t tasks, int64_t size) {
-    const int64_t target = std::max<int64_t>(2048, size / 128);
+    const int64_t target = std::max<int64_t>(4096, size / 128);
     std::vector<uint32_t> totals(kBins);
     for (size_t i = 0; i < tasks; ++i) {
       for (int bin = 0; bin < kBins; ++bin) totals[bin] += counts[i * kBins + bin];

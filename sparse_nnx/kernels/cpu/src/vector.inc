@@ -60,10 +60,10 @@ struct Columns {
   }
   // The lanes of the result add up to the dot product with N floats.
   SPARSE_NNX_INLINE Part Products(const float* p) const {
-    Part total = {};
+    Part totals[2] = {};  // Two chains of additions run side by side.
 #pragma GCC unroll 32
-    for (int i = 0; i < kCount; ++i) total += parts[i] * Decode<Format::kFloat32, kWidth>(p, i * kWidth);
-    return total;
+    for (int i = 0; i < kCount; ++i) totals[i % 2] += parts[i] * Decode<Format::kFloat32, kWidth>(p, i * kWidth);
+    return totals[0] + totals[1];
   }
   template <Format kFormat = Format::kFloat32>
   static SPARSE_NNX_INLINE void Copy(const void* from, float* to) {
@@ -122,8 +122,8 @@ SPARSE_NNX_INLINE void PrefetchUnaligned(const char* p, int64_t bytes) {
 }
 
 
-// Scales how far ahead all prefetches go. 2 was fastest on a Xeon with AVX-512, and 1 on a Zen 3
-// with AVX2, whose second cache is smaller.
+// Scales how far ahead all prefetches go. 2 was fastest on a Xeon and a Zen 5 with AVX-512, and 1 on a
+// Zen 3 with AVX2, whose second cache is smaller.
 constexpr int64_t kReach = kLanes == 8 ? 1 : 2;
 
 // How many rows ahead to prefetch, so that about `lines` cache lines are on their way.
