@@ -42,6 +42,13 @@ SPARSE_NNX_INLINE auto Decode(const void* row, int64_t column) {
   } else {
     const uint32_t* words = static_cast<const uint32_t*>(row) + column / 8;
     const Words lane = LaneNumbers<W>() + static_cast<uint32_t>(W < 8 ? column % 8 : 0);
+#if SPARSE_NNX_LANES == 16
+    if constexpr (W == 16) {  // A permutation reads four bits of each index, so it masks and converts at once.
+      const __m512i both = _mm512_castsi128_si512(_mm_loadl_epi64((const __m128i*)words));
+      const Words codes = (Words)_mm512_maskz_permutexvar_epi32(0xffff, (__m512i)(lane / 8), both) >> (lane % 8 * 4);
+      return (Floats)_mm512_maskz_permutexvar_ps(0xffff, (__m512i)codes, (__m512) __builtin_convertvector(lane, Floats));
+    }
+#endif
     const Words word = W <= 8 ? words[0] - Words{} : lane < 8 ? words[0] - Words{} : words[W > 8] - Words{};
     return __builtin_convertvector((typename Vector<int32_t, W>::Type)(word >> (lane % 8 * 4) & 15), Floats);
   }

@@ -10,19 +10,42 @@ SPARSE_NNX_INLINE std::array<float, 2> FactorsOf(const GatherJob& job, const cha
 
 inline float SumOf(const float* x, int64_t count) { return static_cast<float>(std::accumulate(x, x + count, 0.0)); }
 
-// The dot product of a row with a query whose elements add up to `query_sum`.
+// The lanes of the result add up to the dot product of a row, or of its codes, with a query.
 template <Format kFormat, int N>
-SPARSE_NNX_INLINE float Dot(const GatherJob& job, const char* row, const float* query, float query_sum) {
-  typename Columns<N>::Part products = {};
-  for (int64_t column = 0; column < job.padded_width; column += N) {
-    Columns<N> values;
+SPARSE_NNX_INLINE auto ProductsOf(const GatherJob& job, const char* row, const float* query) {
+  Columns<N> values;
+  values.template Load<kFormat>(row, 0);
+  auto products = values.Products(query);
+  for (int64_t column = N; __builtin_expect(column < job.padded_width, 0); column += N) {
     values.template Load<kFormat>(row, column);
     products += values.Products(query + column);
   }
-  const float dot = SumOfLanes<Columns<N>::kWidth>(products);
+  return products;
+}
+
+// The dot product of a row with a query whose elements add up to `query_sum`.
+template <Format kFormat, int N>
+SPARSE_NNX_INLINE float Dot(const GatherJob& job, const char* row, const float* query, float query_sum) {
+  const float dot = SumOfLanes<Columns<N>::kWidth>(ProductsOf<kFormat, N>(job, row, query));
   if constexpr (kFormat == Format::kFloat32 || kFormat == Format::kBfloat16) return dot;
   const auto [scale, offset] = FactorsOf<kFormat>(job, row);
   return scale * dot + offset * query_sum;
+}
+
+// Lane i of the result is the sum of the lanes of `parts[i]`. It overwrites them.
+template <int Half = kLanes / 2>
+SPARSE_NNX_INLINE F SumEach(F* parts) {
+  const auto is_upper = (LaneNumbers<kLanes>() & Half) != 0;
+#pragma GCC unroll 8
+  for (int i = 0; i < Half; ++i) {
+    const F stays = is_upper ? parts[i + Half] : parts[i], moves = is_upper ? parts[i] : parts[i + Half];
+    F moved;
+#pragma GCC unroll 16
+    for (int lane = 0; lane < kLanes; ++lane) moved[lane] = moves[lane ^ Half];
+    parts[i] = stays + moved;
+  }
+  if constexpr (Half > 1) return SumEach<Half / 2>(parts);
+  return parts[0];
 }
 
 template <Format kFormat>
@@ -46,24 +69,35 @@ struct ScoresIn {
   };
 
   // For a few queries, memory is the limit. The lanes are columns, and a row is read where it lies.
+  // The sums of `kLanes` rows are finished together, since each alone is a long chain of additions.
   template <int N>
   struct FewQueries {
     static void Run(const ScanJob& shared, int64_t first, int64_t last, BestRows* best) {
       const GatherJob job = shared.table;
-      constexpr int64_t kBlockBytes = 16384, kAheadBytes = 4096;
-      const int64_t block = std::max<int64_t>(1, kBlockBytes / job.row_bytes);
+      constexpr int64_t kAheadBytes = 4096 * kReach;
       std::vector<float> sums;
       for (int64_t q = 0; q < shared.count; ++q) sums.push_back(SumOf(shared.queries + q * job.padded_width, job.padded_width));
       const char* const end = job.table + last * job.row_bytes;
-      for (int64_t start = first; start < last; start += block) {
+      for (int64_t start = first; start < last; start += kLanes) {
+        const int64_t count = std::min<int64_t>(kLanes, last - start);
         for (int64_t q = 0; q < shared.count; ++q) {
           const float* const query = shared.queries + q * job.padded_width;
-          float threshold = best->thresholds()[q];
-          for (int64_t r = start; r < std::min(start + block, last); ++r) {
-            const char* const row = job.table + r * job.row_bytes;
+          F parts[kLanes];
+          float scales[kLanes], offsets[kLanes];
+          for (int r = 0; r < kLanes; ++r) {
+            const char* const row = job.table + (start + std::min<int64_t>(r, count - 1)) * job.row_bytes;
             if (q == 0 && end - row > kAheadBytes + job.row_bytes) PrefetchBytes(row + kAheadBytes, (job.row_bytes + 63) & ~63);
-            const float score = Dot<kFormat, N>(job, row, query, sums[q]);
-            if (__builtin_expect(!(score <= threshold), 0)) best->Offer(q, r, score), threshold = best->thresholds()[q];
+            const auto products = ProductsOf<kFormat, N>(job, row, query);
+            parts[r] = F{};
+            std::memcpy(parts + r, &products, sizeof products);
+            const auto [scale, offset] = FactorsOf<kFormat>(job, row);
+            scales[r] = scale, offsets[r] = offset;
+          }
+          F scores = SumEach(parts);
+          if constexpr (BitsOf(kFormat) <= 8) scores = Load(scales) * scores + Load(offsets) * sums[q];
+          if (SumOfLanes<kLanes>(scores <= best->thresholds()[q] ? F{} : Splat(1.0f)) == 0) continue;
+          for (int r = 0; r < count; ++r) {
+            if (!(scores[r] <= best->thresholds()[q])) best->Offer(q, start + r, scores[r]);
           }
         }
       }
