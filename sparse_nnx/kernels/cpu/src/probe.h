@@ -33,7 +33,7 @@ struct ProbeJob {
 // Each key waits for memory twice: for the low halves of both buckets, and then for the rest of
 // the one that matches. So each turn works on three keys, at different stages.
 inline void Probe(const ProbeJob job, int64_t first, int64_t last) {
-  constexpr int64_t kAhead = 16;
+  constexpr int64_t kAhead = 32;
   uint32_t candidates[kAhead];
   auto bucket = [&](int64_t i, int which) { return job.buckets + std::max(job.rows[2 * i + which], 0); };
   for (int64_t i = first - 2 * kAhead; i < last; ++i) {
