@@ -7,9 +7,11 @@ shows without a read of the whole file.
 
 import contextlib
 import dataclasses
+import mmap
 import os
 import pathlib
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 import jax
 import numpy as np
@@ -49,7 +51,12 @@ class _ShardFile:
                 os.posix_fallocate(file.fileno(), 0, self._size)
             file.seek(self._size)
             file.write(self._digest.encode())
-        return np.memmap(draft, storage.dtype, "r+", shape=(self._stack.shard_rows, storage.stride))
+        rows = np.memmap(draft, storage.dtype, "r+", shape=(self._stack.shard_rows, storage.stride))
+        # Where Linux can cache the file in huge pages, it is built faster and lookups miss the TLB
+        # less.
+        with contextlib.suppress(AttributeError, OSError):
+            cast(mmap.mmap, rows.base).madvise(mmap.MADV_HUGEPAGE)
+        return rows
 
     def mapped(self) -> np.ndarray:
         """The stored array, read-only."""
