@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 import sparse_nnx as snx
-from sparse_nnx.checkpoint import deltas, files
+from sparse_nnx.checkpoint import applying, files
 from tests.helpers import (
     ADAGRAD,
     ADAM,
@@ -103,14 +103,14 @@ def trained(ids, rows=20_000):
 
 
 def test_a_delta_costs_what_changed_and_compiles_little(tmp_path):
-    served, programs = trained(np.zeros(0, int))[0], deltas._write._cache_size()
+    served, programs = trained(np.zeros(0, int))[0], applying._write._cache_size()
     for count in (1, 30, 255, 300, 999):
         ids = np.pad(np.arange(count), (0, 1000 - count), constant_values=-1)
         snx.save_delta(path := tmp_path / str(count), *trained(ids), since=0)
         assert sum(x.stat().st_size for x in path.glob("data-*/*")) == 24 * count + 16
         served, _ = snx.apply_delta(path, served, at=0)
         assert served.get_rows("t", [count - 1, count])[:, 0].tolist() == [count - 2, count]
-    assert deltas._write._cache_size() - programs <= 2
+    assert applying._write._cache_size() - programs <= 2
 
 
 def test_a_bad_delta_leaves_the_server_as_it_was(tmp_path):
