@@ -221,6 +221,9 @@ def test_a_rare_row_catches_up(decay, steps, left):
     spec = snx.AdamWOptimizerSpec(1.0, weight_decay=decay, catch_up=True)
     tables, state = init(holding(np.ones((2, 1)), spec))
     state = jax.tree.map(lambda x: x if x.ndim else x + steps - 1, state)
+    tables = jax.tree.map_with_path(  # The tables know the step of their last update too.
+        lambda path, x: x + (steps - 1) * ("updated_at" in jax.tree_util.keystr(path)), tables
+    )
     assert_close(
         train(tables, state, {"t": np.array([1])}, {"t": np.zeros((1, 1))})[0].get_table("t"),
         [[1], [left]],
