@@ -21,7 +21,7 @@ from sparse_nnx.examples import data, movielens, next_item
 HALF = {"dtype": jnp.bfloat16, "slot_dtype": jnp.bfloat16}
 # Each rule, given its rate, with the rates for the two examples and the table's options.
 RULES = {
-    "SGD": (snx.SGDOptimizerSpec, 0.02, 10.0, {}),
+    "SGD": (snx.SGDOptimizerSpec, 0.003, 10.0, {}),
     "Row-wise Adagrad": (snx.RowwiseAdagradOptimizerSpec, 0.02, 0.05, {}),
     "Adagrad": (snx.AdagradOptimizerSpec, 0.03, 3.0, {}),
     "Row-wise Adam": (snx.RowwiseAdamOptimizerSpec, 0.002, 0.005, {}),
