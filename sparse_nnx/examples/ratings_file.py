@@ -82,7 +82,8 @@ def _delimiter(lines: list[str]) -> str:
     if not any(fits(best)):
         raise _Problem(
             f"no line has a user, an item and a numeric rating or time; {where} for one. Give all "
-            f"three, separated by commas, tabs, semicolons, '|' or '::'."
+            f"three, separated by commas, tabs, semicolons, '|' or '::', with times as "
+            f"numbers or as 2020-12-31 23:59."
         )
     if fits(best) == fits(second):
         raise _Problem(f"{where} splits by {best!r} as well as by {second!r}. Quote the ids.")

@@ -37,6 +37,7 @@ def test_events_come_in_order_of_time(tmp_path, content):
     [
         ("user,item,time\na,x,1\na,y,\nb,x,2\n", "line 3.*time is missing"),
         ("user,item,date\na,x,03/04/2020\n", "line 2.*written as 2020-12-31"),
+        ("user,item,date\na,x,3 Apr 2020\n", "line 2.*times as numbers or as 2020-12-31"),
         ("user,item,date,time\na,x,2020-01-01,10:00\n", "two columns for the time"),
         ("user,item,watch_time,ts\na,x,3,1700000000\n", "two columns for the time"),
         ("user,item,when\na,x,2020-01-01\n", "'when' seems to hold times"),
