@@ -150,6 +150,15 @@ def killed_at_every_write(folder):
     snx.save(run / "plain", {"both": fresh(), "day": 0})
 
 
+def killed_in_a_delta(folder):
+    import sparse_nnx as snx
+    from sparse_nnx.checkpoint import files
+
+    write = files.write_file
+    files.write_file = lambda *args: write(*args) or os.kill(os.getpid(), signal.SIGKILL)
+    snx.save_delta(folder, *steps(fresh(True), [0]), since=0)
+
+
 def test_two_hosts_equal_one_and_it_resumes_from_them(tmp_path):
     import sparse_nnx as snx
     from tests.helpers import assert_close, contents
@@ -183,6 +192,19 @@ def test_a_killed_writer_leaves_a_whole_checkpoint(tmp_path):
             assert_close(contents(*found["both"]), days[found["day"]], 0)
         snx.save(copy / "plain", like)
         assert len(list((copy / "plain").iterdir())) == 2
+
+
+@pytest.mark.once
+def test_a_killed_writer_leaves_no_partial_delta(tmp_path):
+    import sparse_nnx as snx
+    from tests.helpers import assert_close
+
+    finish(start("killed_in_a_delta", tmp_path), expected=-signal.SIGKILL)
+    with pytest.raises(FileNotFoundError):
+        snx.apply_delta(tmp_path, fresh()[0], at=0)
+    snx.save_delta(tmp_path, *(both := steps(fresh(True), [0])), since=0)
+    served, _ = snx.apply_delta(tmp_path, fresh()[0], at=0)
+    assert_close(served.get_table("t"), both[0].get_table("t"), 0)
 
 
 if __name__ == "__main__":
