@@ -38,7 +38,7 @@ def _backends():
         found["interpret"] = dataclasses.replace(found["interpret"], cores=2)
         found["tpu_on_host"] = dataclasses.replace(TpuBackend.on_host(), block=16)
         found["cuda_on_host"] = cuda_host.BACKEND
-        found["xla_by_line"] = XlaOnTpuBackend()
+        found["xla_by_line"] = XlaOnTpuBackend(**dataclasses.asdict(found["xla"]))
         found["sparsecore_on_host"] = SparseCoreBackend(OnHost(workers=3, lanes=8, memory=2**18))
     if platform == "tpu" and _compat.supports_sparsecore():
         from jax.experimental.pallas import tpu

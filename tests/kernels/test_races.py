@@ -91,8 +91,10 @@ def test_every_wait_is_needed(kernel, caller, through, backend, monkeypatch, cap
     wait, skipped = getattr(owner, through or "wait"), []
 
     def maybe(*args):
-        names = [sys._getframe(depth).f_code.co_qualname for depth in (1, 2)]
-        if caller == names[names[0] == "_Update._wait"]:
+        frame = sys._getframe(1)
+        if frame.f_code.co_qualname == "_Update._wait":
+            frame = frame.f_back
+        if frame.f_code.co_qualname == caller:
             return skipped.append(caller)
         return wait(*args)
 
