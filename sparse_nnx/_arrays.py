@@ -71,14 +71,6 @@ def sum_segments(
     return sum_segments(sums, first, count).at[segments].add(rest, indices_are_sorted=True)
 
 
-def first_true(
-    totals: Int32[Array, " n"], skipped: Array | int, count: int
-) -> Int32[Array, " count"]:
-    """Where a mask's next `count` true elements are, and then `n`. `totals` is its running sum."""
-    wanted = skipped + jnp.arange(1, count + 1, dtype=jnp.int32)
-    return jnp.searchsorted(totals, wanted).astype(jnp.int32)
-
-
 def in_few_sizes(ids: np.ndarray, most: int) -> Iterator[np.ndarray]:
     """Ids in parts, padded with -1 to 256, 4,096 or `most`, so that few programs are compiled."""
     for start in range(0, len(ids), most):
