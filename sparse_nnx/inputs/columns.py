@@ -160,13 +160,12 @@ def read(raw: ArrayInput) -> Column:
     """
     library = _library(raw)
     if library in _FRAME_LIBRARIES and hasattr(raw, "columns"):
-        columns = (
-            [x for _, x in raw.items()]
-            if library == "pandas"
-            else raw.get_columns()
-            if library == "polars"
-            else raw.columns
-        )
+        if library == "pandas":
+            columns = [x for _, x in raw.items()]
+        elif library == "polars":
+            columns = raw.get_columns()
+        else:
+            columns = raw.columns
         return _stacked([*map(read, columns)], axis=1)
     if library == "polars" and str(raw.dtype) in ("Object", "Int128"):  # Arrow has no such types.
         return read(raw.to_list())
