@@ -1,7 +1,7 @@
 """Compares functions by what they are made of, without calling them.
 
-Initializers and schedules are closures that a program makes anew for each model, so `==` tells
-nothing about them.
+Initializers and schedules are closures that a program makes anew for each model, so `==` would
+call two equal ones different.
 """
 
 import dataclasses
@@ -16,7 +16,25 @@ import jax
 import numpy as np
 
 _DEEPEST = 8
-_LARGEST_ARRAY = 4096  # In elements. A larger one is known by its shape.
+_LARGEST_ARRAY = 4096  # In elements. A larger array is equal only to itself.
+
+
+class ByEquality:
+    """Makes any object hashable. Two are equal if the objects are, by their own `==`."""
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+    def __hash__(self) -> int:
+        return hash(type(self._value))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, ByEquality) or type(self._value) is not type(other._value):
+            return False
+        if self._value is other._value:
+            return True
+        # The `==` of an array gives another array, which says nothing about the whole.
+        return not hasattr(self._value, "shape") and (self._value == other._value) is True
 
 
 def _cell_value(cell: types.CellType) -> object:
@@ -26,10 +44,26 @@ def _cell_value(cell: types.CellType) -> object:
         return None
 
 
-def fingerprint(x: Any, depth: int = 0) -> Hashable:
-    """Equal for functions with the same code and the same numbers, in closures and defaults.
+def _is_small_array(x: object) -> bool:
+    if not isinstance(x, np.ndarray | jax.Array) or isinstance(x, jax.core.Tracer):
+        return False
+    return jax.dtypes.issubdtype(x.dtype, np.number) and x.size <= _LARGEST_ARRAY
 
-    Other objects that they hold count by their type.
+
+def _is_plain_object(x: object) -> bool:
+    """Whether all of an object's state is in its `__dict__`, and it has no `==` of its own."""
+    has_hidden_state = any(
+        base.__dictoffset__ == 0 or getattr(base, "__slots__", ()) or "__new__" in vars(base)
+        for base in type(x).__mro__[:-1]
+    )
+    return hasattr(x, "__dict__") and not has_hidden_state and type(x).__eq__ is object.__eq__
+
+
+def fingerprint(x: Any, depth: int = 0) -> Hashable:
+    """Equal for functions with the same code and the same values, in closures and defaults.
+
+    Equal fingerprints let one table draw rows with another's initializer. So whatever can't be read
+    in full is compared by its own `==`.
     """
 
     def inside(*values: object) -> Hashable:
@@ -38,21 +72,23 @@ def fingerprint(x: Any, depth: int = 0) -> Hashable:
     if x is None or isinstance(x, numbers.Number | str | bytes | enum.Enum | type | np.dtype):
         return x
     if depth > _DEEPEST:
-        return None
-    if isinstance(x, np.ndarray | jax.Array):
-        is_known = not isinstance(x, jax.core.Tracer) and jax.dtypes.issubdtype(x.dtype, np.number)
-        return x.shape, np.asarray(x).tobytes() if is_known and x.size <= _LARGEST_ARRAY else None
+        return ByEquality(x)
+    if _is_small_array(x):
+        return x.shape, x.dtype, np.asarray(x).tobytes()
     if isinstance(x, types.FunctionType):
         cells = map(_cell_value, x.__closure__ or ())
         return x.__code__, inside(x.__defaults__, x.__kwdefaults__, *cells)
+    if isinstance(x, types.MethodType):
+        return inside(x.__func__, x.__self__)
     if isinstance(x, functools.partial):
         return inside(x.func, x.args, x.keywords)
     if isinstance(x, list | tuple):
-        return inside(*x)
+        return cast(Hashable, type(x)), inside(*x)
     if isinstance(x, Mapping):
         return inside(*x.items())
     if dataclasses.is_dataclass(x):
-        return cast(Hashable, type(x)), inside(
-            *(getattr(x, field.name, None) for field in dataclasses.fields(x))
-        )
-    return cast(Hashable, type(x))
+        fields = (getattr(x, field.name, None) for field in dataclasses.fields(x))
+        return cast(Hashable, type(x)), inside(*fields)
+    if _is_plain_object(x):
+        return cast(Hashable, type(x)), inside(vars(x))
+    return ByEquality(x)

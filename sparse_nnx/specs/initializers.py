@@ -4,7 +4,7 @@ import abc
 import copy
 import dataclasses
 import hashlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import NoReturn
 
 import jax
@@ -104,8 +104,6 @@ class Pretrained:
 @dataclasses.dataclass(frozen=True)
 class Unpicklable:
     """Stands for an initializer that was left out of a pickle."""
-
-    fingerprint: Hashable
 
     def __call__(self, key: Key, shape: Sequence[int]) -> NoReturn:
         raise ValueError(

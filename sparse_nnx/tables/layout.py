@@ -10,6 +10,7 @@ import cloudpickle
 import jax
 import numpy as np
 
+from sparse_nnx._functions import fingerprint
 from sparse_nnx._meshes import mesh_for_pickle, table_axes, unpickled_mesh
 from sparse_nnx._types import AnyMesh, AxisNames, BackendName, PyTree
 from sparse_nnx.kernels.registry import check_backend, platform_for
@@ -20,7 +21,7 @@ from sparse_nnx.specs.table import TableSpec
 from sparse_nnx.storage.array import FLOAT32, INTEGER_BITS
 from sparse_nnx.storage.slots import Initializer
 from sparse_nnx.storage.stack import Stack, Table, count_shards
-from sparse_nnx.tables.pickling import fingerprint_of, picklable
+from sparse_nnx.tables.pickling import picklable
 from sparse_nnx.tables.stacks import make_stack
 from sparse_nnx.vocabulary.space import Entry, KeySpace
 
@@ -90,7 +91,7 @@ class Layout:
             for key, f in self._features.items()
         )
         self._specs = list_tables(self.features)
-        drawers = tuple(fingerprint_of(self.initializer(name)) for name in self._places)
+        drawers = tuple(fingerprint(self.initializer(name)) for name in self._places)
         self._readers = readers
         entries = [
             Entry(name, table.rows, spec.min_count, table.rotation)

@@ -1,25 +1,14 @@
 """Leaves out of a pickle the initializers that can't go into one."""
 
 import contextlib
-from collections.abc import Hashable
 
 import cloudpickle
 
-from sparse_nnx._functions import fingerprint
 from sparse_nnx.specs.feature import FeatureSpec
 from sparse_nnx.specs.initializers import Unpicklable
 from sparse_nnx.specs.stacking import with_fields
-from sparse_nnx.storage.slots import Initializer
 
 _MOST_INITIALIZER_BYTES = 2**16
-
-
-def fingerprint_of(initializer: Initializer) -> Hashable:
-    return (
-        initializer.fingerprint
-        if isinstance(initializer, Unpicklable)
-        else fingerprint(initializer)
-    )
 
 
 def picklable(feature: FeatureSpec) -> FeatureSpec:
@@ -28,5 +17,4 @@ def picklable(feature: FeatureSpec) -> FeatureSpec:
     with contextlib.suppress(Exception):  # Pickling runs the objects' own code.
         if len(cloudpickle.dumps(table.initializer)) <= _MOST_INITIALIZER_BYTES:
             return feature
-    placeholder = Unpicklable(fingerprint_of(table.initializer))
-    return with_fields(feature, table_spec=with_fields(table, initializer=placeholder))
+    return with_fields(feature, table_spec=with_fields(table, initializer=Unpicklable()))

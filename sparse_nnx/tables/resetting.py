@@ -13,6 +13,7 @@ from jax import Array
 from jaxtyping import Bool, UInt32
 
 from sparse_nnx._arrays import once_if
+from sparse_nnx._functions import fingerprint
 from sparse_nnx._types import COMPUTE_DTYPE, Count, PyTree, Rows, Stored
 from sparse_nnx.exchange.context import Context
 from sparse_nnx.specs.initializers import RowInitializer, ScaledNormal, name_words, table_key
@@ -23,7 +24,6 @@ from sparse_nnx.storage.slots import Initializer, SlotSpec
 from sparse_nnx.storage.stack import WEIGHTS, Stack, Table
 from sparse_nnx.tables.layout import Layout
 from sparse_nnx.tables.new_rows import draw_rows, needs_whole_table, rows_of_whole_draw
-from sparse_nnx.tables.pickling import fingerprint_of
 from sparse_nnx.tables.slots_by_id import value_of_new_rows
 from sparse_nnx.vocabulary import placing
 from sparse_nnx.vocabulary.finding import mix
@@ -155,7 +155,7 @@ class TableReset:
                 size = (
                     None if isinstance(own, RowInitializer) else table.rows
                 )  # It may set the scale.
-                alike[fingerprint_of(own), table.width, table.bounds, size].append(table)
+                alike[fingerprint(own), table.width, table.bounds, size].append(table)
             packed = None
             for first, *others in alike.values():
                 values = _draw_by_row(initializer_of(first), first, ids, keys)
