@@ -200,13 +200,16 @@ def common_kind(cases: Sequence[Value]) -> Kind | None:
         return "sum"
     if all(isinstance(x, UniformArray) for x in others):
         return "filled"
-    sources = {
-        (x.array if isinstance(x.array, Outer) else id(x.array), x.dims)
-        if isinstance(x, BroadcastTable)
-        else None
-        for x in others
-    }
-    return "whole" if len(sources) == 1 and None not in sources else None
+    first = others[0]
+    return "whole" if all(_share_an_array(first, x) for x in others) else None
+
+
+def _share_an_array(a: Value, b: Value) -> bool:
+    if not (isinstance(a, BroadcastTable) and isinstance(b, BroadcastTable)) or a.dims != b.dims:
+        return False
+    if isinstance(a.array, Outer) and isinstance(b.array, Outer):
+        return a.array == b.array
+    return a.array is b.array
 
 
 def as_filled(x: Value, aval: Aval) -> UniformArray:

@@ -1,7 +1,7 @@
 """Finds the record for each thing to restore, or says why there is none."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import TypeAlias
 
 from sparse_nnx.checkpoint.files import Record
@@ -20,6 +20,11 @@ def show(path: Sequence[str]) -> str:
 def describe(kind: str, name: str) -> str:
     owner = {"table": "", "state": "the optimizer state of ", "vocabulary": "the vocabulary of "}
     return f"{owner[kind]}table {name!r}"
+
+
+def _identity(record: Record) -> tuple[str, Path, str]:
+    """What tells a table's record from every other in its manifest."""
+    return record["kind"], tuple(record["path"]), record["name"]
 
 
 class _Records:
@@ -45,10 +50,10 @@ class _Records:
             return next(iter(here.values()))
         return here.get(name)
 
-    def by_name(self, item: Item, name: str, taken: set[int]) -> Record | None:
+    def by_name(self, item: Item, name: str, taken: set[Hashable]) -> Record | None:
         """Finds a table's record by name alone, when it was not saved at its current path.
 
-        `taken` holds the Python `id()` of each record already matched by path. A non-strict restore
+        `taken` holds the identity of each record already matched by path. A non-strict restore
         skips those records, and returns `None` if none is left.
 
         Raises:
@@ -58,7 +63,9 @@ class _Records:
         named, what = self._by_name.get((item.kind, name), []), describe(item.kind, name)
         is_bare = item.alias == ""  # All bare, unnamed modules have one name.
         if not self._strict:
-            named = [] if is_bare else [record for record in named if id(record) not in taken]
+            named = (
+                [] if is_bare else [record for record in named if _identity(record) not in taken]
+            )
             if not named:
                 return None
         if not named:
@@ -77,7 +84,7 @@ class _Records:
 
     def below(self, root: Path, items: Sequence[Item], leaves: Sequence[Path]) -> Matches:
         placed = [{name: self.at_same_path(root, x, name) for name in x.names} for x in items]
-        taken = {id(record) for records in placed for record in records.values()}
+        taken: set[Hashable] = {_identity(x) for records in placed for x in records.values() if x}
         tables = [
             [x or self.by_name(item, name, taken) for name, x in own.items()]
             for item, own in zip(items, placed, strict=True)
@@ -119,10 +126,10 @@ def match(manifest: Record, items: Sequence[Item], strict: bool) -> Matches:
             f"`like` fits the checkpoint at {', '.join(map(show, best))}. Give it the structure "
             "that was saved, with the key that you mean."
         )
-    users: dict[int, Path] = {}
+    users: dict[Hashable, Path] = {}
     for item, own in zip(items, found[0], strict=True):
         for name, record in zip(item.names, own, strict=True):
-            if record and users.setdefault(id(record), item.path) != item.path:
+            if record and users.setdefault(_identity(record), item.path) != item.path:
                 raise ValueError(
                     f"`like` has table {name!r} twice, but the checkpoint only once. Give the "
                     f"new one another name, and {WARM_START}."

@@ -13,6 +13,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from sparse_nnx import _checks
+from sparse_nnx._functions import ByEquality
 from sparse_nnx._types import COMPUTE_DTYPE, Arrays
 from sparse_nnx.optim.primitive import SparseUpdate
 from sparse_nnx.storage.slots import Initializer
@@ -82,7 +83,7 @@ def _hashable(value: object) -> Hashable:
         return getattr(value, "_fields", None), tuple(map(_hashable, value))
     if isinstance(value, dict):
         return tuple((key, _hashable(value[key])) for key in sorted(value))
-    return value if type(value).__hash__ is not None else id(value)
+    return value if type(value).__hash__ is not None else ByEquality(value)
 
 
 class _Sealing(abc.ABCMeta):

@@ -67,10 +67,13 @@ def is_sliceable(x: object) -> bool:
 
 
 class Pretrained:
-    """An array given where an initializer is expected. Two are equal if they hold one object."""
+    """An array given where an initializer is expected. Two are equal if they hold one object.
+
+    One that was `released` is known only by its shape.
+    """
 
     def __init__(self, weights: ArrayInput) -> None:
-        self.weights, self.shape, self._identity = weights, tuple(weights.shape), id(weights)
+        self.weights, self.shape = weights, tuple(weights.shape)
 
     def released(self) -> "Pretrained":
         """A copy without the array, for tables to keep: they would otherwise hold it for ever."""
@@ -92,10 +95,12 @@ class Pretrained:
         return self.weights
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Pretrained) and self._identity == other._identity
+        if not isinstance(other, Pretrained) or self.shape != other.shape:
+            return False
+        return self.weights is other.weights or self.weights is None or other.weights is None
 
     def __hash__(self) -> int:
-        return self._identity
+        return hash(self.shape)
 
     def __repr__(self) -> str:
         return f"<weights of shape {self.shape}>"
