@@ -63,9 +63,7 @@ class _Records:
         named, what = self._by_name.get((item.kind, name), []), describe(item.kind, name)
         is_bare = item.alias == ""  # All bare, unnamed modules have one name.
         if not self._strict:
-            named = (
-                [] if is_bare else [record for record in named if _identity(record) not in taken]
-            )
+            named = [] if is_bare else [x for x in named if _identity(x) not in taken]
             if not named:
                 return None
         if not named:

@@ -41,6 +41,7 @@ from sparse_nnx.kernels.rule import ADD, ASSIGN, Rule
 from sparse_nnx.kernels.search import Best, Search, scan
 from sparse_nnx.kernels.update import Gradient, Sorted, Update
 from sparse_nnx.storage.array import Storage
+from sparse_nnx.storage.hashes import hash_rows
 from sparse_nnx.storage.quantization import QuantizationConfig
 from sparse_nnx.storage.rounding import round_stochastically
 from sparse_nnx.storage.stack import MAX_ROWS
@@ -276,6 +277,10 @@ class Backend(abc.ABC):
         rows, order = sort_by_key(rows, [jnp.arange(len(rows), dtype=jnp.int32)], stable=True)
         rows, order = sort_by_key(jnp.where(run_starts(rows[::-1])[::-1], rows, -1), [order])
         return self.write_packed(stored, storage, rows, new[order])
+
+    def hash_rows(self, stored: Stored, storage: Storage, rows: RowIndices, width: Count) -> Array:
+        """A uint32 for each row, from its first `width` columns. Padding gives any value."""
+        return hash_rows(storage, self.read_packed(stored, storage, rows), width)
 
     def probe(
         self, stored: Stored, storage: Storage, rows: Array, keys: Keys, now: Array | None = None

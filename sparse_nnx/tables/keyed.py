@@ -14,10 +14,10 @@ from sparse_nnx.inputs.bags import Bags, Ids, RaggedBags
 from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.inputs.terms import Terms
 from sparse_nnx.specs.initializers import name_words, table_key
+from sparse_nnx.storage.hashes import mix
 from sparse_nnx.storage.stack import Stack
 from sparse_nnx.tables.layout import Layout
 from sparse_nnx.tables.resetting import ResetScalars, TableReset
-from sparse_nnx.vocabulary.finding import mix
 from sparse_nnx.vocabulary.key_map import KeyMap
 from sparse_nnx.vocabulary.space import KeySpace
 

@@ -18,6 +18,7 @@ from sparse_nnx._types import COMPUTE_DTYPE, Count, PyTree, Rows, Stored
 from sparse_nnx.exchange.context import Context
 from sparse_nnx.specs.initializers import RowInitializer, ScaledNormal, name_words, table_key
 from sparse_nnx.storage.array import Storage
+from sparse_nnx.storage.hashes import mix
 from sparse_nnx.storage.rounding import keep_in_bounds
 from sparse_nnx.storage.row_optimizer import slots_of
 from sparse_nnx.storage.slots import Initializer, SlotSpec
@@ -26,7 +27,6 @@ from sparse_nnx.tables.layout import Layout
 from sparse_nnx.tables.new_rows import draw_rows, needs_whole_table, rows_of_whole_draw
 from sparse_nnx.tables.slots_by_id import value_of_new_rows
 from sparse_nnx.vocabulary import placing
-from sparse_nnx.vocabulary.finding import mix
 from sparse_nnx.vocabulary.placing import GivenRows
 from sparse_nnx.vocabulary.space import Counters, KeySpace
 

@@ -18,13 +18,7 @@ from sparse_nnx.exchange.distinct import windows
 from sparse_nnx.exchange.plan import window_for
 from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.kernels.entries import range_of_row, run_numbers, run_starts
-
-
-def mix(x: UInt32[Array, "*n"]) -> UInt32[Array, "*n"]:
-    """MurmurHash3's finalizer."""
-    x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
-    x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
-    return x ^ x >> 16
+from sparse_nnx.storage.hashes import mix
 
 
 def buckets_of(count: int | Int32[Array, " n"], keys: Keys) -> Int32[Array, "2 n"]:

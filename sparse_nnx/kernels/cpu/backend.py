@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float32, Int32, UInt32
 
-from sparse_nnx._types import COMPUTE_DTYPE, Arrays, Packed, PyTree, RowIndices, Rows, Stored
+from sparse_nnx._types import COMPUTE_DTYPE, Arrays, Count, Packed, PyTree, RowIndices, Rows, Stored
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.kernels.backend import Backend, SortedPairs, sort_in_passes
@@ -177,6 +177,12 @@ class CpuBackend(Backend):
         return call(stored, rows, new, stride=np.int64(storage.stride))
 
     assign = write_packed  # The rows are written in turn, so they need not be distinct.
+
+    def hash_rows(self, stored: Stored, storage: Storage, rows: RowIndices, width: Count) -> Array:
+        if storage.bits:
+            return super().hash_rows(stored, storage, rows, width)
+        call = jax.ffi.ffi_call("sparse_nnx_hash", jax.ShapeDtypeStruct(rows.shape, jnp.uint32))
+        return call(stored, rows, jnp.int32(width), **_format(storage))
 
     def probe(
         self, stored: Stored, storage: Storage, rows: Array, keys: Keys, now: Array | None = None

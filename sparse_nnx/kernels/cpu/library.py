@@ -7,7 +7,7 @@ import jax
 
 from sparse_nnx.kernels import native
 
-_INTERFACE = 8  # Equals kInterface in src/handlers.cc.
+_INTERFACE = 9  # Equals kInterface in src/handlers.cc.
 
 
 @functools.cache
@@ -25,6 +25,7 @@ def _load() -> ctypes.CDLL | str:
         "Copy",
         "Probe",
         "Choose",
+        "Hash",
         "Dots",
         "TopK",
     ):

@@ -17,7 +17,7 @@
 #pragma GCC visibility push(default)
 extern "C" {
 XLA_FFI_Handler SparseNnxGather, SparseNnxCount, SparseNnxSort, SparseNnxUpdate, SparseNnxMerge, SparseNnxNorms,
-    SparseNnxCopy, SparseNnxProbe, SparseNnxChoose, SparseNnxDots, SparseNnxTopK;
+    SparseNnxCopy, SparseNnxProbe, SparseNnxChoose, SparseNnxHash, SparseNnxDots, SparseNnxTopK;
 int SparseNnxInterface();
 int SparseNnxFfiVersion();
 const char* SparseNnxOpcodes();
@@ -27,7 +27,7 @@ const char* SparseNnxOpcodes();
 namespace sparse_nnx {
 namespace {
 
-constexpr int kInterface = 8;                // Raise it, here and in library.py, with any change.
+constexpr int kInterface = 9;                // Raise it, here and in library.py, with any change.
 constexpr int64_t kWorkPerThread = 1 << 16;  // Floats moved that make one more thread worthwhile.
 
 int64_t UsefulThreads(int64_t entries, int64_t padded_width) {
@@ -263,6 +263,24 @@ ffi::Error Copy(ffi::AnyBuffer array, ffi::Buffer<ffi::S32> rows, ffi::Remaining
   });
 }
 
+// Result: a hash of the first `width` columns of each of some float rows. -1 gives any value.
+ffi::Error Hash(ffi::ThreadPool pool, ffi::AnyBuffer table, ffi::Buffer<ffi::S32> rows, ffi::BufferR0<ffi::S32> width,
+                ffi::Result<ffi::AnyBuffer> hashes, int64_t stride, int32_t format) {
+  return Guarded([&] {
+    constexpr int64_t kGrain = 2048;
+    const int64_t count = rows.element_count(), limit = RowsOf(table, stride), columns = *width.typed_data();
+    Require(Format{format} <= Format::kBfloat16 && columns >= 0, "only float rows are hashed here");
+    const GatherJob job = DescribeTable(table, Format{format}, stride, columns);
+    const int32_t* row = rows.typed_data();
+    uint32_t* out = Data<uint32_t>(*hashes, ffi::U32, count);
+    Require(std::all_of(row, row + count, [&](int32_t r) { return r < limit; }), "a row is outside the table");
+    Team team(pool, UsefulThreads(count, columns));
+    team.Run((count + kGrain - 1) / kGrain, [&](int64_t i) {
+      BestKernels().hash(job, row + i * kGrain, std::min(kGrain, count - i * kGrain), out + i * kGrain);
+    });
+  });
+}
+
 // Results: each key's state. With one more operand, a time for each key, also the buckets, which are aliased.
 ffi::Error Find(ffi::ThreadPool pool, ffi::Buffer<ffi::S32> buckets, ffi::AnyBuffer rows, ffi::AnyBuffer low,
                 ffi::AnyBuffer high, ffi::RemainingArgs args, ffi::RemainingRets results) {
@@ -370,6 +388,16 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(SparseNnxProbe, sparse_nnx::Find,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     SparseNnxChoose, sparse_nnx::Choose,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<ffi::Buffer<ffi::S32>>().RemainingArgs().RemainingRets());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(SparseNnxHash, sparse_nnx::Hash,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::Buffer<ffi::S32>>()
+                                  .Arg<ffi::BufferR0<ffi::S32>>()
+                                  .Ret<ffi::AnyBuffer>()
+                                  .Attr<int64_t>("stride")
+                                  .Attr<int32_t>("format"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(SparseNnxDots, sparse_nnx::Dots,
                               ffi::Ffi::Bind()

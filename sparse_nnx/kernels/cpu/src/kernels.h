@@ -148,6 +148,8 @@ struct Kernels {
   void (*merge)(const Sorted&, int32_t* rows, float* sums);
   // The sum of the squares of those sums. It also counts the rows.
   double (*squares)(const Sorted&, int32_t* rows);
+  // Hashes the first `padded_width` columns of some float rows.
+  void (*hash)(const GatherJob&, const int32_t* rows, int64_t count, uint32_t* out);
 };
 
 // The widest build that this processor can run.

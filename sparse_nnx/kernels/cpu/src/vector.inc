@@ -143,11 +143,12 @@ struct Upcoming {
 };
 
 #include "gather.inc"
+#include "hashes.inc"
 #include "rule.inc"
 #include "scores.inc"
 #include "update.inc"
 
-constexpr Kernels kKernels = {Gather, Dots, Scan, Update, Merge, Squares};
+constexpr Kernels kKernels = {Gather, Dots, Scan, Update, Merge, Squares, Hash};
 
 #undef SPARSE_NNX_INLINE
 #undef SPARSE_NNX_ALWAYS
