@@ -6,6 +6,7 @@ import typing
 from sparse_nnx import linen
 from sparse_nnx.autodiff.grad import grad, value_and_grad
 from sparse_nnx.checkpoint import apply_delta, restore, save, save_delta
+from sparse_nnx.data.from_columns import from_columns
 from sparse_nnx.in_place.assertion import assert_in_place
 from sparse_nnx.inputs.bags import Bags, RaggedBags
 from sparse_nnx.inputs.hashing import hash_ids
@@ -50,7 +51,6 @@ from sparse_nnx.specs.table import (
 )
 from sparse_nnx.storage.quantization import QuantizationConfig
 from sparse_nnx.storage.slots import SlotSpec
-from sparse_nnx.tables.from_columns import from_columns
 from sparse_nnx.tables.grad import SparseGrad
 from sparse_nnx.tables.state import OptimizerState
 from sparse_nnx.tables.tables import EmbeddingTables

@@ -16,7 +16,7 @@ The one table of an `Embed` without a name is called `"embedding"` in its `Embed
 SECTIONS = {
     "NNX and Linen": ("nn",),
     "Pure functions": ("tables", "vocabulary", "autodiff", "in_place"),
-    "Inputs": ("inputs",),
+    "Inputs": ("inputs", "data"),
     "Specs": ("specs", "storage"),
     "Optimizers": ("optim", "ops"),
     "Checkpoints and deltas": ("checkpoint",),

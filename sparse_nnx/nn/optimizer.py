@@ -11,7 +11,7 @@ from flax import nnx
 
 from sparse_nnx._types import ArrayInput, Key, PyTree
 from sparse_nnx.inputs.counting import saturating_sum
-from sparse_nnx.nn import mixed, names
+from sparse_nnx.nn import names, trainer
 from sparse_nnx.nn.collection import EmbedCollection
 from sparse_nnx.nn.keyed import KeyedEmbed
 from sparse_nnx.nn.module import TablesModule
@@ -172,13 +172,13 @@ class Optimizer(nnx.Pytree):
         steps = {}
         for path, param in tables.items():
             grad = table_grads[path].get_value() if path in table_grads else None
-            grad = mixed.checked_grad(path, param.get_value(), grad)
-            steps[path] = mixed.TablesStep(
+            grad = trainer.checked_grad(path, param.get_value(), grad)
+            steps[path] = trainer.TablesStep(
                 self._state(path), param.get_value(), grad, wheres[path], scales[path]
             )
         # Nothing is assigned until everything is computed, so an error leaves all as it was.
         dense, dense_grads, opt_state = map(nnx.as_pure, (dense, dense_grads, self.opt_state))
-        updated, updates, dense, opt_state, taken = mixed.step(
+        updated, updates, dense, opt_state, taken = trainer.step(
             self.tx,
             steps,
             dense,
@@ -246,7 +246,7 @@ class Optimizer(nnx.Pytree):
         """
         path, own = names.locate(self._holders, name)
         tables = None if model is None else self._split_model(model)[0][path].get_value()
-        return mixed.changed_rows(self._state(path), own, self.step[...], since, tables)
+        return trainer.changed_rows(self._state(path), own, self.step[...], since, tables)
 
     @overwriting_host_arrays()
     def reset_rows(

@@ -13,7 +13,7 @@ from sparse_nnx._types import ArrayInput, Key, PyTree
 from sparse_nnx.autodiff.trainable import trainable
 from sparse_nnx.inputs.bags import Ids
 from sparse_nnx.inputs.counting import saturating_sum
-from sparse_nnx.nn import mixed, names
+from sparse_nnx.nn import names, trainer
 from sparse_nnx.nn.tx_checks import checked_init
 from sparse_nnx.ops.processor import GradientProcessor
 from sparse_nnx.storage.slots import Initializer
@@ -116,11 +116,11 @@ class TrainState(struct.PyTreeNode):
         table_grads, dense_grads = _split(grads, self.params)
         steps = {}
         for path, own in tables.items():
-            grad = mixed.checked_grad(path, own, table_grads.get(path))
-            steps[path] = mixed.TablesStep(
+            grad = trainer.checked_grad(path, own, table_grads.get(path))
+            steps[path] = trainer.TablesStep(
                 self.table_states[path], own, grad, wheres[path], scales[path]
             )
-        updated, _, dense, opt_state, taken = mixed.step(
+        updated, _, dense, opt_state, taken = trainer.step(
             self.tx, steps, dense, dense_grads, self.opt_state, whole_step_flag(where), {}
         )
         new_tables = (x for x, _ in updated.values())
@@ -187,7 +187,7 @@ class TrainState(struct.PyTreeNode):
           ValueError: unless the table has `track_changes=True` and `0 <= since <= step`.
         """
         tables = self._tables_at(path := self._path(name))
-        return mixed.changed_rows(self.table_states[path], name, self.step, since, tables)
+        return trainer.changed_rows(self.table_states[path], name, self.step, since, tables)
 
     def reset_rows(
         self, name: str, ids: ArrayInput, key: Key, *, initializer: Initializer | None = None

@@ -17,7 +17,7 @@ from sparse_nnx.specs.initializers import name_words, table_key
 from sparse_nnx.storage.hashes import mix
 from sparse_nnx.storage.stack import Stack
 from sparse_nnx.tables.layout import Layout
-from sparse_nnx.tables.resetting import ResetScalars, TableReset
+from sparse_nnx.tables.new_rows import ResetScalars, TableReset
 from sparse_nnx.vocabulary.key_map import KeyMap
 from sparse_nnx.vocabulary.space import KeySpace
 

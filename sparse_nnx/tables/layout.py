@@ -1,9 +1,10 @@
 """The static part of a set of tables: its features, and the stacks that they read."""
 
+import contextlib
 import dataclasses
 import threading
 import weakref
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import cast
 
 import cloudpickle
@@ -13,17 +14,91 @@ import numpy as np
 from sparse_nnx._functions import fingerprint
 from sparse_nnx._meshes import mesh_for_pickle, table_axes, unpickled_mesh
 from sparse_nnx._types import AnyMesh, AxisNames, BackendName, PyTree
-from sparse_nnx.kernels.registry import check_backend, platform_for
+from sparse_nnx.kernels.registry import check_backend, check_storage, has_host_memory, platform_for
+from sparse_nnx.optim.adam import AdamWOptimizerSpec
 from sparse_nnx.specs.feature import FeatureSpec, list_features, list_tables
-from sparse_nnx.specs.initializers import Pretrained, ScaledNormal
+from sparse_nnx.specs.initializers import Pretrained, ScaledNormal, Unpicklable
 from sparse_nnx.specs.stacking import stack_for_mesh, with_fields
-from sparse_nnx.specs.table import TableSpec
-from sparse_nnx.storage.array import FLOAT32, INTEGER_BITS
+from sparse_nnx.specs.table import CAPACITIES, TableSpec
+from sparse_nnx.storage.array import BFLOAT16, FLOAT32, INTEGER_BITS
+from sparse_nnx.storage.rounding import bfloat16_bounds
 from sparse_nnx.storage.slots import Initializer
-from sparse_nnx.storage.stack import Stack, Table, count_shards
-from sparse_nnx.tables.pickling import picklable
-from sparse_nnx.tables.stacks import make_stack
+from sparse_nnx.storage.stack import MAX_ROWS, MAX_SHARD_ROWS, Stack, Table, count_shards
 from sparse_nnx.vocabulary.space import Entry, KeySpace
+
+
+def make_stack(
+    tables: Sequence[TableSpec],
+    mesh: AnyMesh | None,
+    axes: tuple[str, ...],
+    backend: BackendName,
+    tight: bool,
+) -> Stack:
+    shards = count_shards(mesh, axes)
+    spec = tables[0].stacked_table_spec
+    limits: list[int | None] = []
+    for each in (spec, *tables):
+        *per_shard, in_all = (getattr(each, capacity) for capacity in CAPACITIES)
+        limits += [*per_shard, None if in_all is None else in_all // shards]
+    placed = [
+        Table(
+            name=table.name,
+            rows=table.vocabulary_size,
+            width=table.embedding_dim,
+            offset=table.setting_in_stack.row_offset_in_shard,
+            shard_rows=table.setting_in_stack.padded_vocab_size // shards,
+            rotation=table.setting_in_stack.shard_rotation,
+            bounds=table.weight_bounds,
+            invalid_ids=table.invalid_ids,
+        )
+        for table in tables
+    ]
+    stack = Stack(
+        name=spec.stack_name,
+        tables=tuple(sorted(placed, key=lambda table: table.offset)),
+        optimizer=spec.optimizer,
+        quantization=spec.quantization_config,
+        capacity=min((max(n, 1) for n in limits if n is not None), default=None),
+        mesh=mesh,
+        axes=axes,
+        backend=backend,
+        dtype=np.dtype(tables[0].dtype),
+        tight=tight,
+        on_host=tables[0].memory == "host" and has_host_memory(backend, mesh),
+        slot_dtype=np.dtype(tables[0].slot_dtype or FLOAT32),
+        exchange_dtype=np.dtype(tables[0].exchange_dtype or FLOAT32),
+        tracks_changes=bool(tables[0].track_changes),
+        counts_own_steps=spec.optimizer is not None and spec.optimizer.corrects_bias(),
+        skips_zero_gradients=spec.optimizer is not None and spec.optimizer.replaces_rows(),
+        catches_up=isinstance(spec.optimizer, AdamWOptimizerSpec) and spec.optimizer.catch_up,
+    )
+    check_storage(backend, stack)
+    for table in placed:
+        low, high = bfloat16_bounds(table.bounds or (None, None))
+        if stack.dtype == BFLOAT16 and low is not None and high is not None and low > high:
+            raise ValueError(
+                f"Table {table.name!r}: no bfloat16 number lies within its weight_bounds, "
+                f"{table.bounds}. Widen them, or store the table in float32."
+            )
+    if stack.shard_rows > MAX_ROWS:
+        raise ValueError(
+            f"Stack {stack.name!r} would put {stack.shard_rows:,} rows on one device, more than "
+            f"int32 can address: the limit is {MAX_SHARD_ROWS:,}. Shard it over more devices, "
+            "or make smaller stacks."
+        )
+    return stack
+
+
+_MOST_INITIALIZER_BYTES = 2**16
+
+
+def picklable(feature: FeatureSpec) -> FeatureSpec:
+    """A user's initializer may hold anything, such as an open file or a whole table."""
+    table = feature.table_spec
+    with contextlib.suppress(Exception):  # Pickling runs the objects' own code.
+        if len(cloudpickle.dumps(table.initializer)) <= _MOST_INITIALIZER_BYTES:
+            return feature
+    return with_fields(feature, table_spec=with_fields(table, initializer=Unpicklable()))
 
 
 def _released(feature: FeatureSpec) -> FeatureSpec:

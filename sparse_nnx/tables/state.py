@@ -42,8 +42,8 @@ from sparse_nnx.tables.grad import (
 from sparse_nnx.tables.has_layout import HasLayout, rebuilt
 from sparse_nnx.tables.layout import Layout
 from sparse_nnx.tables.new_rows import draw_rows
-from sparse_nnx.tables.room import check_room
 from sparse_nnx.tables.stepping import RateScale, Where, as_flag
+from sparse_nnx.tables.summary import check_room
 from sparse_nnx.tables.tables import EmbeddingTables, find_table
 from sparse_nnx.tables.writes import MARKS, keeps_marks
 

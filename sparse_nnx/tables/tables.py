@@ -51,8 +51,7 @@ from sparse_nnx.tables.callers import (
 from sparse_nnx.tables.grad import SparseGrad, make_grad
 from sparse_nnx.tables.has_layout import HasLayout, rebuilt
 from sparse_nnx.tables.layout import Layout
-from sparse_nnx.tables.room import check_room
-from sparse_nnx.tables.summary import describe_exchange, summarize
+from sparse_nnx.tables.summary import check_room, describe_exchange, summarize
 from sparse_nnx.tables.writes import Writes
 from sparse_nnx.vocabulary.key_map import KeyMap
 from sparse_nnx.vocabulary.space import KeySpace

@@ -15,7 +15,7 @@ import sparse_nnx as snx
 from sparse_nnx.check import models
 from sparse_nnx.kernels import cuda, registry
 from sparse_nnx.ops import parts
-from sparse_nnx.tables import room
+from sparse_nnx.tables import summary
 from tests.helpers import (
     ADAGRAD,
     ADAM,
@@ -156,7 +156,7 @@ def test_what_needs_the_whole_table_raises():
 def test_tables_that_cannot_fit_are_refused(monkeypatch):
     with pytest.raises(MemoryError, match="XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB=525"):
         init(feature("t", 10**9, 128, memory="host"), backend="cuda")
-    monkeypatch.setattr(room, "_card_bytes", lambda _: 2**20)
+    monkeypatch.setattr(summary, "_card_bytes", lambda _: 2**20)
     with pytest.raises(MemoryError, match='weights and slots.*memory="host"'):
         init(feature("t", 2**11, 128, ADAGRAD))
 

@@ -1,0 +1,1 @@
+"""Makes batches from data frames."""
