@@ -15,8 +15,8 @@ from sparse_nnx.nn.collection import EmbedCollection
 from sparse_nnx.nn.embed import Embed
 from sparse_nnx.nn.keyed import KeyedEmbed
 from sparse_nnx.nn.optimizer import Optimizer
+from sparse_nnx.nn.shims import dense_only
 from sparse_nnx.nn.stats import stats
-from sparse_nnx.nn.tx_checks import dense_only
 from sparse_nnx.ops.processor import GradientClipConfig, GradientProcessor
 from sparse_nnx.optim.adagrad import (
     AdagradMomentumOptimizerSpec,

@@ -72,10 +72,10 @@ def sum_segments(
 
 
 def in_few_sizes(ids: np.ndarray, most: int) -> Iterator[np.ndarray]:
-    """Ids in parts, padded with -1 to 256, 4,096 or `most`, so that few programs are compiled."""
+    """Ids in parts, padded with -1 to one of four sizes, so that few programs are compiled."""
     for start in range(0, len(ids), most):
         part = ids[start : start + most]
-        size = next(min(size, most) for size in (256, 4096, most) if size >= len(part))
+        size = next(min(size, most) for size in (256, 4096, 2**14, most) if size >= len(part))
         yield np.pad(part, (0, size - len(part)), constant_values=-1)
 
 

@@ -42,6 +42,7 @@ def members(cls):
         name: getattr(cls, name)
         for name, x in sorted(found.items())
         if (name in ("__call__", "replaces_rows") or not name.startswith(hooks))
+        and name not in getattr(cls, "__dataclass_fields__", ())
         and isinstance(x, property | classmethod | staticmethod | type(public))
         and not (
             cls is not snx.OptimizerSpec

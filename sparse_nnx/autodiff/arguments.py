@@ -9,7 +9,9 @@ from flax import nnx
 
 from sparse_nnx._types import PyTree
 from sparse_nnx.autodiff.trainable import trainable
-from sparse_nnx.vocabulary.key_map import KeyMap
+from sparse_nnx.tables.grad import layout_of
+from sparse_nnx.tables.tables import EmbeddingTables
+from sparse_nnx.tables.trees import is_tables
 
 Argnum: TypeAlias = int | nnx.DiffState
 Argnums: TypeAlias = Argnum | Sequence[Argnum]
@@ -68,6 +70,30 @@ def take_nodes(tree: PyTree) -> tuple[list[object], list[object], Skeleton]:
     return nodes, others, Skeleton(structure, [*map(_is_node, leaves)])
 
 
+def _has_integers(x: object) -> bool:
+    if not isinstance(x, EmbeddingTables) or layout_of(x).is_integer:
+        return False
+    return any(stack.word_storage.kind == "int32" for stack in layout_of(x).stacks)
+
+
+def tables_by_path(tree: PyTree) -> dict[str, Any]:
+    """The sets of tables in some arguments, or their gradients, under paths that the two share."""
+
+    def as_state(x: object) -> object:
+        return nnx.state(x) if isinstance(x, nnx.Pytree) else x
+
+    leaves = jax.tree.leaves_with_path(jax.tree.map(as_state, tree, is_leaf=_is_node), is_tables)
+    return {
+        jax.tree_util.keystr(k, simple=True, separator="/"): x for k, x in leaves if is_tables(x)
+    }
+
+
+def differentiated(argnums: Argnums, args: Sequence[PyTree]) -> PyTree:
+    """The arguments that `argnums` names, in the form that their gradients have."""
+    chosen = tuple(args[_position(argnum)] for argnum in _each(argnums))
+    return chosen if isinstance(argnums, Sequence) else chosen[0]
+
+
 def differentiate(
     f: Callable[..., PyTree],
     argnums: Argnums,
@@ -93,8 +119,8 @@ def differentiate(
             full[i] = tree.unflatten([next(numbers) if is_number else x for x, is_number in marked])
         return f(*full[:-1], **full[-1])
 
-    # A vocabulary's arrays are integers, inside tables that are differentiated as a whole.
-    if any(isinstance(x, KeyMap) for x in jax.tree.leaves(args, lambda x: isinstance(x, KeyMap))):
+    # Keys and most ledgers are integers, inside tables that are differentiated as a whole.
+    if any(map(_has_integers, jax.tree.leaves(args, is_leaf=is_tables))):
         options["allow_int"] = True
     argnums = chosen if isinstance(argnums, Sequence) else chosen[0]
     return nnx.value_and_grad(whole, argnums=argnums, **options)(*args, kwargs)

@@ -19,9 +19,9 @@ from sparse_nnx.autodiff.values import Value, as_sum, build
 from sparse_nnx.inputs.terms import Terms
 from sparse_nnx.ops import ordering
 from sparse_nnx.storage.stack import Stack
-from sparse_nnx.tables.access import stored_arrays
-from sparse_nnx.tables.grad import SparseGrad, make_grad
-from sparse_nnx.tables.has_layout import layout_of
+from sparse_nnx.tables.data import data_of, stored_arrays
+from sparse_nnx.tables.grad import SparseGrad, layout_of, make_grad, terms_of
+from sparse_nnx.tables.lookups import lacks_keys
 from sparse_nnx.tables.tables import EmbeddingTables
 from sparse_nnx.tables.trees import is_tables
 
@@ -91,6 +91,19 @@ def _evaluate(function: Callable[[], PyTree]) -> tuple[PyTree, list[jax.Array]]:
     return outputs, interpreter.reads
 
 
+def _unless_keys_lack(loss: PyTree, primals: PyTree, grads: PyTree) -> PyTree:
+    """Under `jit`, the loss is NaN if it trains a keyed table that has never admitted a key."""
+    if not any(is_tables(x) and layout_of(x).key_space for x in jax.tree.leaves(grads, is_tables)):
+        return loss
+    sets = arguments.tables_by_path(primals)
+    for path, grad in arguments.tables_by_path(grads).items():
+        names = [term.table.name for term in terms_of(grad).sparse]
+        is_empty = lacks_keys(data_of(sets[path]), names, refuse=False)
+        if is_empty is not None:
+            loss = jnp.where(is_empty, jnp.nan, loss)
+    return loss
+
+
 def value_and_grad(
     f: Callable[..., PyTree] | None = None,
     *,
@@ -130,7 +143,8 @@ def value_and_grad(
     def wrapper(*args: Any, **kwargs: Any) -> tuple[PyTree, PyTree]:
         # NNX objects may only change at the trace level that made them. So `f` gets copies, and
         # the context carries what it does to them back to the originals.
-        nodes, others, given = arguments.take_nodes(arguments.by_position(f, argnums, args, kwargs))
+        args, kwargs = arguments.by_position(f, argnums, args, kwargs)
+        nodes, others, given = arguments.take_nodes((args, kwargs))
         with nnx.split_context(_TAG) as splitter:
             graphdef, state = splitter.split(nodes)
         static: list[PyTree] = []
@@ -161,7 +175,9 @@ def value_and_grad(
             layout = layout_of(x)
             return None if layout.is_integer else _sparse_grad(x, token_for(layout.backend))
 
-        return value, jax.tree.map(finish, grads, is_leaf=is_tables)
+        grads = jax.tree.map(finish, grads, is_leaf=is_tables)
+        loss = _unless_keys_lack(ordered[0], arguments.differentiated(argnums, args), grads)
+        return (loss, value[1]) if has_aux else loss, grads
 
     return wrapper
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from sparse_nnx._types import PyTree
-from sparse_nnx.tables.has_layout import HasLayout, layout_of
+from sparse_nnx.tables.data import Facade
+from sparse_nnx.tables.grad import layout_of
 
 
 def _is_equinox(x: object) -> bool:
@@ -30,7 +31,7 @@ def trainable(tree: PyTree, is_unit: type | types.UnionType) -> list[bool]:
         return isinstance(x, is_unit)
 
     def is_codes(x: object) -> bool:
-        return isinstance(x, HasLayout) and not is_leaf(x) and layout_of(x).is_integer
+        return isinstance(x, Facade) and not is_leaf(x) and layout_of(x).is_integer
 
     found = []
     for x in jax.tree.leaves(tree, is_leaf=lambda x: is_leaf(x) or _is_equinox(x) or is_codes(x)):

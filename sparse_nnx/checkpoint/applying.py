@@ -1,168 +1,296 @@
-"""Applies a delta to a copy of a model, after checking that the copy follows the same run."""
+"""Applies a delta to a copy of a model, once it is proved that the result equals the trainer.
 
+A table's digest is a sum over its rows. So the copy's digest after a delta follows from its digest
+before, and from the rows that the delta replaces, and can be compared before anything is written.
+The copy keeps that digest in its ledger, and only its first delta reads all its rows.
+"""
+
+import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from etils import epath
+from jax import Array
 
 from sparse_nnx._arrays import in_few_sizes
 from sparse_nnx._types import ArrayInput, PyTree
 from sparse_nnx.checkpoint import files, restoring
-from sparse_nnx.checkpoint.contents import Reader
-from sparse_nnx.checkpoint.deltas import COMPARED_ROWS, VERSION
+from sparse_nnx.checkpoint.deltas import VERSION, digests_of
 from sparse_nnx.checkpoint.files import Record
-from sparse_nnx.checkpoint.fitting import FitChecker
 from sparse_nnx.checkpoint.hosts import Hosts
 from sparse_nnx.checkpoint.inventory import Item
 from sparse_nnx.checkpoint.matching import WARM_START
-from sparse_nnx.checkpoint.restoring import Incomplete, Source
+from sparse_nnx.checkpoint.plan import Plan, Planner, Reader
 from sparse_nnx.inputs.keys import Keys
-from sparse_nnx.ops.checks import check_finite
+from sparse_nnx.inputs.prepare import make_batch
+from sparse_nnx.ops import by_id
 from sparse_nnx.ops.parts import rows_a_part
-from sparse_nnx.storage.array import FLOAT32
-from sparse_nnx.storage.stack import Stack, Table
-from sparse_nnx.tables.has_layout import layout_of
+from sparse_nnx.storage.array import FLOAT32, Storage
+from sparse_nnx.storage.hashes import WORD, digest_terms, from_stored, hash_rows
+from sparse_nnx.storage.stack import WEIGHTS, StoredArray, Table
+from sparse_nnx.tables import editing, ledger
+from sparse_nnx.tables.data import TablesData, data_of
 from sparse_nnx.tables.tables import EmbeddingTables
-from sparse_nnx.vocabulary.vocabulary import key_map_of
 
 _RESTORE = "restore the server from a new checkpoint"
 
 
-class _Changes(NamedTuple):
-    """Some changed rows of one table, on the host. `keys` is `None` unless the table is keyed."""
+class _Rows(NamedTuple):
+    """Some rows of a table: their ids, their compacted weights and, if it has any, stored keys."""
 
-    ids: np.ndarray
-    steps: np.ndarray
-    weights: np.ndarray
-    keys: Keys | None
+    ids: Any
+    weights: Any
+    keys: Any
 
-    def at(self, positions: np.ndarray) -> "_Changes":
-        return jax.tree.map(operator.itemgetter(positions), self)
+    def in_few_sizes(self, width: int) -> Iterator["_Rows"]:
+        for positions in in_few_sizes(np.arange(len(self.ids)), rows_a_part(width)):
+            part = jax.tree.map(operator.itemgetter(positions), self)
+            yield part._replace(ids=np.where(positions < 0, np.int32(-1), part.ids))
 
 
-def _read_changes(reader: Reader, record: Record) -> Iterator[_Changes]:
+def _read_rows(reader: Reader, record: Record, at: int) -> Iterator[_Rows]:
     def whole(name: str) -> np.ndarray:
         what = f"the delta of table {record['name']!r}"
-        return np.concatenate(
-            [x.rows for x in reader.rows(record["arrays"][name], 1, lambda _: True, what)]
-        )
+        parts = reader.rows(record["arrays"][name], 1, lambda _: True, what)
+        return np.concatenate([part.rows for part in parts])
 
     for shard in (name.split()[1] for name in record["arrays"] if name.startswith("ids")):
-        keys = Keys(*~whole(f"keys {shard}").T) if record["keyed"] else None
-        ids, steps = whole(f"ids {shard}").T
-        yield _Changes(ids, steps, whole(f"weights {shard}"), keys)
+        keys = whole(f"keys {shard}") if record["keyed"] else None
+        rows = _Rows(whole(f"ids {shard}"), whole(f"weights {shard}"), keys)
+        if rows.ids.ndim == 2:  # Version 1 has each row's step, and also rows that the copy has.
+            rows = jax.tree.map(operator.itemgetter(rows.ids[:, 1] > at), rows)
+            rows = rows._replace(ids=rows.ids[:, 0])
+            for row in rows.ids[~np.isfinite(rows.weights).all(axis=1)][:1]:
+                raise ValueError(
+                    f"Row {row} of table {record['name']!r} is not finite in the delta. Replace it "
+                    "in the trainer, and save another delta."
+                )
+        yield rows
 
 
-def _check_history(
-    tables: EmbeddingTables, stack: Stack, table: Table, changes: Sequence[_Changes], at: int
-) -> None:
-    """Raises if the copy lacks most of the rows that the trainer changed last before step `at`."""
-    if not (latest := max((x.steps[x.steps <= at].max(initial=0) for x in changes), default=0)):
-        return
-    parts = [x.at(np.flatnonzero(x.steps == latest)[:COMPARED_ROWS]) for x in changes]
-    ids = np.resize(np.concatenate([x.ids for x in parts]), COMPARED_ROWS)
-    saved = np.resize(np.concatenate([x.weights for x in parts]), (len(ids), table.width))
-    found = np.asarray(tables.get_rows(table.name, ids), np.float32)
-    is_rounded = saved.dtype != FLOAT32 or stack.dtype != FLOAT32
-    saved, bits = saved.astype(np.float32), stack.storage.bits
-    level = np.ptp(saved, axis=1, keepdims=True) / (2**bits - 1) if bits else 0
-    agrees = np.isclose(found, saved, 2**-7 * is_rounded, level, equal_nan=True).all(axis=1)
-    if agrees.mean() < 0.5:
+def _only_stack(tables: TablesData, index: int) -> TablesData:
+    """The tables without the other stacks' arrays, which `jit` would copy if they are mapped."""
+    none: Any = (None,) * len(tables.weights)
+    keys = tables.keys if tables.layout.stacks[index].has_keys else None
+    alone = TablesData(tables.layout, none, none, keys)
+    return alone.with_stack(index, tables.weights[index], tables.ledgers[index])
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _change_of_digest(tables: TablesData, name: str, source: Storage, by: str, new: _Rows) -> Array:
+    """What writing some rows would add to a table's digest. `by` names the array that is hashed."""
+    index, table = tables.layout.locate(name)
+    stack, _, storage, stored = next(x for x in tables.arrays(index) if x.name == by)
+    old = by_id.get_packed(stack, storage, stored, table, new.ids)
+    old_hashes = hash_rows(storage, old, table.width) if by == WEIGHTS else from_stored(old)
+    old_keys = None
+    if new.keys is not None:
+        keys, own = tables.vocabulary(name)
+        key_stack = keys.space.row_keys
+        old_keys = by_id.get_packed(
+            key_stack, key_stack.storage, keys.arrays.row_keys, key_stack.tables[own], new.ids
+        )
+    before = digest_terms(new.ids, old_keys, old_hashes)
+    after = digest_terms(new.ids, new.keys, hash_rows(source, new.weights, table.width))
+    changes = jnp.stack(after) - jnp.stack(before)
+    return changes.sum(axis=1, where=(new.ids >= 0)[None], dtype=np.uint32)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2), donate_argnums=0)
+def _write(tables: TablesData, name: str, source: Storage, new: _Rows) -> TablesData:
+    if new.keys is not None:
+        tables = editing.give_rows(tables, name, new.ids, Keys(*~new.keys.T))[0]
+    index, table = tables.layout.locate(name)
+    stack = tables.layout.stacks[index]
+    if not source.bits or source.kind != stack.storage.kind:
+        values = source.unpack(source.expand(new.weights))
+        return editing.set_rows(tables, name, new.ids, values, consumes=False)
+    # Decoding and rounding again would not give the trainer's bits.
+    packed = stack.storage.expand(new.weights)
+    weights = by_id.set_packed(stack, stack.storage, tables.weights[index], table, new.ids, packed)
+    batch = make_batch(name, table, "none", new.ids)
+    record = ledger.after_rows(
+        stack, tables.ledgers[index], batch, source.unpack(source.expand(new.weights))
+    )
+    history = ledger.set_fields(record.history, ledger.only(stack, table), has_sources=0)
+    return tables.with_stack(index, weights, record._replace(history=history))
+
+
+def _erased_beyond(tables: TablesData, table: Table, source: Storage, rows: int) -> _Rows:
+    """Frees the rows that a server has and a trainer no longer does, after its capacity shrank."""
+    keys, index = tables.vocabulary(table.name)
+    ids = (rows + np.flatnonzero(np.asarray(keys.owned_rows(index))[rows:])).astype(np.int32)
+    zeros = np.broadcast_to(np.zeros((), source.dtype), source.compact_shape(len(ids), table.width))
+    return _Rows(ids, zeros, np.zeros((len(ids), 2), np.int32))
+
+
+def _source_of(record: Record) -> Storage:
+    """How the trainer stores a table. Version 1 tells that only in its arrays."""
+    kinds = (x["dtype"] for name, x in record["arrays"].items() if name.startswith("weights"))
+    return Storage.of_width(
+        record["width"], record.get("dtype") or next(kinds, FLOAT32), tight=True
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _ApplyRows(Plan):
+    """The plan for a set of tables: `records` has one for each, and `delta` is the manifest's."""
+
+    item: Item
+    records: Sequence[Record]
+    delta: Record
+    at: int
+
+    def read(self, reader: Reader) -> list[list[_Rows]]:
+        return [list(_read_rows(reader, record, self.at)) for record in self.records]
+
+    def check(self, value: list[list[_Rows]]) -> tuple[list[list[_Rows]], list[dict[str, int]]]:
+        tables, proofs = data_of(self.item.value), []
+        for (name, index, stack, table), record, rows in zip(
+            self.item.tables(), self.records, value, strict=True
+        ):
+            history = ledger.History.of(ledger.on_host(tables.ledgers[index].history, stack, table))
+            own = {field: x.item() for field, x in history._asdict().items()}
+            if self._is_earlier(own, record):
+                raise ValueError(
+                    f"Table {name!r} of this copy is newer than the delta, which would undo later "
+                    f"changes. Skip it or, if the trainer did go back, {_RESTORE}."
+                )
+            # Version 1 has no digest.
+            proofs.append(self._prove(name, own, record, rows) if "digest" in record else {})
+        return value, proofs
+
+    def _is_earlier(self, own: dict[str, int], record: Record) -> bool:
+        """Steps don't tell: several deltas may end at one step, with writes between them."""
+        last_saved_at = own["time_high"] << 28 | own["time_low"]
+        if last_saved_at:
+            return self.delta.get("saved_at", 0) < last_saved_at
+        if "version" not in record or self.delta["step"] != self.at:
+            return False
+        # Weights that the trainer has just loaded may well have a shorter history.
+        has_other_weights = record["is_loaded"] and record["base"] != own["base"]
+        return record["version"] < own["version"] and not has_other_weights
+
+    def _hashed_array(self, name: str, index: int, own: dict[str, int], kind: str) -> StoredArray:
+        """The array whose hashes are those of the trainer's rows, which are of that kind."""
+        weights, *others = self.item.arrays(index)
+        if kind == weights.storage.kind or (kind, weights.storage.kind) == ("bfloat16", "float32"):
+            return weights
+        if weights.stack.keeps_sources and own["has_sources"] == 1:
+            return others[-1]
         raise ValueError(
-            f"Table {table.name!r} of this copy is not what the trainer had at step {at}: row "
-            f"{ids[np.argmin(agrees)]} differs. The trainer may have resumed from an older "
-            f"checkpoint, or `at` is wrong. Check it, or {_RESTORE}."
+            f"Table {name!r} is {kind} in the trainer and {weights.storage.kind} in this copy, "
+            "which does not know what its rows were rounded from. Store it as the trainer does, or "
+            f"make it frozen or tracked, and {_RESTORE}."
         )
 
-
-@functools.partial(jax.jit, static_argnums=1, donate_argnums=0)
-def _write(tables: EmbeddingTables, name: str, changes: _Changes) -> EmbeddingTables:
-    if changes.keys is not None:
-        tables = tables.assign(name, changes.ids, changes.keys)
-    return tables.set_rows(name, changes.ids, changes.weights)
-
-
-def _apply(tables: EmbeddingTables, table: Table, changes: _Changes, at: int) -> EmbeddingTables:
-    """Writes the rows that changed after step `at`."""
-    for positions in in_few_sizes(np.flatnonzero(changes.steps > at), rows_a_part(table.width)):
-        part = changes.at(positions)
-        part = part._replace(ids=np.where(positions < 0, np.int32(-1), part.ids))
-        tables = jax.block_until_ready(_write(tables, table.name, part))
-    return tables
-
-
-def _erased_beyond(tables: EmbeddingTables, table: Table, rows: int, at: int) -> _Changes:
-    """Frees the rows that a server has and a trainer no longer does, after its capacity shrank."""
-    keys, index = key_map_of(tables.vocabulary(table.name))
-    ids = (rows + np.flatnonzero(np.asarray(keys.owned_rows(index))[rows:])).astype(np.int32)
-    none: Any = np.full_like(ids, -1)
-    zeros = np.broadcast_to(np.float32(0), (len(ids), table.width))
-    return _Changes(ids, np.full_like(ids, at + 1), zeros, Keys(none, none))
-
-
-def _plan_tables(
-    reader: Reader,
-    manifest: Record,
-    checker: FitChecker,
-    item: Item,
-    records: Sequence[Record],
-    at: int,
-) -> Callable[[], Incomplete]:
-    if item.kind != "table":
-        raise TypeError("apply_delta takes a model or its tables, without their optimizer.")
-    pairs = list(zip(item.tables(), records, strict=True))
-    for (name, _, _, table), record in pairs:
-        checker.is_there(item, name, record)
-        is_keyed = layout_of(item.value).is_keyed(table.name)
-        if record["rows"] > table.rows or (record["width"], record["keyed"]) != (
-            table.width,
-            is_keyed,
-        ):
+    def _prove(
+        self, name: str, own: dict[str, int], record: Record, rows: Sequence[_Rows]
+    ) -> dict[str, int]:
+        """Raises unless the table will have the trainer's digest. Gives its new history."""
+        tables = data_of(self.item.value)
+        _, index, stack, table = self.item.tables()[self.item.names.index(name)]
+        array = self._hashed_array(name, index, own, record["dtype"])
+        covers = ledger.hash_text(f"{record['rows']} {array.name}")
+        digest = np.array([own["digest_low"], own["digest_high"]], np.uint32)
+        if own["proved"] != covers:
+            digest = digests_of(tables, array, {table.name: record["rows"]})[
+                stack.tables.index(table)
+            ]
+        alone, source = _only_stack(tables, index), _source_of(record)
+        for part in (part for x in rows for part in x.in_few_sizes(table.width)):
+            digest = digest + np.asarray(
+                _change_of_digest(alone, table.name, source, array.name, part)
+            )
+        if (digest & WORD).tolist() != record["digest"]:
             raise ValueError(
-                f"The delta has table {name!r} as {record['rows']:,} x {record['width']} with "
-                f"keyed={record['keyed']}, but this one is {table.rows:,} x {table.width} with "
-                f"keyed={is_keyed}. Make the model as the trainer does, and {_RESTORE}."
+                f"Table {name!r} of this copy would not equal the trainer's after the delta. The "
+                "delta may be of another run, the trainer may have resumed from an older "
+                f"checkpoint, or `at` is wrong. Check that, or {_RESTORE}."
             )
-    for leaf in jax.tree.leaves(item.value):
-        if not isinstance(leaf, jax.Array | np.ndarray) or isinstance(leaf, jax.core.Tracer):
-            raise TypeError(
-                "apply_delta needs the tables' values. Call it outside jit, on a restored model."
+        time_high, time_low = divmod(self.delta["saved_at"], 2**28)
+        fields = covers, *record["digest"], time_low, time_high
+        return dict(zip(ledger.History._fields[-5:], fields, strict=True))
+
+    def complete(self, value: tuple[list[list[_Rows]], list[dict[str, int]]]) -> EmbeddingTables:
+        tables = data_of(self.item.value)
+        for (_, index, stack, table), record, rows, proof in zip(
+            self.item.tables(), self.records, *value, strict=True
+        ):
+            source = _source_of(record)
+            if record["keyed"] and record["rows"] < table.rows:
+                rows = [_erased_beyond(tables, table, source, record["rows"]), *rows]
+            for part in (part for x in rows for part in x.in_few_sizes(table.width)):
+                new = jax.block_until_ready(
+                    _write(_only_stack(tables, index), table.name, source, part)
+                )
+                tables = tables.with_stack(index, new.weights[index], new.ledgers[index])
+                tables = tables.replace(keys=new.keys or tables.keys)
+            own = tables.ledgers[index]
+            history = ledger.set_fields(own.history, ledger.only(stack, table), **proof)
+            tables = tables.with_stack(index, tables.weights[index], own._replace(history=history))
+        return EmbeddingTables(tables)
+
+
+class _Delta(restoring.Source):
+    """Reads a directory as a delta, for a copy that stands at the step `at`."""
+
+    def __init__(self, at: int) -> None:
+        super().__init__()
+        self.at, self.step = at, at
+
+    def check(self, folder: files.Path, manifest: Record) -> None:
+        if files.DELTA not in manifest:
+            raise ValueError(f"{folder} holds a checkpoint, not a delta. Pass it to snx.restore.")
+        version, since, self.step = (manifest[files.DELTA][x] for x in ("version", "since", "step"))
+        if version > VERSION:
+            raise ValueError(
+                f"The delta at {folder} has version {version}, newer than version {VERSION}, which "
+                "this release reads. Upgrade sparse-nnx."
+            )
+        if not since <= self.at <= self.step:
+            fix = (
+                f"Apply the deltas before it first, or {_RESTORE}" if self.at < since else "Skip it"
+            )
+            raise ValueError(
+                f"The delta at {folder} goes from step {since} to {self.step}, but the copy stands "
+                f"at {self.at}. {fix}."
             )
 
-    def read() -> Incomplete:
-        changes = [[*_read_changes(reader, record)] for record in records]
-        for ((_, _, stack, table), _), own in zip(pairs, changes, strict=True):
-            for part in own:
-                check_finite(stack.storage, table, part.weights)
-
-        def check() -> None:
-            for ((_, _, stack, table), _), own in zip(pairs, changes, strict=True):
-                _check_history(item.value, stack, table, own, at)
-
-        def complete() -> EmbeddingTables:
-            tables = item.value
-            for ((_, _, _, table), record), own in zip(pairs, changes, strict=True):
-                if record["keyed"] and record["rows"] < table.rows:
-                    tables = _apply(
-                        tables, table, _erased_beyond(tables, table, record["rows"], at), at
-                    )
-                for part in own:
-                    tables = _apply(tables, table, part, at)
-            return tables
-
-        return Incomplete(complete, check)
-
-    return read
+    def plan(self, planner: Planner, item: Item, records: Sequence[Record | None]) -> Plan:
+        if item.kind == "vocabulary":
+            return planner.tables(item, records)
+        if item.kind != "table":
+            raise TypeError("apply_delta takes a model or its tables, without their optimizer.")
+        saved = cast(list[Record], records)
+        for (name, _, _, table), record in zip(item.tables(), saved, strict=True):
+            planner.checker.is_there(item, name, record)
+            is_keyed = data_of(item.value).layout.is_keyed(table.name)
+            is_alike = (record["width"], record["keyed"]) == (table.width, is_keyed)
+            if record["rows"] > table.rows or not is_alike:
+                raise ValueError(
+                    f"The delta has table {name!r} as {record['rows']:,} x {record['width']} with "
+                    f"keyed={record['keyed']}, but this one is {table.rows:,} x {table.width} with "
+                    f"keyed={is_keyed}. Make the model as the trainer does, and {_RESTORE}."
+                )
+        for leaf in jax.tree.leaves(item.value):
+            if not isinstance(leaf, jax.Array | np.ndarray) or isinstance(leaf, jax.core.Tracer):
+                raise TypeError(
+                    "apply_delta needs the tables' values. Call it outside jit, on a real model."
+                )
+        return _ApplyRows(item, saved, planner.manifest[files.DELTA], self.at)
 
 
 def apply_delta(path: epath.PathLike, served: PyTree, *, at: ArrayInput) -> tuple[PyTree, int]:
     """Brings a copy of a model up to a delta's step. With several hosts, all call it.
 
-    The whole delta is read and checked first, so if this raises, `served` is as it was.
+    If this returns, the copy equals the trainer in every row and key, to within its storage type.
+    That is proved before anything is written, so if this raises, `served` is as it was.
 
     Args:
       path: the directory that `save_delta` wrote.
@@ -175,34 +303,12 @@ def apply_delta(path: epath.PathLike, served: PyTree, *, at: ArrayInput) -> tupl
 
     Raises:
       FileNotFoundError: if there is no delta.
-      ValueError: if the delta starts after `at`, ends before it, is damaged or does not fit, or if
-        the rows that changed last before `at` show that the copy follows another run.
+      ValueError: if the delta starts after `at`, is older than the copy, is damaged or does not
+        fit, or if the copy would not equal the trainer.
     """
-    at, found = operator.index(at), {}
-
-    def check(folder: files.Path, manifest: Record) -> None:
-        if (delta := manifest.get(files.DELTA)) is None:
-            raise ValueError(f"{folder} holds a checkpoint, not a delta. Pass it to snx.restore.")
-        if delta["version"] > VERSION:
-            raise ValueError(
-                f"The delta at {folder} has version {delta['version']}, newer than version "
-                f"{VERSION}, which this release reads. Upgrade sparse-nnx."
-            )
-        if not delta["since"] <= at <= delta["step"]:
-            fix = (
-                f"Apply the deltas before it first, or {_RESTORE}"
-                if at < delta["since"]
-                else "Skip it"
-            )
-            raise ValueError(
-                f"The delta at {folder} goes from step {delta['since']} to {delta['step']}, but "
-                f"the copy stands at {at}. {fix}."
-            )
-        found.update(delta)
-
+    source = _Delta(operator.index(at))
     try:
-        source = Source(check, functools.partial(_plan_tables, at=at))
-        return restoring.restore_on(Hosts(), path, served, True, source), found["step"]
+        return restoring.restore_on(Hosts(), path, served, True, source), source.step
     except ValueError as error:  # A delta has no warm start to offer.
         error.args = tuple(str(x).replace(WARM_START, _RESTORE) for x in error.args)
         raise

@@ -16,6 +16,8 @@ from sparse_nnx.checkpoint.inventory import Item, Path, is_key
 from sparse_nnx.ops.parts import Part, own_shards, read_part, rows_a_part
 from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.stack import StoredArray, Table
+from sparse_nnx.tables.data import data_of
+from sparse_nnx.tables.settling import erased_slots
 from sparse_nnx.vocabulary.key_map import BUCKETS, KeyMap
 from sparse_nnx.vocabulary.space import Counters
 
@@ -65,31 +67,35 @@ class Contents:
         self._is_first_host = is_first_host
         self.parts: dict[str, Fetch] = {}
         self._numbers = itertools.count()
+        self._sets = [data_of(item.value) for item in items if item.kind == "table"]
         self.records: Record = {
             "tables": [record for item in items for record in self._tables(item)],
             "dense": [self._dense(*leaf) for item in items for leaf in item.dense_leaves()],
         }
 
     def _tables(self, item: Item) -> Iterator[Record]:
-        facts = item.facts()
-        for name, index, stack, table in item.tables():
+        for name, index, _, table in item.tables():
             record = {"kind": item.kind, "name": name, "path": item.path, "rows": table.rows}
-            record["batch"] = item.batch_shape
-            record["arrays"] = {x.name: self._rows(x, table) for x in item.arrays(index)}
+            erased, blanks = np.zeros(0, int), dict[str, float]()
             if item.kind == "state":
-                record["optimizer"] = stack.optimizer.short_name() if stack.optimizer else None
-            if vocabulary := item.vocabulary(table):
+                erased, blanks = erased_slots(data_of(item.value), self._sets, table.name)
+            record["batch"] = item.batch_shape
+            record["arrays"] = {
+                x.name: self._rows(x, table, erased, blanks.get(x.name)) for x in item.arrays(index)
+            }
+            vocabulary = item.vocabulary(table)
+            if vocabulary:
                 record["keys"] = self._keys(*vocabulary)
-            yield record | facts | item.clocks(index, table)
+            yield record | item.facts(index, table)
 
     def add_rows(
-        self, shape: tuple[int, ...], dtype: np.dtype, read: Callable[[slice], np.ndarray] | None
+        self, shape: tuple[int, ...], kind: str, read: Callable[[slice], np.ndarray] | None
     ) -> Record:
         """Adds an array whose rows `read` gives, unless another host has them. Gives its record."""
         size = rows_a_part(math.prod(shape[1:]))
         saved = {
             "shape": shape,
-            "dtype": dtype.name,
+            "dtype": kind,
             "number": next(self._numbers),
             "shards": 1,
             "part_rows": size,
@@ -104,32 +110,38 @@ class Contents:
         counters = Counters.of(cast(jax.Array, np.asarray(keys.arrays.counters)))._asdict()
         return {
             "capacity": keys.space.entries[index].capacity,
-            "counters": {
-                name: x[..., index].tolist()
-                for name, x in counters.items()
-                if name != "trained_step"
-            },
+            "counters": {name: x[..., index].tolist() for name, x in counters.items()},
             BUCKETS: self._rows(keys.stored_buckets, keys.space.buckets.tables[index]),
         }
 
-    def _rows(self, array: StoredArray, table: Table) -> Record:
+    def _rows(
+        self, array: StoredArray, table: Table, erased: Any = (), blank: float | None = None
+    ) -> Record:
+        """Adds a table's rows in one array. Given a `blank`, that stands for the `erased` ids."""
         stack, _, storage, value = array
         members = math.prod(storage.batch_shape(value))
+        rows_that_fit = PART_BYTES // (storage.stride * storage.dtype.itemsize)
+
+        def read(shard: jax.Array, member: int, ids: range) -> np.ndarray:
+            rows = read_part(
+                storage, shard, member, stack.placement(table).rows_of(ids), table.width
+            )
+            if blank is not None and len(erased):
+                rows = np.array(rows)
+                rows[np.isin(np.arange(ids.start, ids.stop, ids.step), erased)] = blank
+            return rows
+
         saved = {
             "shape": storage.decoded_shape(table.rows, table.width),
             "dtype": storage.kind,
             "number": next(self._numbers),
             "shards": stack.shards,
-            "part_rows": 1
-            << max(0, int(math.log2(PART_BYTES / storage.stride / storage.dtype.itemsize))),
+            "part_rows": 1 << max(0, rows_that_fit.bit_length() - 1),
         }
         for shard in own_shards(as_laid_out(array), self._is_first_host):
             held = stack.placement(table).ids_in(stack.shard_of(shard.index, storage))
             for name, member, ids in _parts(saved, members, held.start):
-                rows = stack.placement(table).rows_of(ids)
-                self.parts[name] = functools.partial(
-                    read_part, storage, shard.data, member, rows, table.width
-                )
+                self.parts[name] = functools.partial(read, shard.data, member, ids)
         return saved
 
     def _dense(self, path: Path, leaf: Any) -> Record:

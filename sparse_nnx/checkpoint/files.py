@@ -17,7 +17,7 @@ import xxhash
 from etils import epath
 
 FORMAT = "sparse_nnx"
-VERSION = 3
+VERSION = 4
 MANIFEST = "manifest.json"
 DRAFT = "manifest.json.new"
 DELTA = "delta"

@@ -3,7 +3,6 @@
 Whatever does not fit is an error in a strict restore, and a line in the log in a warm start.
 """
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,23 +15,10 @@ from sparse_nnx.checkpoint.files import Record
 from sparse_nnx.checkpoint.inventory import Item, Path, is_key
 from sparse_nnx.checkpoint.matching import WARM_START, describe, show
 from sparse_nnx.inputs.counting import MOST
-from sparse_nnx.storage.row_optimizer import LAST_CHANGE, OWN_STEP, ROW_STEPS, slots_of
+from sparse_nnx.storage.row_optimizer import ROW_STEPS, slots_of
 from sparse_nnx.storage.stack import WEIGHTS, Stack, Table
-
-
-@dataclasses.dataclass(frozen=True)
-class Fit:
-    """What to restore of one table.
-
-    Attributes:
-      arrays: the saved arrays to read, by name. Others keep the values of `like`.
-      rows: how many of its first rows the checkpoint has. The others are new.
-      has_rule: whether it is a state that was saved by the same optimizer.
-    """
-
-    arrays: dict[str, Record]
-    rows: int
-    has_rule: bool = False
+from sparse_nnx.tables import ledger
+from sparse_nnx.tables.ledger import Found
 
 
 def _holds(dtype: np.dtype, value: object) -> bool:
@@ -59,7 +45,8 @@ class FitChecker:
                 f"The checkpoint does not hold {describe(item.kind, name)}", "it starts new"
             )
             return False
-        if (batch := tuple(record.get("batch", ()))) != item.batch_shape:
+        batch = tuple(record.get("batch", ()))
+        if batch != item.batch_shape:
             raise ValueError(
                 f"Table {name!r} was saved with batch axes {batch}, but now has "
                 f"{item.batch_shape}. Restore into the members that were saved."
@@ -68,9 +55,9 @@ class FitChecker:
 
     def table(
         self, item: Item, name: str, stack: Stack, table: Table, record: Record | None
-    ) -> Fit:
+    ) -> Found:
         if not self.is_there(item, name, record) or record is None:
-            return Fit({}, 0)
+            return Found(None, {})
         if item.kind == "state":
             return self._state(name, stack, table, record)
         if "keys" in record and not item.vocabulary(table):
@@ -86,12 +73,12 @@ class FitChecker:
             if saved["shape"][1] != table.width:
                 raise ValueError(f"{problem}. Keep the width, or give the new table another name.")
             self.misfit(problem, f"took the first {min(saved['shape'][0], table.rows):,} rows")
-        return Fit(dict(record["arrays"]), min(saved["shape"][0], table.rows))
+        return Found(record, record["arrays"], min(saved["shape"][0], table.rows))
 
-    def _state(self, name: str, stack: Stack, table: Table, record: Record) -> Fit:
-        saved, slots = dict(record["arrays"]), slots_of(stack.optimizer)
+    def _state(self, name: str, stack: Stack, table: Table, record: Record) -> Found:
+        saved = {k: x for k, x in record["arrays"].items() if k not in ledger.HIDDEN_SLOTS}
+        slots = slots_of(stack.optimizer)
         rows = record.get("rows", next((x["shape"][0] for x in saved.values()), table.rows))
-        changes, own_steps = saved.pop(LAST_CHANGE, None), saved.pop(OWN_STEP, None)
         optimizer = stack.optimizer.short_name() if stack.optimizer else None
         is_same_rule = record.get("optimizer", optimizer) == optimizer
         if is_same_rule and (ROW_STEPS in slots) != (ROW_STEPS in saved):
@@ -100,9 +87,10 @@ class FitChecker:
             saved.pop(ROW_STEPS, None)
             slots.pop(ROW_STEPS, None)
         storages = {slot: stack.slot_storages[slot] for slot in slots}
-        has_rule = is_same_rule and {
-            k: (x.rank, "float" in x.kind) for k, x in storages.items()
-        } == {slot: (len(x["shape"]), "float" in x["dtype"]) for slot, x in saved.items()}
+        wanted = {slot: (x.rank, "float" in x.kind) for slot, x in storages.items()}
+        offered = {slot: (len(x["shape"]), "float" in x["dtype"]) for slot, x in saved.items()}
+        widths = {x["shape"][1] for x in saved.values() if len(x["shape"]) == 2} - {table.width}
+        has_rule = is_same_rule and wanted == offered
         for slot in (x for x in saved if has_rule and saved[x]["dtype"] != storages[x].kind):
             kinds = f"{saved[slot]['dtype']}, not {storages[slot].kind}"
             problem = f"Table {name!r}: its {slot} was saved in {kinds}"
@@ -114,9 +102,7 @@ class FitChecker:
                 "its slots start new",
                 "Restore the weights alone",
             )
-        elif widths := {x["shape"][-1] for x in saved.values() if len(x["shape"]) == 2} - {
-            table.width
-        }:
+        elif widths:
             raise ValueError(
                 f"Table {name!r} has width {table.width}, but its slots were saved with "
                 f"{widths.pop()}. Keep the width, or give the new table another name."
@@ -126,12 +112,11 @@ class FitChecker:
                 f"Table {name!r} has {table.rows:,} rows, but its slots were saved with {rows:,}"
             )
             self.misfit(problem, f"took the first {min(rows, table.rows):,}")
-        if stack.tracks_changes and changes is None:
+        if stack.tracks_changes and not ledger.was_tracked(record):
             problem = f"Table {name!r} was saved without track_changes"
             self.misfit(problem, "every row counts as changed in the last step")
-        saved |= {OWN_STEP: own_steps} if own_steps else {}
-        tracked = {LAST_CHANGE: changes} if stack.tracks_changes and changes else {}
-        return Fit((saved if has_rule else {}) | tracked, min(rows, table.rows), has_rule)
+        arrays = (saved if has_rule else {}) | ledger.hidden_slots_to_restore(record, has_rule)
+        return Found(record, arrays, min(rows, table.rows), has_rule)
 
     def keys(self, item: Item, name: str, capacity: int, record: Record | None) -> Record | None:
         """The record of the keys to restore, for a keyed table or a vocabulary that was saved."""
@@ -141,7 +126,8 @@ class FitChecker:
             problem = f"The checkpoint does not hold {describe('vocabulary', name)}"
             self.misfit(problem, "it starts new")
             return None
-        if (saved := record["keys"]["capacity"]) != capacity:
+        saved = record["keys"]["capacity"]
+        if saved != capacity:
             problem = f"Vocabulary {name!r} has capacity {capacity:,}, but was saved with {saved:,}"
             kept = (
                 "its keys keep their rows"
@@ -151,20 +137,15 @@ class FitChecker:
             self.misfit(problem, kept)
         return record["keys"]
 
-    def counters(
-        self, item: Item, records: Sequence[Record | None], fits: Sequence[Fit]
-    ) -> tuple[np.ndarray, np.ndarray] | None:
-        """A state's step and count of invalid ids, unless none of its slots are restored."""
+    def counters(self, item: Item, found: Sequence[Found]) -> tuple[np.ndarray, np.ndarray] | None:
+        """A state's step and count of invalid ids, unless the checkpoint has none of its tables."""
         is_trained = [stack.optimizer is not None for _, _, stack, _ in item.tables()]
-        kept = [
-            record
-            for record, fit, trained in zip(records, fits, is_trained, strict=True)
-            if record and fit.has_rule and (trained or not any(is_trained))
-        ]
+        trained = [x.record for x, flag in zip(found, is_trained, strict=True) if x.record and flag]
+        kept = trained or [x.record for x in found if x.record]
         if not kept:
             return None
         steps = {record["name"]: record["step"] for record in kept}
-        if any(step != kept[0]["step"] for step in steps.values()):
+        if trained and any(step != kept[0]["step"] for step in steps.values()):
             problem = f"These tables were saved at different steps, {steps}"
             self.misfit(problem, "their state goes on from the last", "Keep their states apart")
         invalid = {tuple(record["path"]): record["invalid_ids"] for record in kept}

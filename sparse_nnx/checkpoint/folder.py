@@ -21,7 +21,7 @@ from sparse_nnx.checkpoint.files import Path, Record
 
 _GENERATION = re.compile(r"data-(\d+)")
 _JOURNAL = re.compile(r"sparse_nnx-[0-9a-f]{16}\.journal(\.new)?")
-_MANIFEST_START = b'{\n "format": "sparse_nnx",\n "version": 3,\n "data": "data-'
+_MANIFEST_START = b'{\n "format": "sparse_nnx",\n "version": 4,\n "data": "data-'
 _MOST_DAMAGED_BYTES = 4  # In that start. With more, the file is taken for somebody else's.
 
 

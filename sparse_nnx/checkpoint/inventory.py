@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any, cast
 
 import jax
@@ -9,17 +10,12 @@ import numpy as np
 from flax import nnx
 
 from sparse_nnx._types import AnyMesh, PyTree
-from sparse_nnx.nn.variables import UNNAMED_TABLES, UnnamedTableState
+from sparse_nnx.nn.optimizer import Optimizer
+from sparse_nnx.nn.variables import UNNAMED_TABLES, UnnamedTableState, Watch
 from sparse_nnx.storage.stack import Stack, StoredArray, Table
-from sparse_nnx.tables.access import (
-    TablesOrState,
-    arrays_of_stack,
-    clocks_of,
-    updated_at,
-    written_rows,
-)
-from sparse_nnx.tables.grad import SparseGrad
-from sparse_nnx.tables.has_layout import batch_shape_of, layout_of
+from sparse_nnx.tables import ledger
+from sparse_nnx.tables.data import Facade, data_of
+from sparse_nnx.tables.grad import SparseGrad, batch_shape_of, layout_of
 from sparse_nnx.tables.state import OptimizerState
 from sparse_nnx.tables.tables import EmbeddingTables
 from sparse_nnx.vocabulary.key_map import KeyMap
@@ -49,18 +45,20 @@ class Item:
       path: where it is in the tree.
       alias: for the table of an unnamed `Embed`, that module's path within its model, which
         is empty if it is the model. A vocabulary that stands alone goes by its path.
+      is_optional: whether it is a dense leaf that starts as zeros if a checkpoint lacks it.
     """
 
     path: Path
     value: Any
     alias: str | None = None
+    is_optional: bool = False
 
     @functools.cached_property
     def stacks(self) -> tuple[Stack, ...]:
         """The stacks whose arrays this item holds. A dense leaf has none."""
         if isinstance(self.value, Vocabulary):
             return (key_map_of(self.value)[0].space.buckets,)
-        return layout_of(self.value).stacks if isinstance(self.value, TablesOrState) else ()
+        return layout_of(self.value).stacks if isinstance(self.value, Facade) else ()
 
     @property
     def kind(self) -> str:
@@ -84,24 +82,15 @@ class Item:
     def tables(self) -> list[tuple[str, int, Stack, Table]]:
         """Each table's name in a checkpoint, with its stack's index, its stack and its place."""
         if isinstance(self.value, Vocabulary):  # It may be one of several that share their arrays.
-            return [
-                (
-                    cast(str, self.alias),
-                    0,
-                    self.stacks[0],
-                    self.stacks[0].tables[key_map_of(self.value)[1]],
-                )
-            ]
+            table = self.stacks[0].tables[key_map_of(self.value)[1]]
+            return [(cast(str, self.alias), 0, self.stacks[0], table)]
         return [
             (self.alias or t.name, i, s, t) for i, s in enumerate(self.stacks) for t in s.tables
         ]
 
     def arrays(self, index: int) -> list[StoredArray]:
-        """What it stores for a stack: the weights or the slots."""
-        if isinstance(self.value, Vocabulary):
-            return []
-        written = written_rows(self.value, index) if self.kind == "table" else []
-        return [*arrays_of_stack(self.value, index), *written]
+        """What it stores for each row of a stack: the weights and their ledger, or the slots."""
+        return [] if isinstance(self.value, Vocabulary) else data_of(self.value).arrays(index)
 
     def vocabulary(self, table: Table) -> tuple[KeyMap, int] | None:
         """The map that holds the keys of one of its tables, if any, and their index there."""
@@ -111,33 +100,24 @@ class Item:
             return key_map_of(self.value.vocabulary(table.name))
         return None
 
-    def facts(self) -> dict[str, object]:
-        """The item's counters for the manifest: `step` and `invalid_ids`, or `invalid_writes`."""
-        counters = (
-            ("step", "invalid_ids")
-            if self.kind == "state"
-            else ("invalid_writes",) * (self.kind == "table")
-        )
-        return {name: np.asarray(getattr(self.value, name)).tolist() for name in counters}
+    def facts(self, index: int, table: Table) -> dict[str, object]:
+        """The fields of a table's record besides its arrays and keys."""
+        if isinstance(self.value, Vocabulary):
+            return {}
+        data, stack = data_of(self.value), self.stacks[index]
+        rule = {"optimizer": stack.optimizer.short_name() if stack.optimizer else None}
+        if self.kind == "table":
+            history = ledger.History.of(ledger.on_host(data.ledgers[index].history, stack, table))
+            return rule | {"ledger": ledger.saved_fields(history)}
+        bookmark = ledger.Bookmark.of(ledger.on_host(data.bookmarks[index], stack, table))
+        counters = {x: np.asarray(getattr(data, x)).tolist() for x in ("step", "invalid_ids")}
+        return rule | counters | {"ledger": ledger.saved_fields(bookmark)}
 
-    def clocks(self, index: int, table: Table) -> dict[str, object]:
-        """The manifest fields that count steps, for `table` in stack `index`.
-
-        A state may have `paused` and `has_new_rows`, and tables `updated_at`.
-        """
-        if self.kind == "table" and (step := updated_at(self.value, index)) is not None:
-            return {"updated_at": np.asarray(step).tolist()}
-        paused, has_new_rows = (
-            clocks_of(self.value)[index] if self.kind == "state" else (None, None)
-        )
-        found: dict[str, object] = {}
-        if paused is not None:
-            found["paused"] = np.asarray(paused)[
-                ..., self.stacks[index].tables.index(table)
-            ].tolist()
-        if has_new_rows is not None:
-            found["has_new_rows"] = bool(np.any(np.asarray(has_new_rows)))
-        return found
+    @property
+    def step_path(self) -> Path | None:
+        """For a state in an `Optimizer` or a `TrainState`, the path of that one's step."""
+        is_owned = self.kind == "state" and self.path[-2:-1] in (("tables",), ("table_states",))
+        return (*self.path[:-2], "step") if is_owned else None
 
     def dense_leaves(self) -> list[tuple[Path, Any]]:
         """`[(path, value)]` if the item is a dense leaf and not callable, otherwise `[]`."""
@@ -148,6 +128,7 @@ class Inventory:
     """The items of a pytree that may hold NNX objects, and a way to put it together again."""
 
     def __init__(self, tree: PyTree) -> None:
+        self._tree = tree
         self._outer: jax.tree_util.PyTreeDef
         outer, self._outer = jax.tree.flatten_with_path(tree, is_leaf=self._is_outer_leaf)
         self._is_node = [_is_node(x) for _, x in outer]
@@ -165,12 +146,9 @@ class Inventory:
                 value, is_leaf=lambda x: isinstance(x, _SPARSE)
             )
             self._containers.append((container, structure))
+            is_optional = isinstance(container, Watch)
             self.items += [
-                Item(
-                    root + path + _names(k),
-                    x,
-                    _alias(container, path, x, _names(k)),
-                )
+                Item(root + path + _names(k), x, _alias(container, path, x, _names(k)), is_optional)
                 for k, x in leaves
             ]
         for item in self.items:
@@ -180,6 +158,28 @@ class Inventory:
     @staticmethod
     def _is_outer_leaf(x: object) -> bool:
         return _is_node(x) or isinstance(x, _SPARSE | nnx.Variable)
+
+    def counted_states(self) -> list[Path]:
+        """The paths of the innermost optax states that count their steps, as Adam's does."""
+
+        def is_counted(x: Any) -> bool:
+            return type(x).__module__.startswith("optax.") and "count" in getattr(x, "_fields", ())
+
+        def below(path: Path, tree: PyTree, is_root: bool) -> Iterator[Path]:
+            def is_leaf(x: object) -> bool:
+                return _is_node(x) or (is_counted(x) and (is_root or x is not tree))
+
+            for keys, x in jax.tree.leaves_with_path(tree, is_leaf):
+                own = path + _names(keys)
+                if is_counted(x):
+                    yield from list(below(own, x, False)) or [own]
+                for inner, node in nnx.iter_graph(x) if _is_node(x) else ():
+                    if isinstance(node, nnx.Optimizer | Optimizer):
+                        yield from below(
+                            (*own, *map(str, inner), "opt_state"), node.opt_state, True
+                        )
+
+        return list(below((), self._tree, True))
 
     def rebuild(self, values: list[Any]) -> PyTree:
         """A new tree like the one given, with a value for each item."""

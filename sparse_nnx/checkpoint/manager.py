@@ -101,9 +101,7 @@ class Handler(ocp.AsyncCheckpointHandler):
         if args is None:
             raise TypeError("Restore this checkpoint with args=snx.RestoreArgs(like).")
         hosts = Hosts(_processes_of(args.like))
-        return restoring.restore_on(
-            hosts, directory, args.like, args.strict, restoring.checkpoint_source()
-        )
+        return restoring.restore_on(hosts, directory, args.like, args.strict, restoring.Source())
 
 
 @ocp.args.register_with_handler(Handler, for_save=True)

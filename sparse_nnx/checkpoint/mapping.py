@@ -31,10 +31,12 @@ _MODIFIED_NS = 10**18
 class _ShardFile:
     """One shard's file, and the draft in which it is built unless it is there already."""
 
-    def __init__(self, folder: pathlib.Path, description: object, stack: Stack) -> None:
+    def __init__(
+        self, folder: pathlib.Path, description: object, storage: Storage, rows: int
+    ) -> None:
         self._digest = xxhash.xxh3_128_hexdigest(repr((_LAYOUT_VERSION, description)).encode())
-        self._path, self._stack = folder / f"{self._digest}.rows", stack
-        self._size = stack.storage.nbytes(stack.shard_rows)
+        self._path, self._storage, self._rows = folder / f"{self._digest}.rows", storage, rows
+        self._size = storage.nbytes(rows)
         self.draft = None if self._is_whole() else self._start()
 
     def _is_whole(self) -> bool:
@@ -45,13 +47,15 @@ class _ShardFile:
             return file.read(2 * len(self._digest)) == self._digest.encode()
 
     def _start(self) -> np.memmap:
-        storage = self._stack.storage
+        storage = self._storage
         with (draft := self._path.with_suffix(".draft")).open("wb") as file:
             if hasattr(os, "posix_fallocate"):  # Then a full disk raises here, and no signal later.
                 os.posix_fallocate(file.fileno(), 0, self._size)
             file.seek(self._size)
             file.write(self._digest.encode())
-        rows = np.memmap(draft, storage.dtype, "r+", shape=(self._stack.shard_rows, storage.stride))
+        rows = np.memmap(
+            draft, storage.dtype, "r+", shape=storage.decoded_shape(self._rows, storage.stride)
+        )
         # Where Linux can cache the file in huge pages, it is built faster and lookups miss the TLB
         # less.
         with contextlib.suppress(AttributeError, OSError):
@@ -65,23 +69,28 @@ class _ShardFile:
             self.draft, draft = None, self._path.with_suffix(".draft")
             os.utime(draft, ns=(_MODIFIED_NS, _MODIFIED_NS))
             draft.replace(self._path)
-        storage = self._stack.storage
+        storage = self._storage
         return np.asarray(
-            np.memmap(self._path, storage.dtype, "r", shape=storage.shape(self._stack.shard_rows))
+            np.memmap(self._path, storage.dtype, "r", shape=storage.shape(self._rows))
         )
 
 
 class _FileBuilder(Builder):
     """Fills the files that are missing, in place of arrays."""
 
-    def __init__(self, stack: Stack, folder: pathlib.Path, description: object) -> None:
-        self._lay_out(stack, stack.storage, ())
+    def __init__(
+        self, stack: Stack, storage: Storage, folder: pathlib.Path, description: object
+    ) -> None:
+        self._lay_out(stack, storage, ())
         if (platform := self._devices[0].platform) != "cpu":
             raise ValueError(
                 f"mapped= serves from a CPU, but stack {stack.name!r} is on a {platform}. Leave it "
                 f"out, or set JAX_PLATFORMS=cpu."
             )
-        self._files = {x: _ShardFile(folder, (description, x), stack) for x in set(self._numbers)}
+        self._files = {
+            x: _ShardFile(folder, (description, x), storage, stack.shard_rows)
+            for x in set(self._numbers)
+        }
 
     def wants(self, table: Table, ids: range) -> bool:
         return any(x.draft is not None for x in self._files.values()) and super().wants(table, ids)
@@ -107,11 +116,11 @@ class Cache:
     folder: pathlib.Path
     checksum: str
 
-    def builder(self, stack: Stack, saved: Sequence[Record]) -> Builder:
-        """The builder of a stack's weights, given the saved array of each of its tables."""
+    def builder(self, stack: Stack, storage: Storage, saved: Sequence[Record]) -> Builder:
+        """The builder of one of a stack's arrays, given the saved array of each of its tables."""
         places = [(x.rows, x.width, x.offset, x.rotation, x.bounds) for x in stack.tables]
-        layout = places, stack.shards, stack.shard_rows, stack.storage.kind, stack.storage.stride
-        return _FileBuilder(stack, self.folder, (self.checksum, saved, layout))
+        layout = places, stack.shards, stack.shard_rows, storage.kind, storage.stride
+        return _FileBuilder(stack, storage, self.folder, (self.checksum, saved, layout))
 
 
 @contextlib.contextmanager

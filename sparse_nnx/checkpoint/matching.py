@@ -74,9 +74,10 @@ class _Records:
             )
         if len(named) > 1 or is_bare:
             places = ", ".join(show(record["path"]) for record in named)
+            other_fix = f", or {WARM_START}" if is_bare else ""
             raise ValueError(
                 f"The checkpoint holds {what} at {places}, and not at {show(item.path)}. Give "
-                f"`like` the structure that was saved{f', or {WARM_START}' * is_bare}."
+                f"`like` the structure that was saved{other_fix}."
             )
         return named[0]
 
@@ -97,7 +98,8 @@ def match(manifest: Record, items: Sequence[Item], strict: bool) -> Matches:
     `strict`, that subtree must hold all the dense leaves. Other tables are matched by name.
     """
     records = _Records(manifest, strict)
-    leaves = [path for item in items for path, _ in item.dense_leaves()]
+    every = [path for item in items for path, _ in item.dense_leaves()]
+    leaves = [path for item in items for path, _ in item.dense_leaves() if not item.is_optional]
     dense = collections.Counter(
         root for path in leaves for root in records.roots_of[path] if root + path in records.dense
     )
@@ -118,8 +120,8 @@ def match(manifest: Record, items: Sequence[Item], strict: bool) -> Matches:
         )
     most = max(dense[root] + placed[root] for root in roots)
     best = sorted(root for root in roots if dense[root] + placed[root] == most)
-    found = records.below(best[0], items, leaves)
-    if best[0] and any(records.below(root, items, leaves) != found for root in best[1:]):
+    found = records.below(best[0], items, every)
+    if best[0] and any(records.below(root, items, every) != found for root in best[1:]):
         raise ValueError(
             f"`like` fits the checkpoint at {', '.join(map(show, best))}. Give it the structure "
             "that was saved, with the key that you mean."

@@ -25,7 +25,7 @@ from sparse_nnx.specs.stacking import auto_stack_tables
 from sparse_nnx.storage.array import FLOAT32
 from sparse_nnx.storage.row_optimizer import slots_of
 from sparse_nnx.storage.stack import WEIGHTS, Stack
-from sparse_nnx.tables.has_layout import layout_of
+from sparse_nnx.tables.grad import layout_of
 from sparse_nnx.tables.layout import Layout
 
 _ORBAX_FILE = re.compile(

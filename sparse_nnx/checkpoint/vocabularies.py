@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import jax
@@ -82,28 +82,27 @@ def _insert(keys: KeyMap, index: Array, cells: Array) -> KeyMap:
     )
 
 
-def _with_cells(keys: KeyMap, index: int, cells: Sequence[np.ndarray]) -> KeyMap:
-    size = min(_INSERTED_TOGETHER, 1 << max(8, keys.space.entries[index].capacity.bit_length()))
-    for start in range(0, max(map(len, cells)), size):
-        parts = [
-            np.pad(x[start : start + size], ((0, size - len(x[start : start + size])), (0, 0)))
-            for x in cells
-        ]
-        keys = _insert(keys, np.int32(index), np.reshape(parts, (*keys.batch_shape, size, 4)))
+def with_cells(keys: KeyMap, cells_by_index: Mapping[int, Sequence[np.ndarray]]) -> KeyMap:
+    """Inserts each member's cells. It runs programs on the whole mesh, so all hosts call it."""
+    for index, cells in cells_by_index.items():
+        size = min(_INSERTED_TOGETHER, 1 << max(8, keys.space.entries[index].capacity.bit_length()))
+        for start in range(0, max(map(len, cells)), size):
+            parts = [x[start : start + size] for x in cells]
+            padded = [np.pad(x, ((0, size - len(x)), (0, 0))) for x in parts]
+            keys = _insert(keys, np.int32(index), np.reshape(padded, (*keys.batch_shape, size, 4)))
     return keys
 
 
 def read_key_map(
     like: KeyMap, saved: Mapping[int, SavedKeys], start: KeyMap | None
-) -> Callable[[], KeyMap]:
+) -> tuple[KeyMap, Mapping[int, Sequence[np.ndarray]]]:
     """Reads the vocabularies of a map, by their indices.
 
     Args:
       start: has the vocabularies that were not saved, if there are any. Without it they are empty.
 
     Returns:
-      A function that completes the map. It runs programs on the whole mesh, so all hosts must call
-      it.
+      The map, and the cells that `with_cells` must still insert for capacities that changed.
     """
     space, batch = like.space, like.batch_shape
     stacks, members = (space.buckets, space.row_keys), math.prod(batch)
@@ -126,7 +125,7 @@ def read_key_map(
         if start is not None:
             buckets.clear(bucket_table)
             row_keys.clear(key_table)
-        values = own.record["counters"] | {"trained_step": -1}
+        values = dict(own.record["counters"])
         if own.record["capacity"] != key_table.rows:
             rehashed[index], values["size"] = own.cells_for(key_table.rows)[0], 0
         for i, name in enumerate(Counters._fields):
@@ -143,7 +142,4 @@ def read_key_map(
         [free_rows.packed_on_host([x[member] for x in are_free]) for member in range(members)]
     )
     small = (on_every_device(space.mesh, x) for x in (counters, free.reshape(*batch, 2, -1)))
-    keys = KeyMap(space, KeyArrays(buckets.finish(), row_keys.finish(), *small))
-    return lambda: functools.reduce(
-        lambda keys, each: _with_cells(keys, *each), rehashed.items(), keys
-    )
+    return KeyMap(space, KeyArrays(buckets.finish(), row_keys.finish(), *small)), rehashed

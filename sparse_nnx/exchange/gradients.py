@@ -46,7 +46,7 @@ def _dense_part(context: Context, term: DenseTerm) -> _Part:
     stack = context.stack
     rows = term.table.offset + jnp.arange(term.table.shard_rows, dtype=jnp.int32)
     is_real = stack.placement(term.table).ids_at(context.index(stack.axes), rows) >= 0
-    if stack.skips_zero_gradients:
+    if stack.replaces_rows:
         is_real &= (term.values != 0).any(axis=1)
     return rows_batch(context, jnp.where(is_real & term.touched, rows, -1)), term.values
 

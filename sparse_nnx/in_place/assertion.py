@@ -15,16 +15,16 @@ from sparse_nnx.ops.lookup import scatter
 from sparse_nnx.ops.rows import write_rows
 from sparse_nnx.ops.update import joint_update
 from sparse_nnx.storage.stack import StoredArray
-from sparse_nnx.tables.access import TablesOrState, stored_arrays
+from sparse_nnx.tables.data import Facade, stored_arrays
 from sparse_nnx.vocabulary.key_map import KeyMap
 from sparse_nnx.vocabulary.operations import admit, assign
 from sparse_nnx.vocabulary.vocabulary import Vocabulary
 
 
 def _stored(tree: PyTree) -> Iterator[StoredArray]:
-    for x in jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, TablesOrState | Vocabulary)):
-        if isinstance(x, TablesOrState | Vocabulary):
-            yield from stored_arrays(x) if isinstance(x, TablesOrState) else ()
+    for x in jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, Facade | Vocabulary)):
+        if isinstance(x, Facade | Vocabulary):
+            yield from stored_arrays(x) if isinstance(x, Facade) else ()
             nodes = jax.tree.leaves(x, is_leaf=lambda x: isinstance(x, KeyMap))
             yield from (keys.stored_buckets for keys in nodes if isinstance(keys, KeyMap))
 

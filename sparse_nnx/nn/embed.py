@@ -11,6 +11,7 @@ from flax import nnx
 from flax.nnx.nn import dtypes
 from jax.typing import DTypeLike
 
+from sparse_nnx._docstrings import documented_as
 from sparse_nnx._types import (
     COMPUTE_DTYPE,
     AnyMesh,
@@ -29,10 +30,11 @@ from sparse_nnx.kernels.search import Best
 from sparse_nnx.nn import single
 from sparse_nnx.nn.module import TablesModule
 from sparse_nnx.nn.variables import variable_for
-from sparse_nnx.ops.operation import overwriting_host_arrays
 from sparse_nnx.optim.base import OptimizerSpec
 from sparse_nnx.specs.initializers import is_sliceable
 from sparse_nnx.storage.slots import Initializer
+from sparse_nnx.tables import editing
+from sparse_nnx.tables.tables import EmbeddingTables
 
 
 class Embed(TablesModule):
@@ -188,95 +190,34 @@ class Embed(TablesModule):
         scores = single.attend(self.tables, query, ids)
         return scores if out_sharding is None else jax.sharding.reshard(scores, out_sharding)
 
+    @documented_as(EmbeddingTables.sample)
     def sample(self, key: Key, shape: Sequence[int]) -> jax.Array | Keys:
-        """Draws ids uniformly and with replacement, as negatives for `attend`.
-
-        Args:
-          key: a JAX random key.
-          shape: that of the result.
-
-        Returns:
-          Rows or, from a `KeyedEmbed`, `Keys` that have rows.
-        """
         return self.tables.sample(self._name, key, shape)
 
+    @documented_as(EmbeddingTables.top_k)
     def top_k(
         self, query: ArrayInput, k: int, *, exclude: Ids = None, allowed: ArrayInput = None
     ) -> Best:
-        """Finds the rows with the greatest dot products, exactly.
-
-        Args:
-          query: `[..., D]`.
-          k: how many rows to find for each query.
-          exclude: ids to leave out: `[..., E]` or, for all queries, `[E]`, padded with -1, or
-            `RaggedBags` with a bag for each query. For a keyed table they are keys, and rows
-            without a key are always left out.
-          allowed: booleans `[V]`. Only the rows that it marks can win.
-
-        Returns:
-          Scores and rows `[..., k]`, best first. A NaN score never wins. If too few rows remain,
-          -inf and -1 follow.
-
-        Raises:
-          ValueError: if the shapes don't fit.
-        """
         return self.tables.top_k(self._name, query, k, exclude=exclude, allowed=allowed)
 
+    @documented_as(EmbeddingTables.get_table)
     def get_table(self) -> jax.Array:
-        """Returns the table as `[V, D]`, whole on every device. Integers read as float32."""
         return self.tables.get_table(self._name)
 
-    @overwriting_host_arrays()
+    @documented_as(EmbeddingTables.set_table)
     def set_table(self, array: ArrayInput) -> None:
-        """Replaces all the weights, in place. The optimizer's slots stay as they are.
+        self._edit(editing.set_table, self._name, array)
 
-        Args:
-          array: `[V, D]`.
-
-        Raises:
-          ValueError: for any other shape.
-        """
-        self.embedding.set_value(self.tables.set_table(self._name, array))
-
+    @documented_as(EmbeddingTables.get_rows)
     def get_rows(self, ids: ArrayInput) -> jax.Array:
-        """Reads some rows bit for bit, without pooling.
-
-        Args:
-          ids: row numbers, in an array of any shape. -1 gives zeros.
-
-        Returns:
-          `[*ids.shape, D]`, in the type that `get_table` has.
-
-        Raises:
-          ValueError: for an id outside the table. Under `jit` it reads as NaN instead.
-        """
         return self.tables.get_rows(self._name, ids)
 
-    @overwriting_host_arrays()
+    @documented_as(EmbeddingTables.set_rows)
     def set_rows(self, ids: ArrayInput, rows: ArrayInput) -> None:
-        """Replaces some rows, in place. The optimizer's slots stay as they are.
+        self._edit(editing.set_rows, self._name, ids, rows)
 
-        Args:
-          ids: row numbers, in an array of any shape. -1 is skipped, and of repeated ids the last
-            wins.
-          rows: `[*ids.shape, D]`.
-
-        Raises:
-          ValueError: for a wrong shape, or an id outside the table. Under `jit` it is counted
-            instead.
-        """
-        self.embedding.set_value(self.tables.set_rows(self._name, ids, rows))
-
+    @documented_as(EmbeddingTables.summary)
     def summary(self, ids: Ids = None) -> str:
-        """Describes the table: its size, bytes on each device, padding and backend.
-
-        Args:
-          ids: a batch, or its shapes. With it, the text also has the bytes that a device sends in a
-            step.
-
-        Returns:
-          Several lines of text.
-        """
         return self.tables.summary(None if ids is None else {self._name: ids})
 
     @property

@@ -7,15 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from sparse_nnx._docstrings import documented_as
 from sparse_nnx._types import ArrayInput
 from sparse_nnx.inputs.bags import Ids
 from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.nn.embed import Embed
-from sparse_nnx.ops.operation import overwriting_host_arrays
 from sparse_nnx.optim.base import OptimizerSpec
-from sparse_nnx.tables.access import keys_in, with_all_rows_written, with_keys
-from sparse_nnx.tables.has_layout import layout_of
+from sparse_nnx.tables import editing
+from sparse_nnx.tables.data import data_of
 from sparse_nnx.tables.loading import adopt_keys
+from sparse_nnx.tables.tables import EmbeddingTables
 from sparse_nnx.vocabulary.key_map import KeyMap
 from sparse_nnx.vocabulary.vocabulary import Vocabulary, key_map_of
 
@@ -35,10 +36,9 @@ class LiveVocabulary:
 
     def set_value(self, vocabulary: Vocabulary) -> None:
         """Gives the module the keys of `vocabulary`, which must have its capacity and mesh."""
-        tables = self._variable.get_value()
-        keys = adopt_keys(layout_of(tables), key_map_of(vocabulary)[0], vocabulary)
-        tables = with_keys(tables, cast(KeyMap, keys))
-        self._variable.set_value(with_all_rows_written(tables, self._name))
+        tables = data_of(self._variable.get_value())
+        keys = adopt_keys(tables.layout, key_map_of(vocabulary)[0], vocabulary)
+        self._variable.set_value(EmbeddingTables(editing.set_keys(tables, self._name, keys)))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.get_value(), name)
@@ -83,54 +83,27 @@ class KeyedEmbed(Embed):
     ) -> None:
         self.capacity, self.min_count = capacity, min_count
         super().__init__(capacity, features, optimizer=optimizer, rngs=rngs, **options)
-        keys = cast(KeyMap, keys_in(self.tables))
-        seed = jax.random.bits(rngs.params(), dtype=jnp.uint32)
-        seeded = keys.with_counters(seed=keys.counters.seed * 0 + seed.view(jnp.int32))
-        self.embedding.set_value(with_keys(self.tables, seeded))
+        tables, seed = data_of(self.tables), jax.random.bits(rngs.params(), dtype=jnp.uint32)
+        keys = cast(KeyMap, tables.keys)
+        keys = keys.with_counters(seed=keys.counters.seed * 0 + seed.view(jnp.int32))
+        self.embedding.set_value(EmbeddingTables(tables.replace(keys=keys)))
 
     @property
     def vocabulary(self) -> LiveVocabulary:
         """Its `Vocabulary`, with the counters `size`, `evicted` and `refused`."""
         return LiveVocabulary(self.embedding, self._name)
 
+    @documented_as(EmbeddingTables.find)
     def find(self, keys: Ids) -> Ids:
-        """Finds the rows of keys, without admitting any.
-
-        Args:
-          keys: the result of `as_keys`, or bags of keys. Outside `jit`, also what `as_keys` takes.
-
-        Returns:
-          The rows in the same form, with -1 for a key that has none.
-        """
         return self.tables.find(self._name, keys)
 
+    @documented_as(EmbeddingTables.keys_of)
     def keys_of(self, ids: ArrayInput) -> np.ndarray | Keys:
-        """Finds the keys that own some rows, such as those that `top_k` gives.
-
-        Args:
-          ids: rows, in an array of any shape.
-
-        Returns:
-          Their keys, with -1 where there is none: int64 on the host, and `Keys` under `jit`.
-
-        Raises:
-          ValueError: for a known id outside the table.
-        """
         return self.tables.keys_of(self._name, ids)
 
-    @overwriting_host_arrays()
+    @documented_as(EmbeddingTables.assign)
     def assign(self, ids: ArrayInput, keys: ArrayInput) -> None:
-        """Gives certain rows to certain keys, or erases their keys, in place.
-
-        Args:
-          ids: the rows. -1 is skipped.
-          keys: a key for each, whose values you then write with `set_rows`. -1 erases the row's key
-            and zeroes the row. Of pairs that share a row or a key, the last wins.
-
-        Raises:
-          ValueError: if the shapes differ, or for a known id outside the table.
-        """
-        self.embedding.set_value(self.tables.assign(self._name, ids, keys))
+        self._edit(editing.assign, self._name, ids, keys)
 
     def _more_table_fields(self) -> dict[str, object]:
         return {"keyed": True, "min_count": self.min_count}

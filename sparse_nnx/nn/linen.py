@@ -11,6 +11,7 @@ from flax.linen import dtypes
 from jax.typing import DTypeLike
 
 from sparse_nnx._arrays import without_derivative
+from sparse_nnx._docstrings import documented_as
 from sparse_nnx._functions import fingerprint
 from sparse_nnx._types import (
     COMPUTE_DTYPE,
@@ -168,69 +169,30 @@ class Embed(linen.Module):
         (query,) = self.promote_dtype(query, dtype=self.dtype or COMPUTE_DTYPE)
         return single.attend(self.embedding, query, ids)
 
+    @documented_as(EmbeddingTables.get_rows)
     def get_rows(self, ids: ArrayInput) -> jax.Array:
-        """Reads some rows bit for bit, without pooling.
-
-        Args:
-          ids: row numbers, in an array of any shape. -1 is padding.
-
-        Returns:
-          `[*ids.shape, D]`.
-        """
         return self.embedding.get_rows(single.table_name(self.embedding), ids)
 
+    @documented_as(EmbeddingTables.top_k)
     def top_k(
         self, query: ArrayInput, k: int, *, exclude: Ids = None, allowed: ArrayInput = None
     ) -> Best:
-        """Finds the rows with the greatest dot products, exactly.
-
-        Args:
-          query: `[..., D]`.
-          k: how many rows to find for each query.
-          exclude: ids to leave out: `[E]` for all queries, `[..., E]` for each, or `RaggedBags`.
-          allowed: booleans `[V]`. Only the rows that it marks can win.
-
-        Returns:
-          Scores and rows `[..., k]`, best first. If too few rows remain, -inf and -1 follow.
-        """
         return self.embedding.top_k(
             single.table_name(self.embedding), query, k, exclude=exclude, allowed=allowed
         )
 
+    @documented_as(EmbeddingTables.get_table)
     def get_table(self) -> jax.Array:
-        """The table as an array `[V, D]`."""
         return self.embedding.get_table(single.table_name(self.embedding))
 
+    @documented_as(EmbeddingTables.sample)
     def sample(self, key: Key, shape: Sequence[int]) -> jax.Array | Keys:
-        """Draws ids uniformly and with replacement, as negatives for `attend`.
-
-        Args:
-          key: a JAX random key.
-          shape: that of the result.
-
-        Returns:
-          Rows or, from a keyed table, `Keys` that have rows.
-        """
         return self.embedding.sample(single.table_name(self.embedding), key, shape)
 
+    @documented_as(EmbeddingTables.find)
     def find(self, keys: Ids) -> Ids:
-        """Finds the rows of a keyed table's keys, without admitting any.
-
-        Args:
-          keys: the result of `as_keys`, or bags of keys.
-
-        Returns:
-          The rows in the same form, with -1 for a key that has none.
-        """
         return self.embedding.find(single.table_name(self.embedding), keys)
 
+    @documented_as(EmbeddingTables.keys_of)
     def keys_of(self, ids: ArrayInput) -> np.ndarray | Keys:
-        """Finds the keys that own some rows of a keyed table, such as those that `top_k` gives.
-
-        Args:
-          ids: rows, in an array of any shape.
-
-        Returns:
-          Their keys, with -1 where there is none: int64 on the host, and `Keys` under `jit`.
-        """
         return self.embedding.keys_of(single.table_name(self.embedding), ids)

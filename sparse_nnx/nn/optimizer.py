@@ -9,23 +9,27 @@ import numpy as np
 import optax
 from flax import nnx
 
+from sparse_nnx._docstrings import documented_as
 from sparse_nnx._types import ArrayInput, Key, PyTree
-from sparse_nnx.inputs.counting import saturating_sum
-from sparse_nnx.nn import names, trainer
+from sparse_nnx.nn import names
 from sparse_nnx.nn.collection import EmbedCollection
 from sparse_nnx.nn.keyed import KeyedEmbed
 from sparse_nnx.nn.module import TablesModule
+from sparse_nnx.nn.trainer import Trainer
 from sparse_nnx.nn.tx_checks import check_extra_arguments, checked_init, is_trained
-from sparse_nnx.nn.variables import TableState, UnnamedTableParam, UnnamedTableState
-from sparse_nnx.ops.operation import overwriting_host_arrays
+from sparse_nnx.nn.variables import TableState, UnnamedTableParam, UnnamedTableState, Watch
 from sparse_nnx.ops.processor import GradientProcessor
 from sparse_nnx.storage.slots import Initializer
-from sparse_nnx.tables.has_layout import layout_of
-from sparse_nnx.tables.keyed import by_vocabulary, for_one_table
+from sparse_nnx.tables import editing, ledger
+from sparse_nnx.tables.data import StateData, TablesData, data_of
+from sparse_nnx.tables.grad import layout_of
 from sparse_nnx.tables.loading import adopt_state
-from sparse_nnx.tables.state import OptimizerState, admit_keys
-from sparse_nnx.tables.stepping import RateScale, Where, whole_step_flag
+from sparse_nnx.tables.state import OptimizerState, checked_step
+from sparse_nnx.tables.stepping import RateScale, Where
+from sparse_nnx.tables.tables import EmbeddingTables
 from sparse_nnx.tables.trees import is_tables
+
+_MODEL = "the module that this optimizer was made for."
 
 
 def _is_variable(x: object) -> bool:
@@ -77,7 +81,7 @@ class Optimizer(nnx.Pytree):
         Wrap it in `snx.dense_only` if it is not.
 
     Attributes:
-      step: the number of updates so far.
+      step: the number of updates so far. It is also the tables' step: see `set_step`.
       opt_state: the state of `tx`.
       tables: for each table's variable, by its path, a variable holding its `OptimizerState`.
 
@@ -115,24 +119,16 @@ class Optimizer(nnx.Pytree):
             (path, layout_of(x.get_value()), isinstance(x, UnnamedTableParam))
             for path, x in tables.items()
         )
-        # Records each keyed module's path, since two with equal layouts can't be told apart
-        # otherwise.
-        nodes = (x for _, x in nnx.iter_graph(model, graph=graph))
-        modules = [
-            x for x in nodes if isinstance(x, TablesModule) and layout_of(x.tables).key_space
-        ]
-        trained = {id(x): path for path, x in tables.items()}
-        untrained = [x for x in modules if id(x.embedding) not in trained]
-        self._resemble_others = frozenset(path for x in untrained for path in self._paths_like(x))
-        for module in modules:
-            own, alike = trained.get(id(module.embedding)), self._paths_like(module)
-            if own is not None and not self._is_unique(alike):
-                module._paths |= {(alike, own)}
+        watched = {
+            path: [Watch(ledger.first_bookmark(x.history)) for x in own.ledgers]
+            for path, own in self._untrained(model).items()
+        }
+        self._watches = nnx.data(watched)
 
     @property
     def invalid_ids(self) -> jax.Array:
         """How many ids so far were outside their table, in lookups and in writes."""
-        return saturating_sum(x.get_value().invalid_ids for x in self.tables.values())
+        return trainer_of(self).invalid_ids
 
     def update(
         self,
@@ -159,37 +155,28 @@ class Optimizer(nnx.Pytree):
         Raises:
           ValueError: if the model has other tables, or `grads` lacks a trained one.
         """
-        tables, dense = self._split_model(model)
+        params, dense = self._split_model(model)
+        trainer = trainer_of(self, params)
         table_grads, dense_grads = _split(grads, self.wrt, self.graph)
-        wheres = names.by_path(self._holders, where)
-        scales = names.by_path(self._holders, 1.0 if rate_scale is None else rate_scale)
-        if (
-            kwargs
-            and rate_scale is None
-            and any(is_trained(x.get_value()) for x in tables.values())
-        ):
+        if kwargs and rate_scale is None and any(map(is_trained, trainer.tables.values())):
             check_extra_arguments(self.tx, kwargs)
-        steps = {}
-        for path, param in tables.items():
-            grad = table_grads[path].get_value() if path in table_grads else None
-            grad = trainer.checked_grad(path, param.get_value(), grad)
-            steps[path] = trainer.TablesStep(
-                self._state(path), param.get_value(), grad, wheres[path], scales[path]
-            )
         # Nothing is assigned until everything is computed, so an error leaves all as it was.
-        dense, dense_grads, opt_state = map(nnx.as_pure, (dense, dense_grads, self.opt_state))
-        updated, updates, dense, opt_state, taken = trainer.step(
+        sets, updates, dense, opt_state, taken = trainer.update(
             self.tx,
-            steps,
-            dense,
-            dense_grads,
-            opt_state,
-            whole_step_flag(where),
+            nnx.as_pure(self.opt_state),
+            nnx.as_pure(dense),
+            nnx.as_pure(dense_grads),
+            {path: x.get_value() for path, x in table_grads.items()},
+            where,
+            1.0 if rate_scale is None else rate_scale,
             nnx.as_pure(kwargs),
         )
-        for path, (new_tables, new_state) in updated.items():
-            tables[path].set_value(new_tables)
-            self.tables[path].set_value(new_state)
+        for path, new in sets.items():
+            self._store(params, path, *new)
+        for path, own in self._untrained(model).items() if self._watches else ():
+            for watch, record in zip(self._watches.get(path, ()), own.ledgers, strict=False):
+                if watch.shape[-1] == record.history.shape[-1]:
+                    watch[...] = ledger.after_watching(record.history, watch[...], self.step[...])
         nnx.update(model, dense)
         variables = jax.tree.leaves(self.opt_state, is_leaf=_is_variable)
         for variable, value in zip(variables, jax.tree.leaves(opt_state), strict=True):
@@ -197,58 +184,33 @@ class Optimizer(nnx.Pytree):
         self.step[...] += taken.astype(jnp.uint32)
         return updates
 
+    @documented_as(OptimizerState.set_step)
+    def set_step(self, step: ArrayInput) -> None:
+        self.step[...] = self.step[...] * 0 + checked_step(step).astype(jnp.uint32)
+        for path, variable in self.tables.items():
+            variable.set_value(OptimizerState(trainer_of(self).state(path)))
+
+    @documented_as(OptimizerState.get_slots)
     def get_slots(self, name: str, ids: ArrayInput = None) -> dict[str, jax.Array]:
-        """Reads the optimizer's state for some rows of a table, or for all.
+        _, own, state = trainer_of(self).locate(name)
+        return state.get_slots(own, ids)
 
-        Args:
-          name: the table's. An `Embed` without one goes by its path in the model.
-          ids: row numbers, in an array of any shape. -1 is padding. By default all rows, whole on
-            every device.
-
-        Returns:
-          For each slot by name, `[*ids.shape, D]` or `[V, D]`, without `D` if it has one value a
-          row.
-
-        Raises:
-          ValueError: for an unknown table.
-        """
-        path, own = names.locate(self._holders, name)
-        return self._state(path).get_slots(own, ids)
-
-    @overwriting_host_arrays()
+    @documented_as(OptimizerState.set_slots)
     def set_slots(self, name: str, slots: Mapping[str, ArrayInput], ids: ArrayInput = None) -> None:
-        """Replaces some of the optimizer's state for a table, in place.
+        trainer = trainer_of(self)
+        path, own, _ = trainer.locate(name)
+        new = editing.set_slots(trainer.state(path), own, slots, ids, consumes=True)
+        self.tables[path].set_value(OptimizerState(new))
 
-        Args:
-          name: the table's. An `Embed` without one goes by its path in the model.
-          slots: by slot name, in the shapes that `get_slots` gives. Those left out stay.
-          ids: row numbers, in an array of any shape. -1 is padding. By default all rows.
-
-        Raises:
-          ValueError: for an unknown table or slot, or a wrong shape.
-        """
-        path, own = names.locate(self._holders, name)
-        self.tables[path].set_value(self._state(path).set_slots(own, slots, ids))
-
+    @documented_as(
+        OptimizerState.changed_rows,
+        model="the model. Without it, a write or a load is listed only once an update follows.",
+    )
     def changed_rows(self, name: str, since: ArrayInput = 0, *, model: PyTree = None) -> np.ndarray:
-        """Lists the rows of a table that have been updated, reset or written since some step.
+        params = {} if model is None else self._split_model(model)[0]
+        return trainer_of(self, params).changed_rows(name, since)
 
-        Args:
-          name: the table's. An `Embed` without one goes by its path in the model.
-          since: an earlier value of `step`.
-          model: the model. Given this, rows written since the last update are listed too.
-
-        Returns:
-          The sorted row numbers, on the host.
-
-        Raises:
-          ValueError: unless the table has `track_changes=True` and `0 <= since <= step`.
-        """
-        path, own = names.locate(self._holders, name)
-        tables = None if model is None else self._split_model(model)[0][path].get_value()
-        return trainer.changed_rows(self._state(path), own, self.step[...], since, tables)
-
-    @overwriting_host_arrays()
+    @documented_as(OptimizerState.reset_rows, model=_MODEL)
     def reset_rows(
         self,
         model: PyTree,
@@ -258,101 +220,60 @@ class Optimizer(nnx.Pytree):
         *,
         initializer: Initializer | None = None,
     ) -> None:
-        """Draws some rows of a table again, and gives them the slots of a new row, in place.
+        params = self._split_model(model)[0]
+        new = trainer_of(self, params).edit(editing.reset_rows, name, ids, key, initializer, True)
+        self._store(params, *new)
 
-        Args:
-          model: the module that this optimizer was made for.
-          name: the table's. An `Embed` without one goes by its path in the model.
-          ids: row numbers, in an array of any shape. -1 is padding.
-          key: a JAX random key.
-          initializer: is called with the shape `[ids.size, D]`. By default the rows are drawn as
-            the table's own were.
-
-        Raises:
-          ValueError: for an unknown table, or a known id outside it.
-        """
-        path, own = names.locate(self._holders, name)
-        param, state = self._split_model(model)[0][path], self._state(path)
-        tables, state = state.reset_rows(param.get_value(), own, ids, key, initializer=initializer)
-        param.set_value(tables)
-        self.tables[path].set_value(state)
-
-    @overwriting_host_arrays()
+    @documented_as(
+        OptimizerState.admit,
+        module="a `KeyedEmbed` or an `EmbedCollection` of the model that this optimizer trains.",
+        inputs="what it is about to be called with. A collection's plain features are ignored. A\n"
+        "    `KeyedEmbed` also takes a list or a dict of `as_keys` results or bags.",
+    )
     def admit(self, module: TablesModule, inputs: PyTree) -> None:
-        """Gives rows to a batch's new keys, and starts those rows and their slots afresh, in place.
-
-        Call it in the training step, before `snx.grad`. A key gets a row once it has been seen
-        `min_count` times. Where there is no room, the key that was seen least recently among up to
-        32 candidates loses its row, but never one that was admitted since the last update.
-
-        Args:
-          module: a `KeyedEmbed` or an `EmbedCollection` of the model that this optimizer trains.
-          inputs: what it is about to be called with. A collection's plain features are ignored. A
-            `KeyedEmbed` also takes a list or a dict of `as_keys` results or bags.
-
-        Raises:
-          TypeError: for any other kind of module.
-          ValueError: if the module is not one of the model's, or for an unknown feature.
-        """
         if not isinstance(module, KeyedEmbed | EmbedCollection):
             raise TypeError(
                 f"admit takes a KeyedEmbed or an EmbedCollection of the model, got a "
                 f"{type(module).__name__}."
             )
-        is_alone = isinstance(module, KeyedEmbed)
-        keys = (
-            for_one_table(inputs) if is_alone else by_vocabulary(layout_of(module.tables), inputs)
-        )
+        tables = data_of(module.tables)
+        if isinstance(module, KeyedEmbed):
+            keys = editing.for_one_table(inputs)
+        else:
+            keys = editing.by_vocabulary(tables.layout, inputs)
         if not keys:
             return
-        alike = self._paths_like(module)
-        paths = [x for x in alike if self._is_unique(alike) or (alike, x) in module._paths]
-        if len(paths) != 1:
+        # Unnamed modules of one size have equal layouts. Their ledgers tell them apart at run time.
+        paths = [path for path, layout, _ in self._holders if layout == tables.layout]
+        if not paths:
             raise ValueError(
-                f"This optimizer trains the tables at {list(self.tables)}, and can't tell that one "
-                f"is this {type(module).__name__}'s. If it is, give each module a name=."
+                f"This optimizer trains the tables at {list(self.tables)}, and none is like this "
+                f"{type(module).__name__}'s. Pass a module of the model that it was made for."
             )
+        trainer = trainer_of(self)
         with jax.named_scope("snx.admit"):
-            tables, state = admit_keys(self._state(paths[0]), module.tables, keys, None)
-        module.embedding.set_value(tables)
-        self.tables[paths[0]].set_value(state)
+            tables, states = editing.admit([*map(trainer.state, paths)], tables, keys, None, True)
+        module.embedding.set_value(EmbeddingTables(tables))
+        for path, state in zip(paths, states, strict=True):
+            self.tables[path].set_value(OptimizerState(state))
 
-    @overwriting_host_arrays()
+    @documented_as(OptimizerState.evict, "The keys that were evicted, as int64.", model=_MODEL)
     def evict(self, model: PyTree, name: str, *, older_than: int) -> np.ndarray:
-        """Frees the rows of the keys that have not been seen for a while, in place, on the host.
-
-        The rows are reset, and count as changed.
-
-        Args:
-          model: the module that this optimizer was made for.
-          name: a keyed table's. A `KeyedEmbed` without a name goes by its path in the model.
-          older_than: a key is evicted if it was in none of that many of the table's last calls of
-            `admit`.
-
-        Returns:
-          The keys that were evicted, as int64.
-
-        Raises:
-          ValueError: unless the table is keyed and `older_than` is at least 0.
-          TypeError: under `jit`.
-        """
-        path, own = names.locate(self._holders, name)
-        param = self._split_model(model)[0][path]
-        tables, state, keys = self._state(path).evict(param.get_value(), own, older_than=older_than)
-        param.set_value(tables)
-        self.tables[path].set_value(state)
+        params = self._split_model(model)[0]
+        *new, keys = trainer_of(self, params).edit(editing.evict, name, older_than, True)
+        self._store(params, *new)
         return keys
 
-    def _is_unique(self, alike: tuple[str, ...]) -> bool:
-        return len(alike) == 1 and alike[0] not in self._resemble_others
+    def _store(
+        self, params: Mapping[str, nnx.Variable], path: str, tables: TablesData, state: StateData
+    ) -> None:
+        params[path].set_value(EmbeddingTables(tables))
+        self.tables[path].set_value(OptimizerState(state))
 
-    def _paths_like(self, module: TablesModule) -> tuple[str, ...]:
-        own = layout_of(module.tables)
-        return tuple(path for path, layout, _ in self._holders if layout == own)
-
-    def _state(self, path: str) -> OptimizerState:
-        layout = next(layout for own, layout, _ in self._holders if own == path)
-        return adopt_state(layout, self._processor, self.tables[path].get_value())
+    def _untrained(self, model: PyTree) -> dict[str, TablesData]:
+        """The model's integer tables, and those that `wrt` leaves out."""
+        every = _split(model, _holds_tables, self.graph)[0].items()
+        return {path: data_of(x.get_value()) for path, x in every if path not in self.tables}
 
     def _split_model(self, model: PyTree) -> tuple[dict[str, Any], Any]:
         tables, dense = _split(model, self.wrt, self.graph)
@@ -362,3 +283,14 @@ class Optimizer(nnx.Pytree):
                 f"them at {sorted(tables)}. Make a new snx.Optimizer for it."
             )
         return tables, dense
+
+
+def trainer_of(optimizer: Optimizer, params: Mapping[str, nnx.Variable] | None = None) -> Trainer:
+    """The pure view of an optimizer, and of the variables that hold its model's tables."""
+    states = {
+        path: adopt_state(layout, optimizer._processor, optimizer.tables[path].get_value())
+        for path, layout, _ in optimizer._holders
+    }
+    tables = {path: x.get_value() for path, x in (params or {}).items()}
+    watched: Any = nnx.as_pure(optimizer._watches)
+    return Trainer(optimizer._holders, states, optimizer.step[...], tables, watched)

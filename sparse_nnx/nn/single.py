@@ -14,7 +14,10 @@ from sparse_nnx.inputs.bags import Ids, RaggedBags
 from sparse_nnx.serving.attend import attend_all, attend_some
 from sparse_nnx.specs.feature import FeatureSpec
 from sparse_nnx.specs.table import TableSpec
-from sparse_nnx.tables.tables import EmbeddingTables, candidates_of, find_table, look_up_as
+from sparse_nnx.storage.array import kernel_dtype
+from sparse_nnx.tables import lookups
+from sparse_nnx.tables.data import data_of
+from sparse_nnx.tables.tables import EmbeddingTables
 
 UNNAMED = "embedding"
 _SHARDING_KEYS = ("out_sharding", "sharding_names", "sharding")
@@ -71,12 +74,15 @@ def look_up(
     tables: EmbeddingTables, ids: Ids, combiner: Combiner | None, dtype: DTypeLike | None
 ) -> jax.Array:
     """The pooled rows, in bfloat16 if that is `dtype`, and otherwise in float32."""
-    return look_up_as(tables, table_name(tables), ids, combiner, dtype)
+    data, name = data_of(tables), table_name(tables)
+    batch = lookups.batches_of(data, {name: ids}, combiner)[name]
+    return lookups.look_up(data, {name: batch.replace(dtype=kernel_dtype(dtype))})[name]
 
 
 def attend(tables: EmbeddingTables, query: jax.Array, ids: Ids) -> jax.Array:
     """See `Embed.attend`. The scores have the query's type."""
-    stack, table, stored = find_table(tables, table_name(tables))
+    data, name = data_of(tables), table_name(tables)
+    stack, table, stored = data.find(name)
     if query.shape[-1:] != (table.width,):
         raise ValueError(f"attend needs queries of width {table.width}, got shape {query.shape}.")
     if isinstance(ids, jax.P | jax.sharding.Sharding):
@@ -88,4 +94,5 @@ def attend(tables: EmbeddingTables, query: jax.Array, ids: Ids) -> jax.Array:
             "attend takes as many ids for each query. Pad them with -1, as snx.Bags.from_lists "
             "does."
         )
-    return attend_some(*candidates_of(tables, table_name(tables), ids), query)
+    batch = lookups.batches_of(data, {name: ids}, "none")[name]
+    return attend_some(stack, data.weights[0], batch, query)

@@ -13,9 +13,7 @@ from sparse_nnx.nn import names
 from sparse_nnx.nn.variables import UNNAMED_TABLES
 from sparse_nnx.ops.counts import count_ids
 from sparse_nnx.ops.norms import squares_and_rows
-from sparse_nnx.tables.grad import SparseGrad, check_grad, terms_of
-from sparse_nnx.tables.has_layout import layout_of
-from sparse_nnx.tables.state import as_sparse
+from sparse_nnx.tables.grad import SparseGrad, as_sparse, check_grad, layout_of, terms_of
 from sparse_nnx.tables.trees import is_tables
 
 

@@ -9,20 +9,28 @@ import numpy as np
 import optax
 from flax import struct
 
+from sparse_nnx._docstrings import documented_as
 from sparse_nnx._types import ArrayInput, Key, PyTree
 from sparse_nnx.autodiff.trainable import trainable
 from sparse_nnx.inputs.bags import Ids
-from sparse_nnx.inputs.counting import saturating_sum
-from sparse_nnx.nn import names, trainer
+from sparse_nnx.nn import names
+from sparse_nnx.nn.trainer import Trainer
 from sparse_nnx.nn.tx_checks import checked_init
 from sparse_nnx.ops.processor import GradientProcessor
 from sparse_nnx.storage.slots import Initializer
-from sparse_nnx.tables.has_layout import layout_of
-from sparse_nnx.tables.keyed import by_vocabulary
-from sparse_nnx.tables.state import OptimizerState, admit_keys, next_step
-from sparse_nnx.tables.stepping import RateScale, Where, whole_step_flag
+from sparse_nnx.tables import editing
+from sparse_nnx.tables.data import data_of
+from sparse_nnx.tables.grad import layout_of
+from sparse_nnx.tables.state import OptimizerState, checked_step
+from sparse_nnx.tables.stepping import RateScale, Where, next_step
 from sparse_nnx.tables.tables import EmbeddingTables
 from sparse_nnx.tables.trees import is_tables
+
+_NEW = "The new state."
+
+
+def _joined(path: jax.tree_util.KeyPath) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
 def _split(tree: PyTree, like: PyTree) -> tuple[dict[str, Any], PyTree]:
@@ -31,7 +39,7 @@ def _split(tree: PyTree, like: PyTree) -> tuple[dict[str, Any], PyTree]:
 
     def take(path: jax.tree_util.KeyPath, original: object, x: PyTree) -> PyTree:
         if is_tables(original):
-            tables.append((jax.tree_util.keystr(path, simple=True, separator="/"), x))
+            tables.append((_joined(path), x))
         return x if next(is_trained) and not is_tables(original) else None
 
     dense = jax.tree.map_with_path(take, like, tree, is_leaf=is_tables)
@@ -42,7 +50,7 @@ class TrainState(struct.PyTreeNode):
     """Flax's `TrainState`, for any tree of parameters that holds `EmbeddingTables`.
 
     Attributes:
-      step: the number of updates so far.
+      step: the number of updates so far. It is also the tables' step: see `set_step`.
       apply_fn, params, tx: those that `create` was given, with the parameters as they are now.
       opt_state: the state of `tx`.
       table_states: an `OptimizerState` for each set of tables, by its path.
@@ -90,7 +98,7 @@ class TrainState(struct.PyTreeNode):
     @property
     def invalid_ids(self) -> jax.Array:
         """How many ids so far were outside their table, in lookups and in writes."""
-        return saturating_sum(state.invalid_ids for state in self.table_states.values())
+        return trainer_of(self).invalid_ids
 
     def apply_gradients(
         self, *, grads: PyTree, where: Where = True, rate_scale: RateScale = 1.0, **kwargs: Any
@@ -110,168 +118,82 @@ class TrainState(struct.PyTreeNode):
         Raises:
           ValueError: for an unknown table, or if `grads` lacks a trained one.
         """
-        wheres = names.by_path(self._holders, where)
-        scales = names.by_path(self._holders, rate_scale)
-        tables, dense = _split(self.params, self.params)
+        dense = _split(self.params, self.params)[1]
         table_grads, dense_grads = _split(grads, self.params)
-        steps = {}
-        for path, own in tables.items():
-            grad = trainer.checked_grad(path, own, table_grads.get(path))
-            steps[path] = trainer.TablesStep(
-                self.table_states[path], own, grad, wheres[path], scales[path]
-            )
-        updated, _, dense, opt_state, taken = trainer.step(
-            self.tx, steps, dense, dense_grads, self.opt_state, whole_step_flag(where), {}
+        sets, _, dense, opt_state, taken = trainer_of(self).update(
+            self.tx, self.opt_state, dense, dense_grads, table_grads, where, rate_scale, {}
         )
-        new_tables = (x for x, _ in updated.values())
-
-        def latest(old: PyTree, new: PyTree) -> PyTree:
-            return next(new_tables) if is_tables(old) else old if new is None else new
-
-        params = jax.tree.map(latest, self.params, dense, is_leaf=is_tables)
-        return self.replace(
-            step=next_step(self.step, taken),
-            params=params,
-            opt_state=opt_state,
-            table_states={path: state for path, (_, state) in updated.items()},
-            **kwargs,
+        params = jax.tree.map(
+            lambda old, new: old if new is None else new, self.params, dense, is_leaf=is_tables
         )
+        new = self.replace(step=next_step(self.step, taken), params=params, opt_state=opt_state)
+        return new._with(sets).replace(**kwargs)
 
+    @documented_as(OptimizerState.set_step)
+    def set_step(self, step: ArrayInput) -> "TrainState":
+        states = {path: state.set_step(step) for path, state in self.table_states.items()}
+        return self.replace(step=self.step * 0 + checked_step(step), table_states=states)
+
+    @documented_as(OptimizerState.get_slots)
     def get_slots(self, name: str, ids: ArrayInput = None) -> dict[str, jax.Array]:
-        """Reads the optimizer's state for some rows of a table, or for all.
+        return trainer_of(self).locate(name)[2].get_slots(name, ids)
 
-        Args:
-          name: the table's, which for a `linen.Embed` is its path.
-          ids: row numbers, in an array of any shape. -1 is padding. By default all rows, whole on
-            every device.
-
-        Returns:
-          For each slot by name, `[*ids.shape, D]` or `[V, D]`, without `D` if it has one value a
-          row.
-
-        Raises:
-          ValueError: for an unknown table.
-        """
-        return self.table_states[self._path(name)].get_slots(name, ids)
-
+    @documented_as(OptimizerState.set_slots)
     def set_slots(
         self, name: str, slots: Mapping[str, ArrayInput], ids: ArrayInput = None
     ) -> "TrainState":
-        """Replaces some of the optimizer's state for a table.
-
-        Args:
-          name: the table's, which for a `linen.Embed` is its path.
-          slots: by slot name, in the shapes that `get_slots` gives. Those left out stay.
-          ids: row numbers, in an array of any shape. -1 is padding. By default all rows.
-
-        Returns:
-          The new state.
-
-        Raises:
-          ValueError: for an unknown table or slot, or a wrong shape.
-        """
-        state = self.table_states[path := self._path(name)].set_slots(name, slots, ids)
+        trainer = trainer_of(self)
+        path = trainer.locate(name)[0]
+        state = OptimizerState(trainer.state(path)).set_slots(name, slots, ids)
         return self.replace(table_states=self.table_states | {path: state})
 
+    @documented_as(OptimizerState.changed_rows)
     def changed_rows(self, name: str, since: ArrayInput = 0) -> np.ndarray:
-        """Lists the rows of a table that have been updated, reset or written since some step.
+        return trainer_of(self).changed_rows(name, since)
 
-        Args:
-          name: the table's, which for a `linen.Embed` is its path.
-          since: an earlier value of `step`.
-
-        Returns:
-          The sorted row numbers, on the host.
-
-        Raises:
-          ValueError: unless the table has `track_changes=True` and `0 <= since <= step`.
-        """
-        tables = self._tables_at(path := self._path(name))
-        return trainer.changed_rows(self.table_states[path], name, self.step, since, tables)
-
+    @documented_as(OptimizerState.reset_rows, _NEW)
     def reset_rows(
         self, name: str, ids: ArrayInput, key: Key, *, initializer: Initializer | None = None
     ) -> "TrainState":
-        """Draws some rows of a table again, and gives them the slots of a new row.
+        path, *new = trainer_of(self).edit(editing.reset_rows, name, ids, key, initializer, False)
+        return self._with({path: new})
 
-        Args:
-          name: the table's, which for a `linen.Embed` is its path.
-          ids: row numbers, in an array of any shape. -1 is padding.
-          key: a JAX random key.
-          initializer: is called with the shape `[ids.size, D]`. By default the rows are drawn as
-            the table's own were.
-
-        Returns:
-          The new state.
-
-        Raises:
-          ValueError: for an unknown table, or a known id outside it.
-        """
-        path = self._path(name)
-        state, old = self.table_states[path], self._tables_at(path)
-        return self._replacing(
-            path, *state.reset_rows(old, name, ids, key, initializer=initializer)
-        )
-
+    @documented_as(
+        OptimizerState.admit,
+        _NEW,
+        inputs="keys by feature. That of a `linen.Embed` has the module's path for a name.",
+        key="a JAX random key for the new rows. By default, the tables have their own.",
+    )
     def admit(self, inputs: Mapping[str, Ids], key: Key | None = None) -> "TrainState":
-        """Gives rows to the new keys of a batch, and starts those rows and their slots afresh.
-
-        Call it in the training step, before the lookup. See `OptimizerState.admit`.
-
-        Args:
-          inputs: keys by feature, for any of the parameters' tables. The feature of a `linen.Embed`
-            has the module's path for a name. Features of plain tables are ignored.
-          key: a JAX random key for the new rows. By default, the tables have their own.
-
-        Returns:
-          The new state.
-
-        Raises:
-          ValueError: for a feature that no table has.
-        """
-        known = {path: layout_of(state).feature_names for path, state in self.table_states.items()}
-        if unknown := [x for x in inputs if not any(x in own for own in known.values())]:
-            every = [name for own in known.values() for name in own]
+        trainer, sets = trainer_of(self), {}
+        every = [name for _, layout, _ in trainer.holders for name in layout.feature_names]
+        unknown = [name for name in inputs if name not in every]
+        if unknown:
             raise ValueError(f"Unknown feature {unknown[0]!r}. Use some of {every}.")
-        new = self
-        for path, state in self.table_states.items():
-            own = by_vocabulary(
-                layout_of(state), {k: x for k, x in inputs.items() if k in known[path]}
-            )
-            new = new._replacing(path, *admit_keys(state, new._tables_at(path), own, key))
-        return new
+        for path, layout, _ in trainer.holders:
+            own = {name: x for name, x in inputs.items() if name in layout.feature_names}
+            keys, tables = editing.by_vocabulary(layout, own), data_of(trainer.tables[path])
+            tables, (state,) = editing.admit([trainer.state(path)], tables, keys, key, False)
+            sets[path] = tables, state
+        return self._with(sets)
 
+    @documented_as(OptimizerState.evict, "The new state, and the keys that were evicted, as int64.")
     def evict(self, name: str, *, older_than: int) -> tuple["TrainState", np.ndarray]:
-        """Frees the rows of the keys that have not been seen for a while. It runs on the host.
+        path, *new, keys = trainer_of(self).edit(editing.evict, name, older_than, False)
+        return self._with({path: new}), keys
 
-        Args:
-          name: a keyed table's.
-          older_than: a key is evicted if it was in none of that many of the table's last calls of
-            `admit`.
+    def _with(self, sets: Mapping[str, Any]) -> "TrainState":
+        """The state with a new `TablesData` and `StateData` for some paths."""
 
-        Returns:
-          The new state, and the keys that were evicted, as int64.
+        def latest(path: jax.tree_util.KeyPath, x: PyTree) -> PyTree:
+            is_new = is_tables(x) and _joined(path) in sets
+            return EmbeddingTables(sets[_joined(path)][0]) if is_new else x
 
-        Raises:
-          ValueError: unless the table is keyed and `older_than` is at least 0.
-        """
-        path = self._path(name)
-        *both, keys = self.table_states[path].evict(
-            self._tables_at(path), name, older_than=older_than
-        )
-        return self._replacing(path, *both), keys  # type: ignore[arg-type]
+        states = {path: OptimizerState(state) for path, (_, state) in sets.items()}
+        params = jax.tree.map_with_path(latest, self.params, is_leaf=is_tables)
+        return self.replace(params=params, table_states=self.table_states | states)
 
-    def _tables_at(self, path: str) -> EmbeddingTables:
-        return _split(self.params, self.params)[0][path]
 
-    def _replacing(self, path: str, tables: EmbeddingTables, state: OptimizerState) -> "TrainState":
-        old = self._tables_at(path)
-        params = jax.tree.map(lambda x: tables if x is old else x, self.params, is_leaf=is_tables)
-        return self.replace(params=params, table_states=self.table_states | {path: state})
-
-    @property
-    def _holders(self) -> names.Holders:
-        return [(path, layout_of(state), False) for path, state in self.table_states.items()]
-
-    def _path(self, name: str) -> str:
-        return names.locate(self._holders, name)[0]
+def trainer_of(state: TrainState) -> Trainer:
+    holders = [(path, layout_of(x), False) for path, x in state.table_states.items()]
+    return Trainer(holders, state.table_states, state.step, _split(state.params, state.params)[0])

@@ -1,124 +1,152 @@
-"""The two halves of a training step: optax for dense weights, and their own rules for tables."""
+"""The pure core of `Optimizer` and `TrainState`: optax for dense weights, and rules for tables."""
 
+import dataclasses
 import functools
-import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from sparse_nnx._arrays import over_members
-from sparse_nnx._types import ArrayInput, Flag, PyTree
-from sparse_nnx.inputs.counting import saturating_sum
-from sparse_nnx.nn import whole_model
+from sparse_nnx._types import Count, Flag, PyTree
+from sparse_nnx.inputs.counting import MOST, saturating_sum
+from sparse_nnx.nn import names, whole_model
 from sparse_nnx.nn.tx_checks import is_trained
-from sparse_nnx.tables.grad import SparseGrad, check_grad
-from sparse_nnx.tables.has_layout import batch_shape_of, layout_of
-from sparse_nnx.tables.state import (
-    InvalidCounts,
-    OptimizerState,
-    apply_update,
-    as_sparse,
-    check_changes_are_readable,
-)
-from sparse_nnx.tables.stepping import RateScale, Where, as_flag
+from sparse_nnx.tables import settling, stepping
+from sparse_nnx.tables.data import StateData, TablesData, data_of
+from sparse_nnx.tables.grad import SparseGrad, as_sparse, batch_shape_of, check_grad, layout_of
+from sparse_nnx.tables.ledger import PackedFields
+from sparse_nnx.tables.state import OptimizerState
+from sparse_nnx.tables.stepping import Faults, RateScale, Where, as_flag
 from sparse_nnx.tables.tables import EmbeddingTables
 from sparse_nnx.tables.trees import global_norm, is_tables
 
 
-class TablesStep(NamedTuple):
-    """The arguments of `OptimizerState.update`, for one set of a model's tables."""
-
-    state: OptimizerState
-    tables: EmbeddingTables
-    grad: SparseGrad
-    where: Where
-    rate_scale: RateScale
-
-
-def checked_grad(path: str, tables: EmbeddingTables, grad: object) -> SparseGrad:
-    """Checks `grad` against the tables at `path`, and returns it as a `SparseGrad`.
-
-    If all the tables are frozen, `grad` may be `None`, which gives an empty gradient.
-    """
+def _checked_grad(path: str, tables: EmbeddingTables, grad: object) -> SparseGrad:
+    """`grad` as a `SparseGrad` of the tables at `path`. For frozen ones it may be `None`."""
     if grad is None and not is_trained(tables):
-        return over_members(lambda x: SparseGrad.from_rows(x, {}), len(batch_shape_of(tables)))(
-            tables
-        )
+        empty = over_members(lambda x: SparseGrad.from_rows(x, {}), len(batch_shape_of(tables)))
+        return empty(tables)
     if not is_tables(grad):
         raise ValueError(
             f"The gradients hold nothing for the table at {path!r}. Differentiate with respect to "
             "it and pass the result unchanged, or freeze it with optimizer=None."
         )
-    check_grad(sparse := as_sparse(grad), layout_of(tables), batch_shape_of(tables))
+    sparse = as_sparse(grad)
+    check_grad(sparse, layout_of(tables), batch_shape_of(tables))
     return sparse
 
 
 class Stepped(NamedTuple):
-    """The results of `step`.
+    """The results of `Trainer.update`.
 
     Attributes:
-      tables: the new tables and state of each set, by its path.
+      sets: the new tables and state of each set, by its path.
       taken: whether the step counts.
     """
 
-    tables: dict[str, tuple[EmbeddingTables, OptimizerState]]
+    sets: dict[str, tuple[TablesData, StateData]]
     updates: optax.Updates
     dense: PyTree
     opt_state: optax.OptState
     taken: jax.Array
 
 
-def step(
-    tx: optax.GradientTransformation,
-    steps: Mapping[str, TablesStep],
-    dense: PyTree,
-    dense_grads: PyTree,
-    opt_state: optax.OptState,
-    where: Flag,
-    extra: Mapping[str, Any],
-) -> Stepped:
-    """One step of a whole model. An id that read as NaN, in any table, cancels all of it.
+@dataclasses.dataclass(frozen=True)
+class Trainer:
+    """An optimizer's view of its model's tables. Sets of tables go by their path in the model.
 
-    Args:
-      extra: further keyword arguments of `tx.update`.
+    Attributes:
+      step: the optimizer's, which is also that of all its tables.
+      tables: the sets that it trains, or none where a method needs only their states.
+      watched: the bookmarks for each stack of the model's other sets, by which a delta knows
+        whether those have changed.
     """
-    invalid = {
-        path: over_members(
-            functools.partial(InvalidCounts.of, where=x.where), len(batch_shape_of(x.tables))
-        )(x.grad)
-        for path, x in steps.items()
-    }
-    is_sound = saturating_sum(counts.fatal for counts in invalid.values()) == 0
-    taken = as_flag(where) & is_sound
-    grads = {path: x.grad for path, x in steps.items()}
-    stages = (
-        whole_model.stages_of(tx) if any(is_trained(x.tables) for x in steps.values()) else None
-    )
-    if stages is not None:
-        dense_grads, grads, is_accepted = stages.apply(dense_grads, grads, opt_state)
-        is_sound &= is_accepted
 
-    def update(path: str, own: TablesStep) -> tuple[EmbeddingTables, OptimizerState]:
-        step = functools.partial(
-            apply_update, is_sound=is_sound, where=own.where, rate_scale=own.rate_scale
-        )
-        apply = over_members(step, len(batch_shape_of(own.tables)))
-        return apply(own.state, own.tables, grads[path], invalid[path])
+    holders: names.Holders
+    states: Mapping[str, OptimizerState]
+    step: Any
+    tables: Mapping[str, EmbeddingTables]
+    watched: Mapping[str, Sequence[PackedFields]] = dataclasses.field(default_factory=dict)
 
-    updated = {path: update(path, own) for path, own in steps.items()}
-    is_certain = where is True and not steps
-    new = _update_dense(tx, dense, dense_grads, opt_state, True if is_certain else taken, **extra)
-    updates, dense, new_state = new
-    if stages is not None and stages.most_errors is not None and not jax.tree.leaves(dense):
-        is_finite = jnp.isfinite(global_norm({path: x.grad for path, x in steps.items()}))
-        new_state = optax.tree.where(
-            taken, whole_model.count_in_guard(opt_state, new_state, is_finite), opt_state
+    @property
+    def invalid_ids(self) -> Count:
+        return saturating_sum(state.invalid_ids for state in self.states.values())
+
+    def state(self, path: str) -> StateData:
+        """The state of a set at the optimizer's step, which a user may have assigned."""
+        step = jnp.minimum(jnp.asarray(self.step), MOST - 1).astype(jnp.int32)
+        return settling.at_step(data_of(self.states[path]), step)
+
+    def locate(self, name: str) -> tuple[str, str, OptimizerState]:
+        """The path of the set that holds a table, the table's name there, and the set's state."""
+        path, own = names.locate(self.holders, name)
+        return path, own, self.states[path]
+
+    def edit(self, edit: Callable[..., tuple], name: str, *args: object) -> tuple:
+        """Runs `edit(state, tables, name, *args)`. It gives the set's path, and the results."""
+        path, own, _ = self.locate(name)
+        return path, *edit(self.state(path), data_of(self.tables[path]), own, *args)
+
+    def changed_rows(self, name: str, since: Any) -> Any:
+        path, own, state = self.locate(name)
+        if not batch_shape_of(state):  # Otherwise the state raises.
+            state = OptimizerState(data_of(state).replace(step=self.step))
+        return state.changed_rows(own, since, tables=self.tables.get(path))
+
+    def update(
+        self,
+        tx: optax.GradientTransformation,
+        opt_state: optax.OptState,
+        dense: PyTree,
+        dense_grads: PyTree,
+        table_grads: Mapping[str, object],
+        where: Where,
+        rate_scale: RateScale,
+        extra: Mapping[str, Any],
+    ) -> Stepped:
+        """One step of a whole model. An id that read as NaN, in any table, cancels all of it.
+
+        Args:
+          extra: further keyword arguments of `tx.update`.
+        """
+        wheres, scales = names.by_path(self.holders, where), names.by_path(self.holders, rate_scale)
+        given = {k: _checked_grad(k, x, table_grads.get(k)) for k, x in self.tables.items()}
+        faults, is_sound = {}, jnp.bool(True)
+        for path, tables in self.tables.items():
+            count = functools.partial(Faults.of, where=wheres[path])
+            batch_axes = len(batch_shape_of(tables))
+            faults[path] = over_members(count, batch_axes)(data_of(tables), given[path])
+            is_sound &= ~faults[path].cancels.any()
+        flag = stepping.whole_step_flag(where)
+        taken, grads = as_flag(flag) & is_sound, given
+        stages = whole_model.stages_of(tx) if any(map(is_trained, self.tables.values())) else None
+        if stages is not None:
+            dense_grads, grads, is_accepted = stages.apply(dense_grads, grads, opt_state)
+            is_sound &= is_accepted
+        sets = {}
+        for path, tables in self.tables.items():
+            step = functools.partial(
+                stepping.update,
+                is_sound=is_sound,
+                where=wheres[path],
+                rate_scale=scales[path],
+                path=path,
+            )
+            operands = self.state(path), data_of(tables), grads[path], faults[path]
+            sets[path] = over_members(step, len(batch_shape_of(tables)))(*operands)
+        is_certain = flag is True and not sets
+        updates, dense, new_state = _update_dense(
+            tx, dense, dense_grads, opt_state, True if is_certain else taken, **extra
         )
-    return Stepped(updated, updates, dense, new_state, taken)
+        if stages is not None and stages.most_errors is not None and not jax.tree.leaves(dense):
+            counted = whole_model.count_in_guard(
+                opt_state, new_state, jnp.isfinite(global_norm(given))
+            )
+            new_state = optax.tree.where(taken, counted, opt_state)
+        return Stepped(sets, updates, dense, new_state, taken)
 
 
 def _update_dense(
@@ -139,23 +167,3 @@ def _update_dense(
         return new
     flag, old = as_flag(where), (optax.tree.zeros_like(updates), params, state)
     return jax.tree.map(lambda new, old: jnp.where(flag, new, old), new, old)
-
-
-def changed_rows(
-    state: OptimizerState,
-    name: str,
-    step: jax.Array | int,
-    since: ArrayInput,
-    tables: EmbeddingTables | None,
-) -> np.ndarray:
-    """Calls `state.changed_rows`, converting `since` from the model's step count to the state's.
-
-    `step` is the model optimizer's current step, which can be ahead of `state.step` after a warm
-    start. If `since` is earlier than the state's first step, every row is returned.
-    """
-    check_changes_are_readable(state, name)
-    # After a warm start, tables with a new rule count their steps from 0 again.
-    since, ahead = operator.index(since), max(0, int(step) - int(state.step))
-    changed = state.changed_rows(name, 0 if 0 <= since < ahead else since - ahead, tables=tables)
-    rows = layout_of(state).locate(name)[1].rows
-    return np.arange(rows, dtype=np.int32) if since < ahead else changed

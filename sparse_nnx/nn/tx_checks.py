@@ -1,7 +1,5 @@
 """Refuses optax transforms that are meant for a whole model, but would skip its tables."""
 
-import contextlib
-import contextvars
 import dataclasses
 import functools
 from collections.abc import Iterator
@@ -11,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.extend import core
 from jax.typing import ArrayLike
 
 from sparse_nnx._types import PyTree
-from sparse_nnx.nn import whole_model
+from sparse_nnx.nn import shims, whole_model
 from sparse_nnx.ops.processor import GradientProcessor
-from sparse_nnx.tables.has_layout import layout_of
+from sparse_nnx.tables.grad import layout_of
 from sparse_nnx.tables.trees import is_tables
 
 _RATE = "Keep it outside tx, and pass its factor as update(..., rate_scale=)"
@@ -47,34 +46,6 @@ _BY_STATE = {
     "AddNoiseState": ("optax.add_noise", _NOISE),
     "DifferentiallyPrivateAggregateState": ("Private aggregation", _NOISE),
 }
-_is_probing = contextvars.ContextVar("sparse_nnx_probing", default=False)
-
-
-def dense_only(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """Says that a transform is meant for the dense weights alone.
-
-    `Optimizer` and `linen.TrainState` otherwise apply a leading `optax.clip_by_global_norm` or
-    `optax.apply_if_finite` to the tables too, and refuse other transforms of a whole model.
-
-    Args:
-      tx: a whole transform, or one stage of a chain.
-
-    Returns:
-      A transform that does the same, with the same state.
-
-    >>> embed = snx.Embed(9, 2, optimizer=snx.SGDOptimizerSpec(), rngs=nnx.Rngs(0))
-    >>> optimizer = snx.Optimizer(embed, snx.dense_only(optax.MultiSteps(optax.adam(0.1), 4)))
-    """
-
-    def init(params: optax.Params) -> optax.OptState:
-        return optax.EmptyState() if _is_probing.get() else tx.init(params)
-
-    def update(updates: optax.Updates, state: PyTree, params: PyTree = None, **extra: Any) -> Any:
-        if _is_probing.get():
-            return updates, state
-        return optax.with_extra_args_support(tx).update(updates, state, params, **extra)
-
-    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def _refuse(what: str, fix: str) -> NoReturn:
@@ -205,7 +176,7 @@ def checked_init(
         raise
     rest = whole_model.stages_of(tx).rest
     _check_clips_of_each_leaf(rest, processor)
-    with _probing():
+    with shims.skipping_dense_only():
         _check_rest(optax.chain(*rest, optax.identity()), dense, params)
     return state
 
@@ -221,11 +192,11 @@ def check_extra_arguments(tx: optax.GradientTransformation, extra: dict[str, Any
     def update(x: PyTree, numbers: dict[str, Any]) -> PyTree:
         return tx.update(x, tx.init(x), x, **extra | numbers)
 
-    with _probing():
+    with shims.skipping_dense_only():
         try:
             jaxpr = jax.make_jaxpr(update)(zeros, numbers).jaxpr
-            used = {id(x) for eqn in jaxpr.eqns for x in eqn.invars}
-            is_steered = any(id(x) in used for x in jaxpr.invars[1:])
+            used = {x for eqn in jaxpr.eqns for x in eqn.invars if isinstance(x, core.Var)}
+            is_steered = any(x in used for x in jaxpr.invars[1:])
         except Exception:  # It may need weights of another structure.
             is_steered = False
         try:
@@ -234,13 +205,3 @@ def check_extra_arguments(tx: optax.GradientTransformation, extra: dict[str, Any
             is_steered |= any(repr(name) in str(error) for name in extra)
     if is_steered:
         _refuse(f"A transform that is steered by {list(extra)}", "Pass rate_scale= too")
-
-
-@contextlib.contextmanager
-def _probing() -> Iterator[None]:
-    token = _is_probing.set(True)
-    try:
-        with jax.ensure_compile_time_eval(), jax.debug_nans(False), jax.debug_infs(False):
-            yield
-    finally:
-        _is_probing.reset(token)

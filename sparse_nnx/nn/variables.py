@@ -1,5 +1,6 @@
 """The NNX variables that hold tables and their optimizer states."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -7,8 +8,9 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from sparse_nnx._types import PyTree
-from sparse_nnx.tables import averaging, copying, loading
-from sparse_nnx.tables.has_layout import layout_of
+from sparse_nnx.nn import shims
+from sparse_nnx.tables import loading
+from sparse_nnx.tables.grad import layout_of
 from sparse_nnx.tables.tables import EmbeddingTables
 
 _KEEP: Any = object()
@@ -58,22 +60,25 @@ class TableParam(_Packed, nnx.Param):
     """
 
     def __init__(self, value: PyTree, **metadata: Any) -> None:
-        super().__init__(copying.redeemed(value), **metadata)
+        super().__init__(shims.redeemed(value), **metadata)
 
     def __mul__(self, scalar: ArrayLike) -> PyTree:
         value = self.get_value()
-        if not isinstance(value, EmbeddingTables):
-            return value * scalar
-        return self.copy(averaging.scaled(value, scalar))
+        return _Share(self, scalar) if isinstance(value, EmbeddingTables) else value * scalar
 
     __rmul__ = __mul__
 
-    def __add__(self, other: PyTree) -> PyTree:
-        value = self.get_value()
-        other = other.get_value() if isinstance(other, nnx.Variable) else other
-        if not isinstance(value, EmbeddingTables):
-            return value + other
-        return self.copy(averaging.added(value, other))
+
+@dataclasses.dataclass(frozen=True)
+class _Share:
+    """Some tables times a number. It waits for the sum, whose keys decide which rows to average."""
+
+    variable: TableParam
+    factor: ArrayLike
+
+    def __add__(self, other: "_Share") -> nnx.Variable:
+        old, new = self.variable.get_value(), other.variable.get_value()
+        return self.variable.copy(loading.blend(old, self.factor, new, other.factor))
 
 
 class UnnamedTableParam(TableParam):
@@ -104,3 +109,7 @@ class TableState(_Packed, nnx.OptState):
 
 class UnnamedTableState(TableState):
     """The state of an `UnnamedTableParam`."""
+
+
+class Watch(nnx.OptState):
+    """An optimizer's `Bookmark` for a stack that it does not train. A checkpoint may lack it."""

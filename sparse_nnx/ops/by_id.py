@@ -1,5 +1,6 @@
 """Reads and writes some rows of a stack's weights or slots, as primitives."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -8,16 +9,17 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from sparse_nnx import _meshes
-from sparse_nnx._types import ArrayInput, Aval, Stored
+from sparse_nnx._types import ArrayInput, Aval, Packed, Stored
 from sparse_nnx.exchange import direct
 from sparse_nnx.exchange.context import Context
 from sparse_nnx.inputs.batch import Batch
+from sparse_nnx.inputs.prepare import make_batch
 from sparse_nnx.ops import checks
 from sparse_nnx.ops.lookup import lookup
 from sparse_nnx.ops.operation import Operation, Tangent, array_type
 from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.rounding import keep_in_bounds
-from sparse_nnx.storage.stack import Stack
+from sparse_nnx.storage.stack import Stack, Table
 
 
 def _get_types(stack: Stack, stored: Aval, batch: Batch, storage: Storage) -> list[Aval]:
@@ -94,9 +96,14 @@ def get_rows(stack: Stack, storage: Storage, stored: Stored, batch: Batch) -> Ar
 
 
 def set_rows(
-    stack: Stack, storage: Storage, stored: Stored, batch: Batch, rows: ArrayInput
+    stack: Stack,
+    storage: Storage,
+    stored: Stored,
+    batch: Batch,
+    rows: ArrayInput,
+    consumes: bool = False,
 ) -> Stored:
-    """The array with those rows replaced."""
+    """The array with those rows replaced. See `Operation` for `consumes`."""
     checks.check_stored(stack, storage, stored)
     checks.check_vma()
     rows, shape = jnp.asarray(rows), batch.pooled_shape[: -1 if storage.per_row else None]
@@ -108,4 +115,26 @@ def set_rows(
         checks.check_finite(storage, batch.table, jnp.where(batch.valid(), rows, 0))
     # Copies of the table stay equal, since the rows of all the devices that differ are gathered.
     batch = batch.replace(ids=_meshes.varying_like(batch.ids, rows))
-    return set_by_id(stack, stored, batch, rows, storage=storage)[0]
+    return set_by_id(stack, stored, batch, rows, storage=storage, consumes=consumes)[0]
+
+
+def _as_words(storage: Storage, table: Table, ids: Array) -> tuple[Storage, Batch]:
+    """Describes integer rows as the plain words that hold them, so that nothing decodes them."""
+    if storage.bits:
+        storage = dataclasses.replace(storage, width=storage.stride, bits=0)
+        table = dataclasses.replace(table, width=storage.stride)
+    return storage, make_batch(table.name, table, "none", ids)
+
+
+def get_packed(stack: Stack, storage: Storage, stored: Stored, table: Table, ids: Array) -> Packed:
+    """Some rows with the bits that they are stored in. Only float rows are cut to their width."""
+    storage, batch = _as_words(storage, table, ids)
+    return get_rows(stack, storage, stored, batch)
+
+
+def set_packed(
+    stack: Stack, storage: Storage, stored: Stored, table: Table, ids: Array, rows: Packed
+) -> Stored:
+    """The inverse of `get_packed`."""
+    storage, batch = _as_words(storage, table, ids)
+    return set_rows(stack, storage, stored, batch, rows)

@@ -7,12 +7,10 @@ Its operands are pytrees. The first leaf is a stored array: the stack's weights,
 argument `storage` describes it. Its batch axes lead every other operand and result too.
 """
 
-import contextlib
-import contextvars
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Literal, NoReturn, TypeAlias, cast
 
 import jax
@@ -150,27 +148,6 @@ def _backend_for(ctx: mlir.LoweringRuleContext, stack: Stack, platform: str) -> 
     return "xla" if stack.backend == "auto" and (is_symbolic or is_exported) else stack.backend
 
 
-_overwrites = contextvars.ContextVar("overwrites", default=False)
-
-
-@contextlib.contextmanager
-def overwriting_host_arrays() -> Iterator[None]:
-    """Inside this, a write outside `jit` consumes an array in host memory instead of copying it.
-
-    It is for methods that change a module in place. The host may have no room for a second table.
-    """
-    token = _overwrites.set(True)
-    try:
-        yield
-    finally:
-        _overwrites.reset(token)
-
-
-def may_overwrite(x: Array) -> bool:
-    """Whether a write may consume an array."""
-    return _overwrites.get() and host_memory.is_on_host(x)
-
-
 class Operation:
     """A primitive, called as `operation(stack, *operands, **static)`, that gives a list of arrays.
 
@@ -180,7 +157,6 @@ class Operation:
       lower: `(context, *operands, **static) -> results`, without batch axes.
       access: whether it reaches its first operand only through the kernels, and either `"reads"`
         it or `"writes"` it and returns it. That operand then keeps its batch axes, uncopied.
-      writes: for one without `access`, whether it returns new values for its stored arrays.
     """
 
     def __init__(
@@ -189,7 +165,6 @@ class Operation:
         types: Callable[..., list[Aval]],
         lower: Callable[..., PyTree],
         access: Literal["reads", "writes"] | None = None,
-        writes: bool = False,
     ) -> None:
         self.primitive = primitive = core.Primitive(f"sparse_nnx_{name}")
         primitive.multiple_results = True
@@ -197,7 +172,6 @@ class Operation:
         self._jitted = jax.jit(
             lambda flat, params: primitive.bind(*flat, **dict(params)), static_argnums=1
         )
-        self._writes = access == "writes" or writes
         self._donating = functools.lru_cache(
             lambda consumed, params: jax.jit(
                 functools.partial(primitive.bind, **dict(params)), donate_argnums=consumed
@@ -211,8 +185,19 @@ class Operation:
         for platform in _PLATFORMS:
             mlir.register_lowering(primitive, functools.partial(self._lowering, platform), platform)
 
-    def __call__(self, stack: Stack, *operands: PyTree, **static: Any) -> list[Array]:
+    def __call__(
+        self, stack: Stack, *operands: PyTree, consumes: Any = False, **static: Any
+    ) -> list[Array]:
+        """Binds the primitive.
+
+        With `consumes`, a call outside `jit` overwrites the operands that are in host memory
+        instead of copying them. The host may have no room for a second table.
+        """
         flat, tree = jax.tree.flatten(operands)
+        if consumes and not any(isinstance(x, jax.core.Tracer) for x in flat):
+            on_host = tuple(i for i, x in enumerate(flat) if host_memory.is_on_host(x))
+            if on_host and _meshes.is_eager():
+                return self._run(*flat, donated=on_host, stack=stack, tree=tree, **static)
         mesh = stack.mesh
         if (
             isinstance(mesh, Mesh)
@@ -256,16 +241,14 @@ class Operation:
         results = self.primitive.bind(*to_front(flat, dims), **params)
         return results, [0] * len(results)
 
-    def _run(self, *flat: Array, **params: Any) -> list[Array]:
+    def _run(self, *flat: Array, donated: tuple[int, ...] = (), **params: Any) -> list[Array]:
         stack = params["stack"]
         spans_devices = (len(x.devices()) > 1 for x in flat if isinstance(x, Array))
         if isinstance(stack.mesh, Mesh) and not any(spans_devices):  # As with a cotangent's zeros.
             flat = jax.device_put(flat[0], _sharding_of_first(flat[0], **params)), *flat[1:]
         with jax.disable_jit(False):
-            if consumed := tuple(
-                i for i, x in enumerate(flat) if self._writes and may_overwrite(x)
-            ):
-                return self._donating(consumed, tuple(params.items()))(*flat)
+            if donated:
+                return self._donating(donated, tuple(params.items()))(*flat)
             return self._jitted(flat, tuple(params.items()))
 
     def _lowering(

@@ -94,11 +94,11 @@ def _take_rows(
     platform: str, storage: Storage, width: int, shard: Stored, rows: RowIndices
 ) -> Array:
     read = host_memory.read_rows if storage.on_host else _kernels(platform).read_packed
-    return storage.unpack(read(shard, storage, rows), width)
+    return storage.compact(read(shard, storage, rows), width)
 
 
 def read_scattered(storage: Storage, shard: Stored, rows: np.ndarray, width: int) -> np.ndarray:
-    """Any rows of a single device's array, as users see them."""
+    """Any rows of a single device's array, compacted."""
     (device,), (padded,) = shard.devices(), in_few_sizes(rows, max(len(rows), rows_a_part(width)))
     return np.asarray(_take_rows(device.platform, storage, width, shard, padded))[: len(rows)]
 

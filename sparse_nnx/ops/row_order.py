@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 from jaxtyping import Shaped
 
 from sparse_nnx import _meshes
@@ -22,7 +23,6 @@ from sparse_nnx._arrays import pad_to, round_up
 from sparse_nnx._types import AnyMesh, ArrayInput, Count, PyTree, Stored
 from sparse_nnx.kernels.slices import filled
 from sparse_nnx.ops import checks
-from sparse_nnx.ops.operation import may_overwrite
 from sparse_nnx.ops.pretrained import loads_in_parts, write_in_parts
 from sparse_nnx.ops.rows import read_rows, write_rows
 from sparse_nnx.storage.array import BFLOAT16, Storage
@@ -174,14 +174,18 @@ def rows_from_array(stack: Stack, table: Table, storage: Storage, weights: Array
 
 
 def write_logical(
-    stack: Stack, table: Table, storage: Storage, stored: Stored, values: ArrayInput
+    stack: Stack,
+    table: Table,
+    storage: Storage,
+    stored: Stored,
+    values: ArrayInput,
+    consumes: bool = False,
 ) -> Stored:
-    """The array with all of a table's rows replaced by a user's."""
+    """The array with all of a table's rows replaced by a user's. See `Operation` for `consumes`."""
     checks.check_stored(stack, storage, stored)
-    if loads_in_parts(
-        stack, storage, stored, values := values if hasattr(values, "shape") else np.asarray(values)
-    ):
-        return write_in_parts(stack, table, storage, stored, values, may_overwrite(stored))
+    values = values if hasattr(values, "shape") else np.asarray(values)
+    if loads_in_parts(stack, storage, stored, values):
+        return write_in_parts(stack, table, storage, stored, values, consumes and storage.on_host)
     may_leave_bounds = table.bounds is not None and storage.dtype == BFLOAT16
     rows = rows_from_array(
         stack, table, stack.in_float32.storage if may_leave_bounds else storage, values
@@ -191,7 +195,7 @@ def write_logical(
 
 
 def replicated_zeros(
-    mesh: AnyMesh | None, shape: tuple[int, ...] = (), dtype: type = np.int32
+    mesh: AnyMesh | None, shape: tuple[int, ...] = (), dtype: DTypeLike = np.int32
 ) -> Array:
     """Zeros on every device of a mesh."""
     if mesh is None or _meshes.manual_axes():

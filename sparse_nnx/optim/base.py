@@ -186,6 +186,20 @@ class OptimizerSpec(metaclass=_Sealing):
         """
         return False
 
+    def slots_for_row(
+        self, w: jax.Array, slots: Sequence[jax.Array], learning_rate: jax.Array
+    ) -> Arrays:
+        """For a rule that `replaces_rows`: slots from which it would compute the weights `w`.
+
+        It is called for rows that were written or loaded, so that their next update keeps them.
+
+        Args:
+          w: `(1, D)`.
+          slots: the row's slots as they are.
+          learning_rate: that of the coming update, which is not zero.
+        """
+        return tuple(slots)
+
     def get_optimizer_primitive(self) -> SparseUpdate:
         """This rule's fused sparse update, as a function of plain arrays."""
         return SparseUpdate(self)

@@ -1,6 +1,7 @@
 """Follow the regularized leader."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,7 @@ class FTRLOptimizerSpec(OptimizerSpec):
     """FTRL-Proximal, as in TensorFlow.
 
     The rule replaces `w` with a function of the slots, so a touched row loses its initial value.
+    A row that was written or loaded keeps its value: its `z` is first set to what gives that.
     With `p = -learning_rate_power`, and `k = lr` if `multiply_linear_by_learning_rate` else 1::
 
         z += k·(g - ((a + g²)^p - a^p)·w / lr)
@@ -72,6 +74,16 @@ class FTRLOptimizerSpec(OptimizerSpec):
 
     def replaces_rows(self) -> bool:
         return True
+
+    def slots_for_row(
+        self, w: jax.Array, slots: Sequence[jax.Array], learning_rate: jax.Array
+    ) -> Arrays:
+        a, z = slots
+        k = learning_rate if self.multiply_linear_by_learning_rate else 1.0
+        root = a**-self.learning_rate_power
+        divisor = k * ((root + self.beta) / learning_rate + 2 * self.l2_regularization_strength)
+        l1 = k * self.l1_regularization_strength
+        return a, jnp.where(w == 0, jnp.clip(z, -l1, l1), -w * divisor - jnp.sign(w) * l1)
 
     def slot_variables_initializers(self) -> Slots:
         return named_slots(

@@ -12,7 +12,12 @@ from sparse_nnx.storage.slots import Initializer, SlotSpec, StepSlot
 LAST_CHANGE = "last change"
 """With `track_changes`, a hidden slot: the step of the row's last update or write, plus one."""
 
+OWNER = "owner"
+"""For a keyed table that has slots, a hidden slot that no update touches: a hash of the key for
+which the row's slots were trained."""
 
+LAST_STEP = "last_step"
+"""The slot from which a rule counts the steps that a row has missed."""
 ROW_STEPS = "row_steps"
 """The slot in which a rule with `row_steps=True` counts each row's updates."""
 OWN_STEP = "own step"

@@ -14,10 +14,10 @@ from jaxtyping import Int32
 
 from sparse_nnx._arrays import round_up
 from sparse_nnx._types import AnyMesh, BackendName, Bounds, InvalidIds, Stored
-from sparse_nnx.storage.array import FLOAT32, Storage
+from sparse_nnx.storage.array import BFLOAT16, FLOAT32, Storage
 from sparse_nnx.storage.placement import Placement
 from sparse_nnx.storage.quantization import QuantizationConfig
-from sparse_nnx.storage.row_optimizer import Bookkeeping, RowOptimizer, slot_specs
+from sparse_nnx.storage.row_optimizer import OWNER, Bookkeeping, RowOptimizer, slot_specs
 
 MAX_ROWS = 2**31 - 1
 MAX_SHARD_ROWS = 2**31 - 256
@@ -68,7 +68,8 @@ class Stack:
       exchange_dtype: the type in which sums and gradients travel between devices.
       tracks_changes, counts_own_steps: which hidden slots it has, as for `Bookkeeping`.
       catches_up: whether the rule decays a row for the steps since its slot `last_step`.
-      skips_zero_gradients: whether a dense gradient leaves its rows of zeros untouched.
+      replaces_rows: whether the rule computes a row from its slots alone, as FTRL does.
+      has_keys: whether any of its tables is keyed.
     """
 
     name: str
@@ -87,7 +88,8 @@ class Stack:
     tracks_changes: bool = False
     counts_own_steps: bool = False
     catches_up: bool = False
-    skips_zero_gradients: bool = False
+    replaces_rows: bool = False
+    has_keys: bool = False
 
     @property
     def rule(self) -> RowOptimizer | None:
@@ -111,6 +113,34 @@ class Stack:
             name: self.storage.for_slot(x, self.slot_dtype)
             for name, x in slot_specs(self.rule).items()
         }
+
+    @property
+    def state_storages(self) -> dict[str, Storage]:
+        """The same for all the arrays of an optimizer state, also those that no update touches."""
+        owners = {OWNER: Storage(1, 1, np.dtype(np.int32), per_row=True)}
+        return self.slot_storages | owners if self.keeps_owners else self.slot_storages
+
+    @property
+    def keeps_owners(self) -> bool:
+        """Whether it has slots that must start again when their row goes to another key."""
+        return self.has_keys and bool(slot_specs(self.optimizer))
+
+    @property
+    def keeps_marks(self) -> bool:
+        """Whether its optimizer state must learn which rows were written between two updates."""
+        return self.tracks_changes or self.catches_up or self.replaces_rows
+
+    @property
+    def keeps_sources(self) -> bool:
+        """Whether it may serve rounded rows, and so keeps a hash of what each was rounded from."""
+        may_serve = self.optimizer is None or self.tracks_changes
+        return self.storage.bits > 0 or (self.dtype == BFLOAT16 and may_serve)
+
+    @property
+    def word_storage(self) -> Storage:
+        """How its ledger stores a word for each row. `storage.hashes` says why some are floats."""
+        is_integer = self.tracks_changes or self.has_keys or self.storage.bits > 0
+        return Storage(1, 1, np.dtype(np.int32) if is_integer else FLOAT32, per_row=True)
 
     @functools.cached_property
     def shard_rows(self) -> int:
@@ -169,6 +199,21 @@ class Stack:
         numbers = jnp.array([(t.rows, t.offset, t.rotation) for t in self.tables], jnp.int32)
         return Placement(self.shards, *jnp.moveaxis(numbers[indices], -1, 0))
 
+    def rows_in(self, other: "Stack", indices: Array, rows: Array) -> Array:
+        """For some rows of a shard, the same ids' rows in a stack that also has their tables.
+
+        Args:
+          other: such as the stack of the rows' keys. A table there has the same rotation.
+          indices: each row's table, as an index into `tables`.
+
+        Returns:
+          The rows, with -1 for padding and where `other` lacks the table.
+        """
+        offsets = {table.name: table.offset for table in other.tables}
+        pairs = [(table.offset, offsets.get(table.name, -1)) for table in self.tables]
+        own, others = (x[indices] for x in jnp.array(pairs, jnp.int32).T)
+        return jnp.where((rows < 0) | (others < 0), -1, rows - own + others)
+
     def shard_of(self, index: tuple[slice, ...], storage: Storage) -> int:
         """The number of the shard that has that index in a whole stored array."""
         return (index[-storage.rank].start or 0) // storage.shape(self.shard_rows)[0]
@@ -188,4 +233,4 @@ class StoredArray(NamedTuple):
     value: Stored
 
 
-WEIGHTS, WRITTEN = "weights", "written"
+WEIGHTS = "weights"

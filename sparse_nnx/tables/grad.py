@@ -7,7 +7,8 @@ from typing import NoReturn
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
+from jax.extend import random
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Float32
 
 from sparse_nnx._types import COMPUTE_DTYPE, ArrayInput, Stored, Token
@@ -19,9 +20,48 @@ from sparse_nnx.ops.row_order import constant_array, read_logical
 from sparse_nnx.ops.rows import read_rows
 from sparse_nnx.storage.array import kernel_dtype
 from sparse_nnx.storage.stack import Stack
-from sparse_nnx.tables.has_layout import HasLayout, layout_of
+from sparse_nnx.tables.data import Facade, TablesData, data_of
 from sparse_nnx.tables.layout import Layout
-from sparse_nnx.tables.sealed import Seal, unseal
+
+
+def _refuse(*_: object) -> NoReturn:
+    raise TypeError("The arrays inside tables and their gradients are not random keys.")
+
+
+class Seal:
+    """A kind of array that JAX carries through every transform, but refuses to do arithmetic on.
+
+    A gradient's ids are leaves of a pytree, so `jax.tree.map(lambda x: 2 * x, grads)` would
+    silently double them. Random keys have just the protection that they need, so they travel as
+    keys. JAX's error messages show their type as `key<tag>`.
+    """
+
+    def __init__(self, name: str, tag: str) -> None:
+        self._impl = random.define_prng_impl(
+            key_shape=(1,),
+            seed=_refuse,
+            split=_refuse,
+            random_bits=_refuse,
+            fold_in=_refuse,
+            name=name,
+            tag=tag,
+        )
+        self._dtype_name = f"key<{tag}>"
+
+    def holds(self, x: object) -> bool:
+        """Whether `x` is an array with this seal."""
+        return isinstance(x, Array) and str(x.dtype) == self._dtype_name
+
+    def close(self, x: Array) -> Array:
+        """Wraps a 32-bit array as PRNG keys, so that arithmetic on it raises until `unseal`."""
+        bits = jax.lax.bitcast_convert_type(x, jnp.uint32)
+        return jax.random.wrap_key_data(bits[..., None], impl=self._impl)
+
+
+def unseal(sealed: Array, dtype: DTypeLike) -> Array:
+    """The array that was sealed, which had type `dtype`."""
+    return jax.lax.bitcast_convert_type(jax.random.key_data(sealed)[..., 0], dtype)
+
 
 _SEAL = Seal("sparse_nnx_ids", "SparseGrad ids: use snx.Optimizer, or tree.map with is_leaf")
 
@@ -41,7 +81,7 @@ def _(*_: object) -> NoReturn:
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class SparseGrad(HasLayout):
+class SparseGrad:
     """The gradient of `EmbeddingTables`: ids and their values, and perhaps a dense part.
 
     It supports `a + b`, `a - b`, `g * scalar` and `g / scalar`. It is a pytree, so it passes
@@ -70,7 +110,7 @@ class SparseGrad(HasLayout):
 
     @classmethod
     def from_rows(
-        cls, tables: HasLayout, rows: Mapping[str, tuple[ArrayInput, ArrayInput]]
+        cls, tables: Facade[TablesData], rows: Mapping[str, tuple[ArrayInput, ArrayInput]]
     ) -> "SparseGrad":
         """The gradient that gives row `ids[i]` of each named table `values[i]`; repeats add up.
 
@@ -81,7 +121,7 @@ class SparseGrad(HasLayout):
         Raises:
           ValueError: for an unknown table, a wrong shape, or a known id outside its table.
         """
-        layout = layout_of(tables)
+        layout = data_of(tables).layout
         sparse = (term_of_rows(layout.locate(name)[1], *pair) for name, pair in rows.items())
         return make_grad(layout, Terms(tuple(sparse)), jnp.uint32(0))
 
@@ -137,6 +177,16 @@ class SparseGrad(HasLayout):
     @classmethod
     def tree_unflatten(cls, layout: Layout, children: tuple) -> "SparseGrad":
         return cls(layout, *children)
+
+
+def layout_of(x: Facade | SparseGrad) -> Layout:
+    """That of some tables, of their optimizer state or of their gradient."""
+    return x._layout if isinstance(x, SparseGrad) else data_of(x).layout
+
+
+def batch_shape_of(x: Facade | SparseGrad) -> tuple[int, ...]:
+    """The leading axes that `vmap` or `scan` gave the leaves of one of those."""
+    return x._batch_shape if isinstance(x, SparseGrad) else data_of(x).batch_shape
 
 
 def make_grad(layout: Layout, terms: Terms, token: Token) -> SparseGrad:
@@ -206,4 +256,21 @@ def _to_dense(grad: SparseGrad, name: str) -> Array:
     zeros = constant_array(stack, stack.storage, 0)
     return read_logical(
         stack, table, stack.storage, add_terms(stack, zeros, terms_of(grad).of([table]))
+    )
+
+
+def as_sparse(grads: SparseGrad | Facade[TablesData]) -> SparseGrad:
+    """A gradient of either kind as a `SparseGrad`. `jax.grad` gives `EmbeddingTables`."""
+    if isinstance(grads, SparseGrad):
+        return grads
+    if not isinstance(grads, Facade) or not isinstance(data_of(grads), TablesData):
+        raise TypeError(
+            f"Expected a SparseGrad, got a {type(grads).__name__}. Make one from the outputs' "
+            "gradients with tables.grad(ids, d_out)."
+        )
+    data = data_of(grads)
+    pairs = zip(data.layout.stacks, data.weights, strict=True)
+    dense = (term for stack, x in pairs if stack.optimizer for term in dense_terms(stack, x))
+    return make_grad(
+        data.layout, Terms(dense=tuple(dense)), jnp.zeros(data.batch_shape, jnp.uint32)
     )

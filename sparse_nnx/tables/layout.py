@@ -69,7 +69,8 @@ def make_stack(
         exchange_dtype=np.dtype(tables[0].exchange_dtype or FLOAT32),
         tracks_changes=bool(tables[0].track_changes),
         counts_own_steps=spec.optimizer is not None and spec.optimizer.corrects_bias(),
-        skips_zero_gradients=spec.optimizer is not None and spec.optimizer.replaces_rows(),
+        has_keys=any(table.keyed for table in tables),
+        replaces_rows=spec.optimizer is not None and spec.optimizer.replaces_rows(),
         catches_up=isinstance(spec.optimizer, AdamWOptimizerSpec) and spec.optimizer.catch_up,
     )
     check_storage(backend, stack)
@@ -264,9 +265,11 @@ class Layout:
             name: getattr(x := self.initializer(name), "__qualname__", x) for name in self._places
         }
         drawers = {name: x for name, x in own.items() if x != ScaledNormal()}
-        readers += f"; initializers {drawers}" * bool(drawers)
-        counts = {x.name: x.min_count for x in (self.key_space.entries if self.key_space else ())}
-        readers += f"; keyed, with min_count {counts}" * bool(counts)
+        if drawers:
+            readers += f"; initializers {drawers}"
+        if self.key_space is not None:
+            counts = {entry.name: entry.min_count for entry in self.key_space.entries}
+            readers += f"; keyed, with min_count {counts}"
         return f"Layout({stacks}; features {readers}; backend {self.backend}{mesh})"
 
 

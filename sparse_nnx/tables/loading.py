@@ -13,17 +13,21 @@ import numpy as np
 from flax import serialization
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
+from jax.typing import ArrayLike
 
-from sparse_nnx._types import PyTree, Stored
+from sparse_nnx._arrays import over_members
+from sparse_nnx._types import COMPUTE_DTYPE, PyTree, Stored
+from sparse_nnx.ops.checks import refuse_whole_table
 from sparse_nnx.ops.processor import GradientProcessor
+from sparse_nnx.ops.rows import read_rows, write_rows
+from sparse_nnx.storage.hashes import from_stored, to_stored
 from sparse_nnx.storage.stack import Stack
-from sparse_nnx.tables.access import TablesOrState
-from sparse_nnx.tables.clocks import Clocks
-from sparse_nnx.tables.has_layout import rebuilt
+from sparse_nnx.tables import ledger as ledgers
+from sparse_nnx.tables.data import Facade, StateData, TablesData, data_of, in_place
 from sparse_nnx.tables.layout import Layout
+from sparse_nnx.tables.ledger import History, Ledger
 from sparse_nnx.tables.state import OptimizerState
 from sparse_nnx.tables.tables import EmbeddingTables
-from sparse_nnx.tables.writes import Writes, keeps_marks
 from sparse_nnx.vocabulary.key_map import KeyMap
 from sparse_nnx.vocabulary.space import KeyArrays, KeySpace
 
@@ -63,31 +67,46 @@ def _moved(x: Stored, spec: Any, own: Layout, source: Layout | KeySpace) -> Stor
     return jax.numpy.asarray(np.asarray(x)) if own.mesh is None else x
 
 
-def adopt_tables(own: Layout, source: EmbeddingTables) -> EmbeddingTables:
-    """Loads the values of `source` into the layout `own`. It raises if their rows lie elsewhere."""
-    if source._layout == own:
-        return source
-    batch_axes = len(source._batch_shape)
-    stored = (
-        _moved(source._stored[i], stack.batched_spec(batch_axes), own, source._layout)
-        for stack, i in zip(own.stacks, _counterparts(own, source._layout), strict=True)
-    )
-    sources = (source._layout.stacks[i] for i in _counterparts(own, source._layout))
-    keys = {
-        new.key: old.key for new, old in zip(own.stacks, sources, strict=True) if keeps_marks(new)
-    }
-    if set(keys.values()) <= set(source._writes.marks):
-        writes = source._writes.renamed(keys)
-    elif isinstance(source._stored[0], Array | np.ndarray):
-        batch = source._batch_shape
-        writes = jax.tree.map(lambda x: jnp.broadcast_to(x, batch + x.shape), Writes.none(own))
-    else:  # Its leaves are not values, but such things as shapes or partition specs.
-        writes = jax.eval_shape(lambda: Writes.none(own))
-    specs = Writes.specs(own, batch_axes)
-    writes = jax.tree.map(lambda spec, x: _moved(x, spec, own, source._layout), specs, writes)
-    return EmbeddingTables(
-        own, tuple(stored), writes, adopt_keys(own, source._keys, source._layout)
-    )
+def _adopt_ledger(own: Stack, source: Stack, ledger: Ledger, batch_axes: int) -> Ledger:
+    """Under another rule or record-keeping, the weights count as loaded from elsewhere."""
+
+    def needs(stack: Stack) -> tuple[object, ...]:
+        return stack.word_storage, stack.keeps_marks, stack.keeps_sources, stack.replaces_rows
+
+    def adopted(old: Ledger) -> Ledger:
+        dtype = own.word_storage.dtype
+        new = Ledger.blank(own)._replace(history=ledgers.as_replaced(old.history, dtype))
+        if old.sources is None or new.sources is None:
+            return new
+        has_sources = History.of(old.history).has_sources
+        history = ledgers.set_fields(new.history, True, has_sources=has_sources)
+        return Ledger(history, new.marks, to_stored(from_stored(old.sources), dtype))
+
+    if needs(own) == needs(source):
+        return ledger
+    if getattr(ledger.history, "dtype", None) != source.word_storage.dtype or not isinstance(
+        ledger.history, Array | np.ndarray
+    ):  # Its leaves are not values, but such things as shapes or partition specs.
+        return jax.eval_shape(lambda: Ledger.blank(own))
+    return over_members(adopted, batch_axes)(ledger)
+
+
+def adopt_tables(own: Layout, tables: EmbeddingTables) -> EmbeddingTables:
+    """Loads the values of `tables` into the layout `own`. It raises if their rows lie elsewhere."""
+    source = data_of(tables)
+    if source.layout == own:
+        return tables
+    weights, records, batch_axes = [], [], len(source.batch_shape)
+    for stack, i in zip(own.stacks, _counterparts(own, source.layout), strict=True):
+        weights.append(
+            _moved(source.weights[i], stack.batched_spec(batch_axes), own, source.layout)
+        )
+        old = source.ledgers[i]
+        specs = old.specs(stack, batch_axes)
+        old = jax.tree.map(lambda x, spec: _moved(x, spec, own, source.layout), old, specs)
+        records.append(_adopt_ledger(stack, source.layout.stacks[i], old, batch_axes))
+    keys = adopt_keys(own, source.keys, source.layout)
+    return EmbeddingTables(TablesData(own, tuple(weights), tuple(records), keys))
 
 
 def adopt_keys(own: Layout, keys: KeyMap | None, source: object) -> KeyMap | None:
@@ -109,47 +128,79 @@ def adopt_keys(own: Layout, keys: KeyMap | None, source: object) -> KeyMap | Non
 
 
 def _slot_meanings(stack: Stack) -> tuple[object, ...]:
-    return (stack.rule.short_name(), stack.slot_storages) if stack.rule else ()
+    return (stack.rule.short_name(), stack.state_storages) if stack.rule else ()
 
 
 def adopt_state(
-    own: Layout, processor: GradientProcessor | None, source: OptimizerState
+    own: Layout, processor: GradientProcessor | None, state: OptimizerState
 ) -> OptimizerState:
-    """Loads the slots of `source` into the layout `own`. They must be those of the same rules."""
-    if source._layout == own and source._processor == processor:
-        return source
-    slots, batch_axes = [], len(source._batch_shape)
-    for stack, i in zip(own.stacks, _counterparts(own, source._layout), strict=True):
-        if _slot_meanings(stack) != _slot_meanings(source._layout.stacks[i]):
+    """Loads the slots of `state` into the layout `own`. They must be those of the same rules."""
+    source = data_of(state)
+    if source.layout == own and source.processor == processor:
+        return state
+    slots, indices = [], _counterparts(own, source.layout)
+    for stack, i in zip(own.stacks, indices, strict=True):
+        if _slot_meanings(stack) != _slot_meanings(source.layout.stacks[i]):
             raise ValueError(
                 f"This optimizer state is for {own}, and can't take the slots of "
-                f"{source._layout}. Load or snx.restore the model alone, and make a new optimizer."
+                f"{source.layout}. Load or snx.restore the model alone, and make a new optimizer."
             )
-        spec = stack.batched_spec(batch_axes)
-        slots.append({k: _moved(x, spec, own, source._layout) for k, x in source._slots[i].items()})
-    clocks = []
-    for stack, i in zip(own.stacks, _counterparts(own, source._layout), strict=True):
-        paused, has_new_rows = source._clocks[i]
-        if stack.catches_up and paused is None:  # The same slots, without `catch_up`.
-            paused = jnp.zeros((*source._batch_shape, len(stack.tables)), jnp.int32)
-        clocks.append(Clocks(paused if stack.catches_up else None, has_new_rows))
-    small = source.step, source.invalid_ids, clocks
-    small = jax.tree.map(lambda x: _moved(x, jax.P(), own, source._layout), small)
-    return OptimizerState(own, processor, slots, *small)
+        spec = stack.batched_spec(len(source.batch_shape))
+        slots.append({k: _moved(x, spec, own, source.layout) for k, x in source.slots[i].items()})
+    small = source.step, source.invalid_ids, tuple(source.bookmarks[i] for i in indices)
+    small = jax.tree.map(lambda x: _moved(x, jax.P(), own, source.layout), small)
+    return OptimizerState(StateData(own, processor, tuple(slots), *small))
 
 
 def load_values(own: PyTree, given: PyTree) -> PyTree:
     """Loads `given` over `own`. Tables and states keep their layout; all else is replaced."""
     if isinstance(own, EmbeddingTables) and isinstance(given, EmbeddingTables):
-        return adopt_tables(own._layout, given)
+        return adopt_tables(data_of(own).layout, given)
     if isinstance(own, OptimizerState) and isinstance(given, OptimizerState):
-        return adopt_state(own._layout, own._processor, given)
-    if isinstance(own, EmbeddingTables | OptimizerState):
-        if isinstance(given, Mapping):
-            return _from_state_dict(own, given)
-        if isinstance(given, Array | np.ndarray):
-            refuse(own._layout, f"a plain array of shape {given.shape}")
+        return adopt_state(data_of(own).layout, data_of(own).processor, given)
+    if isinstance(own, Facade) and isinstance(given, Mapping):
+        return _from_state_dict(own, given)
+    if isinstance(own, Facade) and isinstance(given, Array | np.ndarray):
+        refuse(data_of(own).layout, f"a plain array of shape {given.shape}")
     return given
+
+
+def blend(
+    old: EmbeddingTables, old_share: ArrayLike, new: EmbeddingTables, new_share: ArrayLike
+) -> EmbeddingTables:
+    """A weighted sum of the weights, as `nnx.EMA` takes it, with the layout of `old`.
+
+    The keys are those of `new`, and a row that has gone to another key starts again from `new`.
+    """
+    before = data_of(old)
+    layout, now = before.layout, data_of(adopt_tables(before.layout, new))
+    result = before
+    for i, stack in enumerate(layout.stacks):
+        if stack.on_host:
+            refuse_whole_table(
+                stack, "an average", "Leave the tables out with the filter of nnx.EMA"
+            )
+        terms = (before.weights[i], old_share), (now.weights[i], new_share)
+        weights = jnp.add(*((x * share).astype(x.dtype) for x, share in terms))
+        ledger, source = before.ledgers[i], History.of(now.ledgers[i].history)
+        history = ledgers.as_replaced(
+            ledger.history, ledger.history.dtype, source.base, source.edits
+        )
+        history = ledgers.set_fields(history, True, version=source.version)
+        result = result.with_stack(i, weights, ledger._replace(history=history))
+    if before.keys is None or now.keys is None:
+        return EmbeddingTables(result)
+    key_stack = now.keys.space.row_keys.in_float32
+    differs = (before.keys.arrays.row_keys != now.keys.arrays.row_keys).astype(COMPUTE_DTYPE)
+    for key_table in key_stack.tables:
+        i, table = layout.locate(key_table.name)
+        stack, place = layout.stacks[i], {"table": table, "storage": layout.stacks[i].storage}
+        (has_moved,) = read_rows(key_stack, differs, table=key_table, storage=key_stack.storage)
+        current, average = (read_rows(stack, x.weights[i], **place)[0] for x in (now, result))
+        rows = jnp.where(has_moved.any(axis=-1, keepdims=True), current, average)
+        (weights,) = write_rows(stack, result.weights[i], rows, add=False, **place)
+        result = result.with_stack(i, weights, result.ledgers[i])
+    return EmbeddingTables(result.replace(keys=jax.tree.map(jnp.copy, now.keys)))
 
 
 def to_state_dict(tree: PyTree) -> dict[str, Array]:
@@ -158,16 +209,15 @@ def to_state_dict(tree: PyTree) -> dict[str, Array]:
     return {jax.tree_util.keystr(path, simple=True, separator=":"): x for path, x in leaves}
 
 
-def _from_state_dict(own: TablesOrState, given: Mapping[str, Array]) -> TablesOrState:
+def _from_state_dict(own: Facade, given: Mapping[str, Array]) -> Facade:
     def shapes(arrays: Mapping[str, Array]) -> dict[str, tuple[object, ...]]:
         return {key: (np.shape(x), getattr(x, "dtype", None)) for key, x in arrays.items()}
 
     wanted = to_state_dict(own)
     if not isinstance(given, Mapping) or shapes(given) != shapes(wanted):
-        refuse(own._layout, list(given) if isinstance(given, Mapping) else "a plain array")
+        refuse(data_of(own).layout, list(given) if isinstance(given, Mapping) else "a plain array")
     loaded = jax.tree.unflatten(jax.tree.structure(own), [given[key] for key in wanted])
-    children, static = loaded.tree_flatten()
-    return rebuilt(type(own), static, children)
+    return type(own)(in_place(data_of(loaded)))
 
 
 for _kind in (EmbeddingTables, OptimizerState):

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -17,19 +17,20 @@ from sparse_nnx._arrays import once_if
 from sparse_nnx._functions import fingerprint
 from sparse_nnx._types import COMPUTE_DTYPE, Count, Key, PyTree, Rows, Stored
 from sparse_nnx.exchange.context import Context
+from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.specs.initializers import RowInitializer, ScaledNormal, name_words, table_key
 from sparse_nnx.storage.array import Storage
-from sparse_nnx.storage.hashes import mix
+from sparse_nnx.storage.hashes import GOLDEN, hash_keys, mix
 from sparse_nnx.storage.rounding import keep_in_bounds
-from sparse_nnx.storage.row_optimizer import slots_of
+from sparse_nnx.storage.row_optimizer import OWNER, slots_of
 from sparse_nnx.storage.slots import Initializer, SlotSpec
-from sparse_nnx.storage.stack import WEIGHTS, Stack, Table
+from sparse_nnx.storage.stack import Stack, Table
 from sparse_nnx.tables.initialize import draw
 from sparse_nnx.tables.layout import Layout
-from sparse_nnx.tables.slots_by_id import value_of_new_rows
+from sparse_nnx.tables.ledger import slot_of_new_row
 from sparse_nnx.vocabulary import placing
 from sparse_nnx.vocabulary.placing import GivenRows
-from sparse_nnx.vocabulary.space import Counters, KeySpace
+from sparse_nnx.vocabulary.space import Counters, KeyArrays, KeySpace
 
 _MOST_VALUES_DRAWN_WHOLE = 2**24
 
@@ -53,38 +54,45 @@ def _tells_rows_apart(jaxpr: core.Jaxpr, rows: int) -> bool:
     return False
 
 
-def needs_whole_table(initializer: Initializer, table: Table) -> bool:
-    """Whether a row's values depend on its number or on other rows, as with `orthogonal`."""
-    rows = table.width + 1  # So that no axis of columns has this size.
-    return not isinstance(initializer, RowInitializer) and _tells_rows_apart(
-        _traced(initializer, jax.random.key(0), rows, table.width).jaxpr, rows
-    )
-
-
 def rows_of_whole_draw(initializer: Initializer, table: Table, ids: Array, key: Key) -> Rows:
     """Some rows of a new draw of the whole table, unless that is too large."""
     if table.rows * table.width > _MOST_VALUES_DRAWN_WHOLE:
         raise ValueError(
-            f"The initializer of table {table.name!r} makes each row depend on its place among all "
-            f"{table.rows:,}, so it can't draw a few new ones. Give the table one that draws rows "
-            f"independently, such as jax.nn.initializers.normal, or pass initializer= to "
-            f"reset_rows."
+            f"The initializer of table {table.name!r} makes a row depend on all {table.rows:,}, "
+            "or on their number in a way that can't be traced, so it can't draw a few new ones. "
+            "Give the table one that draws rows independently, such as jax.nn.initializers.normal, "
+            "or pass initializer= to reset_rows."
         )
     return jnp.asarray(draw(initializer, key, (table.rows, table.width)), COMPUTE_DTYPE)[ids]
 
 
-def _with_numbers_of(small: core.ClosedJaxpr, whole: core.ClosedJaxpr) -> core.ClosedJaxpr:
-    """Copies the literals of the whole table's jaxpr, such as its scale, into that for few rows."""
-    pairs = list(zip(small.eqns, whole.eqns, strict=False))
-    if len(small.eqns) != len(whole.eqns) or any(a.primitive is not b.primitive for a, b in pairs):
-        return small
+def _with_numbers_of(small: core.ClosedJaxpr, whole: core.ClosedJaxpr) -> core.ClosedJaxpr | None:
+    """Gives the jaxpr for a few rows the scale of that for the whole table.
 
-    def pick(own: core.Var | core.Literal, other: core.Var | core.Literal) -> Any:
-        are_numbers = isinstance(own, core.Literal) and isinstance(other, core.Literal)
-        return other if are_numbers and own.aval == other.aval else own
+    It returns `None` unless the two take the same steps, and differ only in their shapes and in
+    float literals at their top level. Any other difference might hide a scale.
+    """
 
-    eqns = [a.replace(invars=[*map(pick, a.invars, b.invars)]) for a, b in pairs]
-    return core.ClosedJaxpr(small.jaxpr.replace(eqns=eqns), small.consts)
+    def steps(jaxpr: core.Jaxpr, is_top: bool) -> list[object]:
+        found: list[object] = []
+        for eqn in jaxpr.eqns:
+            literals = [x for x in eqn.invars if isinstance(x, core.Literal)]
+            fixed = [repr(x.val) for x in literals if not (is_top and _is_float_literal(x))]
+            inner = [steps(x, False) for x in core.jaxprs_in_params(eqn.params)]
+            found.append((eqn.primitive, len(literals), fixed, inner))
+        return found
+
+    if steps(small.jaxpr, True) != steps(whole.jaxpr, True):
+        return None
+    eqns = []
+    for own, other in zip(small.eqns, whole.eqns, strict=True):
+        pairs = zip(own.invars, other.invars, strict=True)
+        eqns.append(own.replace(invars=[b if _is_float_literal(b) else a for a, b in pairs]))
+    return core.ClosedJaxpr(small.jaxpr.replace(eqns=eqns), whole.consts)
+
+
+def _is_float_literal(x: Any) -> bool:
+    return isinstance(x, core.Literal) and jnp.issubdtype(cast(Any, x.aval).dtype, jnp.floating)
 
 
 def draw_rows(initializer: Initializer, table: Table, ids: Int32[Array, " n"], key: Key) -> Rows:
@@ -95,16 +103,41 @@ def draw_rows(initializer: Initializer, table: Table, ids: Int32[Array, " n"], k
     """
     if isinstance(initializer, RowInitializer):
         return jax.vmap(lambda index: initializer.row(key, index, table.width))(ids)
-
-    if needs_whole_table(initializer, table):
-        return rows_of_whole_draw(initializer, table, ids, key)
-
     small = _traced(initializer, key, len(ids), table.width)
     if small.out_avals[0].shape != (len(ids), table.width):  # It returns pretrained weights.
         return draw_rows(ScaledNormal(), table, ids, key)
-    if not any(np.ndim(x) for x in small.consts):  # Otherwise tracing would build the whole table.
-        small = _with_numbers_of(small, _traced(initializer, key, table.rows, table.width))
-    return core.jaxpr_as_fun(small)(key)[0]
+    scaled = _small_draw(initializer, table, len(ids), key)
+    if scaled is None:
+        return rows_of_whole_draw(initializer, table, ids, key)
+    return core.jaxpr_as_fun(scaled)(key)[0]
+
+
+def _small_draw(
+    initializer: Initializer, table: Table, count: int, key: Key
+) -> core.ClosedJaxpr | None:
+    """The jaxpr that draws `count` rows, or `None` if only a draw of the whole table is right."""
+    rows = table.width + 1  # So that no axis of columns has this size.
+    probe, longer = (_traced(initializer, key, n, table.width) for n in (rows, rows + 1))
+    if _tells_rows_apart(probe.jaxpr, rows):
+        return None
+    # Arrays that grow with the rows, as NumPy makes them, would be built whole by the next trace.
+    if [*map(np.shape, probe.consts)] != [*map(np.shape, longer.consts)]:
+        return None
+    small, whole = (_traced(initializer, key, n, table.width) for n in (count, table.rows))
+    return _with_numbers_of(small, whole)
+
+
+def slots_of_new_rows(stack: Stack, batch: Batch, key: Key, step: Count) -> dict[str, Array]:
+    """The slots that the rows of a batch start with, if they are reset at `step`."""
+    values = {}
+    for i, (name, slot) in enumerate(slots_of(stack.rule).items()):
+        if isinstance(slot, SlotSpec):
+            shape = batch.pooled_shape[:-1] if slot.per_row else batch.pooled_shape
+            values[name] = jnp.full(shape, slot_of_new_row(name, slot, step), slot.dtype)
+        else:
+            drawn = draw(slot, jax.random.fold_in(key, i), (batch.ids.size, batch.table.width))
+            values[name] = drawn.reshape(batch.pooled_shape)
+    return values
 
 
 class ResetScalars(NamedTuple):
@@ -113,12 +146,12 @@ class ResetScalars(NamedTuple):
     Attributes:
       keys: the data of a random key for each vocabulary.
       step: the optimizer's.
-      resets_slots: whether the slots that were given are those of these tables.
+      resets_slots: for each state that was given, whether its slots are those of each table.
     """
 
     keys: UInt32[Array, "vocabularies 2"]
     step: Count
-    resets_slots: Bool[Array, " vocabularies"]
+    resets_slots: Sequence[Bool[Array, " vocabularies"]]
 
 
 def _draw_by_row(
@@ -128,8 +161,8 @@ def _draw_by_row(
     if initializer == ScaledNormal():
         return hashed_normal(keys, table.width) / table.width**0.5
 
-    if needs_whole_table(initializer, table):
-        key = table_key(jax.random.key(0), name_words(table.name))
+    key = table_key(jax.random.key(0), name_words(table.name))
+    if not isinstance(initializer, RowInitializer) and not _small_draw(initializer, table, 1, key):
         return rows_of_whole_draw(initializer, table, ids, key)
 
     def one(row: Array, data: Array) -> Array:
@@ -142,17 +175,86 @@ def _draw_by_row(
 
 def hashed_normal(keys: UInt32[Array, "n 2"], width: int) -> Rows:
     """Standard normal values, from a hash that costs a fraction of `jax.random`'s."""
-    bits = mix(
-        mix(keys[:, :1] + np.arange(width, dtype=np.uint32)[None] * np.uint32(0x9E3779B9))
-        ^ keys[:, 1:]
-    )
+    bits = mix(mix(keys[:, :1] + np.arange(width, dtype=np.uint32)[None] * GOLDEN) ^ keys[:, 1:])
     uniform = ((bits >> 9).astype(COMPUTE_DTYPE) + 0.5) / 2**22 - 1
     return 2**0.5 * jax.lax.erf_inv(uniform)
 
 
+class NewRows(NamedTuple):
+    """Some rows of a shard that start again, inside an operation on their stack.
+
+    Attributes:
+      tables: all those that the rows may belong to.
+      position: each row's table, as an index into the stack's.
+      ids: each row's number in its table.
+      keys: the data of a random key for each row.
+    """
+
+    context: Context
+    tables: Sequence[Table]
+    position: Int32[Array, " n"]
+    ids: Int32[Array, " n"]
+    keys: UInt32[Array, "n 2"]
+
+    def drawn(self, initializer_of: Callable[[Table], Initializer], storage: Storage) -> Array:
+        """The packed rows. Tables that draw alike do so together."""
+        alike = collections.defaultdict(list)
+        for table in self.tables:
+            own = initializer_of(table)
+            size = None if isinstance(own, RowInitializer) else table.rows  # It may set the scale.
+            alike[fingerprint(own), table.width, table.bounds, size].append(table)
+        packed = None
+        for group in alike.values():
+            values = _draw_by_row(initializer_of(group[0]), group[0], self.ids, self.keys)
+            rows = storage.pack(keep_in_bounds(values, group[0].bounds, storage.dtype))
+            is_own = jnp.isin(
+                self.position, np.array([*map(self.context.stack.tables.index, group)])
+            )
+            packed = rows if packed is None else jnp.where(is_own[:, None], rows, packed)
+        return cast(Array, packed)
+
+    def slots(self, step: Count) -> dict[str, Array]:
+        """The packed rows of each slot that an update touches, for a reset at `step`."""
+        stack, values = self.context.stack, {}
+        for i, (name, slot) in enumerate(slots_of(stack.rule).items()):
+            storage = stack.slot_storages[name]
+            if isinstance(slot, SlotSpec):
+                shape = storage.decoded_shape(len(self.ids), storage.stride)
+                values[name] = jnp.full(shape, slot_of_new_row(name, slot, step), storage.dtype)
+            else:
+                salted = self._replace(keys=mix(self.keys + np.uint32(i + 1)))
+                values[name] = salted.drawn(lambda _, slot=slot: slot, storage)  # type: ignore[misc]
+        return values
+
+
+def owners_of(keys: Any) -> Any:
+    """What the slot `OWNER` holds for some stored keys `[n, 2]`: 0 for no key, and never 1."""
+    return ((hash_keys(keys) | 2) * (keys != 0).any(axis=1).astype(np.uint32)).view(np.int32)
+
+
+def read_owners(
+    context: Context, key_stack: Stack, row_keys: Stored, position: Array, rows: Array
+) -> Array:
+    """`owners_of` some rows of this shard, whose tables are at `position` in the stack."""
+    key_rows = context.stack.rows_in(key_stack, position, rows)
+    keys = context.for_stack(key_stack).kernels.read_packed(row_keys, key_stack.storage, key_rows)
+    return jnp.where(key_rows < 0, 0, owners_of(keys))
+
+
+def assign_slots(
+    context: Context, slots: dict[str, Stored], rows: Array, new: Mapping[str, Array]
+) -> dict[str, Stored]:
+    """Writes packed rows to some of a stack's slots."""
+    storages, assign = context.stack.state_storages, context.kernels.assign
+    return slots | {name: assign(slots[name], storages[name], rows, x) for name, x in new.items()}
+
+
 @dataclasses.dataclass(frozen=True)
 class TableReset:
-    """The `RowReset` of a set of tables. Its `stored` are the arrays of each of `stacks`, by name.
+    """The `RowReset` of a set of tables.
+
+    For each of `stacks`, its `stored` has the weights and a list of slots: those of each optimizer
+    state that may be the tables' own.
 
     Attributes:
       names: the tables that are being given keys.
@@ -163,9 +265,7 @@ class TableReset:
 
     @property
     def stacks(self) -> list[Stack]:
-        return [
-            x for x in self.layout.stacks if any(table.name in self.names for table in x.tables)
-        ]
+        return [x for x in self.layout.stacks if any(t.name in self.names for t in x.tables)]
 
     def __call__(
         self,
@@ -173,21 +273,38 @@ class TableReset:
         space: KeySpace,
         stored: PyTree,
         scalars: ResetScalars,
-        counters: Counters,
+        keys: KeyArrays,
         given: GivenRows,
     ) -> PyTree:
+        times = mix(Counters.of(keys.counters).now.view(np.uint32) + 1)
+
+        def reset_stack(stack: Stack, arrays: PyTree, index: Array, ids: Array) -> PyTree:
+            # A row's values depend on its table's random key, on the time and on its number.
+            words = scalars.keys[index] ^ times[index][:, None]
+            first = mix(words[:, 0] + ids.view(np.uint32))
+            row_keys = jnp.stack([first, mix(words[:, 1] ^ first)], axis=1)
+            tables = [table for table in stack.tables if table.name in self.names]
+            positions = {table.name: stack.tables.index(table) for table in tables}
+            position = jnp.array([positions.get(x.name, -1) for x in space.entries], jnp.int32)[
+                index
+            ]
+            own = context.for_stack(stack)
+            ids_here = jnp.where(position < 0, -1, ids)
+            rows = stack.placements(position).rows_in(own.index(stack.axes), ids_here)
+            new = NewRows(own, tables, position, ids, row_keys)
+            weights = new.drawn(lambda table: self.layout.initializer(table.name), stack.storage)
+            values = new.slots(scalars.step)
+            if stack.keeps_owners:
+                values[OWNER] = read_owners(own, space.row_keys, keys.row_keys, position, rows)
+            slots = [
+                assign_slots(own, old, jnp.where(flags[index], rows, -1), values)
+                for old, flags in zip(arrays[1], scalars.resets_slots, strict=True)
+            ]
+            return own.kernels.assign(arrays[0], stack.storage, rows, weights), slots
+
         def reset(size: int, part: Count, stored: PyTree) -> PyTree:
             index, ids = (jax.lax.dynamic_slice_in_dim(x, part * size, size) for x in given[1:])
-            # A row's values depend on its table's key, on the time and on its number.
-            words = scalars.keys[index] ^ mix(counters.now.view(np.uint32) + 1)[index][:, None]
-            first = mix(words[:, 0] + ids.view(np.uint32))
-            keys = jnp.stack([first, mix(words[:, 1] ^ first)], axis=1)
-            return [
-                self._reset_stack(
-                    context.for_stack(stack), space, arrays, scalars, index, ids, keys
-                )
-                for stack, arrays in zip(self.stacks, stored, strict=True)
-            ]
+            return [reset_stack(*x, index, ids) for x in zip(self.stacks, stored, strict=True)]
 
         # A row that two parts share gets the same values twice. Quarters keep the buffers small.
         *_, larger, smallest = [len(given.rows), *placing.tiers(len(given.rows))]
@@ -198,62 +315,3 @@ class TableReset:
             is_due = is_few & (given.length > 0)
             stored = once_if(is_due, functools.partial(reset, smallest, jnp.int32(0)), stored)
         return stored
-
-    def _reset_stack(
-        self,
-        context: Context,
-        space: KeySpace,
-        arrays: dict[str, Stored],
-        scalars: ResetScalars,
-        index: Array,
-        ids: Array,
-        keys: Array,
-    ) -> dict[str, Stored]:
-        stack, kernels = context.stack, context.kernels
-        positions = {
-            table.name: i for i, table in enumerate(stack.tables) if table.name in self.names
-        }
-        position = jnp.array([positions.get(entry.name, -1) for entry in space.entries], jnp.int32)[
-            index
-        ]
-        rows = stack.placements(position).rows_in(
-            context.index(stack.axes), jnp.where(position < 0, -1, ids)
-        )
-        tables = [table for table in stack.tables if table.name in self.names]
-
-        def drawn(
-            initializer_of: Callable[[Table], Initializer], keys: Array, storage: Storage
-        ) -> Array:
-            """The packed rows. Tables that draw alike do so together."""
-            alike = collections.defaultdict(list)
-            for table in tables:
-                own = initializer_of(table)
-                size = (
-                    None if isinstance(own, RowInitializer) else table.rows
-                )  # It may set the scale.
-                alike[fingerprint(own), table.width, table.bounds, size].append(table)
-            packed = None
-            for first, *others in alike.values():
-                values = _draw_by_row(initializer_of(first), first, ids, keys)
-                own_rows = storage.pack(keep_in_bounds(values, first.bounds, storage.dtype))
-                is_own = jnp.isin(position, np.array([positions[x.name] for x in (first, *others)]))
-                packed = (
-                    own_rows if packed is None else jnp.where(is_own[:, None], own_rows, packed)
-                )
-            return cast(Array, packed)
-
-        weights = drawn(lambda table: self.layout.initializer(table.name), keys, stack.storage)
-        new = {WEIGHTS: kernels.assign(arrays[WEIGHTS], stack.storage, rows, weights)}
-        rows = jnp.where(scalars.resets_slots[index], rows, -1)
-        for i, (name, slot) in enumerate(slots_of(stack.rule).items()):
-            storage = stack.slot_storages[name]
-            if isinstance(slot, SlotSpec):
-                values = jnp.full(
-                    storage.decoded_shape(len(ids), storage.stride),
-                    value_of_new_rows(name, slot, scalars.step),
-                    storage.dtype,
-                )
-            else:
-                values = drawn(lambda _, slot=slot: slot, mix(keys + np.uint32(i + 1)), storage)  # type: ignore[misc]
-            new[name] = kernels.assign(arrays[name], storage, rows, values)
-        return new

@@ -1,8 +1,8 @@
-"""One stack's part of a training step, and the controls that a caller has over it."""
+"""The update of a set of tables, and the controls that a caller has over it."""
 
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax.numpy as jnp
 from jax import Array
@@ -11,10 +11,12 @@ from jaxtyping import Bool
 
 from sparse_nnx import _checks, _meshes
 from sparse_nnx._types import COMPUTE_DTYPE, Count, Flag, Stored, Token
+from sparse_nnx.inputs.counting import MOST, saturating_add, saturating_sum
 from sparse_nnx.inputs.terms import DenseTerm, SparseTerm, Terms
 from sparse_nnx.ops import checks
+from sparse_nnx.ops.counts import count_ids
 from sparse_nnx.ops.lookup import count_once
-from sparse_nnx.ops.processor import GradientClipConfig
+from sparse_nnx.ops.processor import GradientClipConfig, GradientProcessor
 from sparse_nnx.ops.update import Controls, joint_update
 from sparse_nnx.optim.base import OptimizerSpec
 from sparse_nnx.optim.scaling import scaled_hyperparameters
@@ -22,6 +24,12 @@ from sparse_nnx.storage.array import BFLOAT16
 from sparse_nnx.storage.rounding import seed_of
 from sparse_nnx.storage.row_optimizer import Bookkeeping
 from sparse_nnx.storage.stack import Stack, Table
+from sparse_nnx.tables import ledger as ledgers
+from sparse_nnx.tables import settling
+from sparse_nnx.tables.data import StateData, TablesData
+from sparse_nnx.tables.grad import SparseGrad, check_grad, terms_of, token_of
+from sparse_nnx.tables.ledger import Bookmark, History
+from sparse_nnx.tables.lookups import lacks_keys
 
 Where: TypeAlias = Flag | Mapping[str, Flag]
 RateScale: TypeAlias = ArrayLike | Mapping[str, ArrayLike]
@@ -67,60 +75,64 @@ def only_where(terms: Terms, where: Where) -> Terms:
     return Terms(tuple(map(sparse, terms.sparse)), tuple(map(dense, terms.dense)))
 
 
-def is_training(stack: Stack, where: Where, rate_scale: RateScale) -> Bool[Array, " tables"]:
-    """Whether each table learns in a step that is taken: it has no false flag, nor a scale of 0."""
-    flags = where if isinstance(where, Mapping) else {}
-
-    def of(name: str) -> Flag:
-        scale = rate_scale.get(name, 1.0) if isinstance(rate_scale, Mapping) else rate_scale
-        return flags.get(name, True) & (scale != 0)  # type: ignore[return-value]
-
-    return jnp.array([of(table.name) for table in stack.tables] if stack.catches_up else [True])
+def _for_table(control: Where | RateScale, table: Table, default: Any) -> Any:
+    """A table's part of a control that is a dict. Any other control holds for all tables."""
+    return control.get(table.name, default) if isinstance(control, Mapping) else control
 
 
-def _by_scale(stack: Stack, rate_scale: RateScale) -> list[tuple[Sequence[Table], ArrayLike]]:
-    if not isinstance(rate_scale, Mapping):
-        return [(stack.tables, rate_scale)]
-    groups: dict[int, tuple[list[Table], ArrayLike]] = {}
+def _by_scale(stack: Stack, rate_scale: RateScale) -> list[tuple[list[Table], ArrayLike]]:
+    """Groups the tables that were given the very same scale, which may be a tracer."""
+    groups: list[tuple[list[Table], ArrayLike]] = []
     for table in stack.tables:
-        scale = rate_scale.get(table.name, 1.0)
-        groups.setdefault(id(scale), ([], scale))[0].append(table)
-    return list(groups.values())
+        scale = _for_table(rate_scale, table, 1.0)
+        group = next((tables for tables, own in groups if own is scale), None)
+        if group is None:
+            groups.append(([table], scale))
+        else:
+            group.append(table)
+    return groups
 
 
-def _hyperparameters(stack: Stack, step: Count, scale: ArrayLike) -> tuple[Array, ...]:
-    spec = cast(OptimizerSpec, stack.optimizer)
+def _checked_scale(scale: ArrayLike) -> ArrayLike:
     if not isinstance(scale, Array):
         _checks.number("update", "rate_scale", scale, at_least=0)
     elif scale.shape:
         raise ValueError(f"rate_scale must be one number, got shape {scale.shape}.")
+    return scale
+
+
+def _hyperparameters(stack: Stack, step: Count, scale: ArrayLike) -> tuple[Array, ...]:
+    spec = cast(OptimizerSpec, stack.optimizer)
     if isinstance(scale, float | int) and scale == 1:
         scalars = spec.get_hyperparameters(step)
     else:
         scalars = tuple(scaled_hyperparameters(spec, step, jnp.asarray(scale, COMPUTE_DTYPE)))
-    return *map(jnp.asarray, scalars), *[step + 1] * isinstance(stack.rule, Bookkeeping)
+    if isinstance(stack.rule, Bookkeeping):
+        scalars = *scalars, step + 1
+    return tuple(map(jnp.asarray, scalars))
 
 
-class StackStep(NamedTuple):
-    """A stack's part of a step: its weights and slots, its gradient, and `Clocks.has_new_rows`."""
+class _StackStep(NamedTuple):
+    """A stack's part of a step: its weights and slots, its gradient, and its packed `Bookmark`."""
 
     stack: Stack
     arrays: Sequence[Stored]
     terms: Terms
-    has_new_rows: Count | None
+    bookmark: ledgers.PackedFields
 
 
 def _launches(
-    own: StackStep, step: Count, where: Bool[Array, ""], rate_scale: RateScale, token: Token
+    own: _StackStep, step: Count, where: Bool[Array, ""], rate_scale: RateScale, token: Token
 ) -> Iterator[tuple[Terms, Controls]]:
     """Yields the terms and controls of one update for each group of tables sharing a rate scale."""
     stack, spec = own.stack, cast(OptimizerSpec, own.stack.optimizer)
     for storage, x in zip([stack.storage, *stack.slot_storages.values()], own.arrays, strict=True):
         checks.check_stored(stack, storage, x)
     seed = seed_of(step) if BFLOAT16 in (stack.dtype, stack.slot_dtype) else jnp.int32(0)
-    has_new_rows = None if own.has_new_rows is None else own.has_new_rows > 0
+    has_new_rows = Bookmark.of(own.bookmark).has_new_rows.any() if stack.counts_own_steps else None
     for tables, scale in _by_scale(stack, rate_scale):
-        if terms := own.terms.of(tables):
+        terms = own.terms.of(tables)
+        if terms:
             scalars, enabled = _hyperparameters(stack, step, scale), where
             if spec.replaces_rows():
                 enabled &= spec.get_learning_rate(step) * scale != 0
@@ -128,8 +140,8 @@ def _launches(
             yield count_once(stack, own.arrays[0], terms), controls
 
 
-def step_stacks(
-    stacks: Sequence[StackStep],
+def _step_stacks(
+    stacks: Sequence[_StackStep],
     step: Count,
     where: Bool[Array, ""],
     rate_scale: RateScale,
@@ -147,3 +159,121 @@ def step_stacks(
         for i, new in zip(due, updated, strict=True):
             arrays[i] = new
     return arrays
+
+
+def next_step(step: Count, taken: Bool[Array, ""]) -> Count:
+    """The count stops one short of int32's limit, so that a rule's `step + 1` can't wrap."""
+    return jnp.minimum(step + taken.astype(jnp.int32), MOST - 1)
+
+
+def invalid_writes(tables: TablesData) -> Count:
+    """How many ids of the writes since the last update lay outside their table."""
+    counts = jnp.concatenate([History.of(x.history).invalid for x in tables.ledgers], axis=-1)
+    # Only a float tells whether the exact sum has wrapped.
+    is_beyond = counts.astype(COMPUTE_DTYPE).sum(axis=-1) > 2**30
+    return jnp.where(is_beyond, 2**30, counts.sum(axis=-1, dtype=jnp.uint32)).astype(jnp.int32)
+
+
+class Faults(NamedTuple):
+    """What is wrong with a gradient.
+
+    Attributes:
+      fatal: how many of its ids lay outside their table, and read as NaN.
+      padded: how many did, and read as padding.
+      cancels: whether the step must be skipped.
+    """
+
+    fatal: Count
+    padded: Count
+    cancels: Bool[Array, ""]
+
+    @classmethod
+    def of(cls, tables: TablesData, grad: SparseGrad, where: Where) -> "Faults":
+        every, counts = terms_of(grad), []
+        for policy, terms in (("nan", every), ("pad", only_where(every, where))):
+            parts = []
+            for stack in tables.layout.stacks:
+                own = terms.of(x for x in stack.tables if x.invalid_ids == policy)
+                parts += count_ids(stack, [term.batch for term in own.sparse])[1]
+            counts.append(saturating_sum(parts))
+        is_empty = lacks_keys(tables, (term.table.name for term in every.sparse), refuse=True)
+        return cls(*counts, counts[0] > 0 if is_empty is None else (counts[0] > 0) | is_empty)  # type: ignore[call-arg]
+
+
+def check_belongs(state: StateData, tables: object) -> None:
+    """Raises unless `tables` are a `TablesData` like the one that the state was made for."""
+    if isinstance(tables, TablesData) and tables.layout.stacks == state.layout.stacks:
+        return
+    if isinstance(tables, TablesData) and tables.layout.is_integer:
+        checks.refuse_integers("trained")
+    raise ValueError(
+        f"This state was made for tables with {state.layout}. Call "
+        "state.update(tables, grads) with those, or make another with OptimizerState.init."
+    )
+
+
+def _hash_of_update(stack: Stack, terms: Terms, step: Count, scales: Sequence[ArrayLike]) -> Array:
+    """Tells an update from one that another copy of the tables took in the same step."""
+    if not stack.keeps_marks or stack.optimizer is None:
+        return jnp.uint32(0)
+    sparse = [(term.batch.ids, term.batch.weights, term.values) for term in terms.sparse]
+    rates = cast(OptimizerSpec, stack.optimizer).get_hyperparameters(step)
+    scalars = [jnp.asarray(x, COMPUTE_DTYPE) for x in (*scales, *rates)]
+    return ledgers.checksum((sparse, [term.values for term in terms.dense], scalars))
+
+
+def update(
+    state: StateData,
+    tables: TablesData,
+    grad: SparseGrad,
+    faults: Faults,
+    is_sound: Bool[Array, ""],
+    where: Where,
+    rate_scale: RateScale,
+    path: str = "",
+) -> tuple[TablesData, StateData]:
+    """One step of a set of tables, as a part of a whole model's.
+
+    Args:
+      faults: those of this gradient.
+      is_sound: whether no gradient of the model cancels the step.
+      path: where the set is in its model. It gives look-alike sets different histories.
+    """
+    check_belongs(state, tables)
+    check_grad(grad, state.layout)
+    checks.check_vma()
+    taken, token = as_flag(whole_step_flag(where)) & is_sound, token_of(grad)
+    terms, step = only_where(terms_of(grad), where), state.step
+    # Ids that cancel a step are counted whatever `where` is, since their NaN may have set it.
+    others = jnp.where(taken, saturating_add(faults.padded, invalid_writes(tables)), 0)
+    invalid_ids = saturating_add(state.invalid_ids, saturating_add(faults.fatal, others))
+
+    due = {}
+    for i, stack in enumerate(state.layout.stacks):
+        own = terms.of(stack.tables)
+        scales = [_checked_scale(_for_table(rate_scale, table, 1.0)) for table in stack.tables]
+        flags = [_for_table(where, table, True) for table in stack.tables]
+        tables, state = settling.settle(tables, state, i, taken, scales, flags)
+        contents = _hash_of_update(stack, own, step, scales) + ledgers.hash_text(path)
+        ledger, is_trained = tables.ledgers[i], stack.optimizer is not None
+        history, bookmark = ledgers.after_update(
+            is_trained, ledger.history, state.bookmarks[i], step, taken, contents
+        )
+        tables = tables.with_stack(i, tables.weights[i], ledger._replace(history=history))
+        if is_trained and own:
+            arrays = [tables.weights[i], *(state.slots[i][name] for name in stack.slot_storages)]
+            due[i] = _StackStep(stack, arrays, own, state.bookmarks[i])
+        state = state.with_stack(i, {}, bookmark)
+
+    processor = state.processor
+    config = None if processor is None or processor == GradientProcessor() else processor.config
+    stepped = _step_stacks(list(due.values()), step, taken, rate_scale, token, config)
+    for i, (weights, *slots) in zip(due, stepped, strict=True):
+        tables = tables.with_stack(i, weights, tables.ledgers[i])
+        named = dict(zip(due[i].stack.slot_storages, slots, strict=True))
+        state = state.with_stack(i, named, state.bookmarks[i])
+    if tables.keys is not None:  # The keys that were admitted for this step may be evicted again.
+        counters = tables.keys.counters
+        last_update = jnp.where(taken, counters.now, counters.last_update)
+        tables = tables.replace(keys=tables.keys.with_counters(last_update=last_update))
+    return tables, state.replace(step=next_step(step, taken), invalid_ids=invalid_ids)

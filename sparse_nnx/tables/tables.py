@@ -1,9 +1,10 @@
 """A set of embedding tables, as an immutable pytree."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn, TypeAlias, cast
+from typing import NoReturn, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,80 +14,50 @@ from jax.typing import DTypeLike
 from jaxtyping import Float, Int32
 
 from sparse_nnx import _meshes
-from sparse_nnx._types import (
-    COMPUTE_DTYPE,
-    AnyMesh,
-    ArrayInput,
-    AxisNames,
-    BackendName,
-    Combiner,
-    Count,
-    Key,
-    PyTree,
-    Stored,
-    Token,
-)
+from sparse_nnx._arrays import over_members
+from sparse_nnx._types import AnyMesh, ArrayInput, AxisNames, BackendName, Count, Key, PyTree
 from sparse_nnx.inputs.bags import Ids
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.keys import Keys
-from sparse_nnx.inputs.maximum import pool_maxima
 from sparse_nnx.inputs.prepare import make_batch, total_invalid
-from sparse_nnx.inputs.terms import SparseTerm, Terms
 from sparse_nnx.kernels.registry import check_backend
 from sparse_nnx.kernels.search import Best
-from sparse_nnx.ops import by_id, checks, ordering, row_order
-from sparse_nnx.ops.lookup import joint_lookup, lookup
+from sparse_nnx.ops import by_id, ordering, row_order
 from sparse_nnx.serving.convert import convert
 from sparse_nnx.serving.top_k import checked_mask, top_k
-from sparse_nnx.specs.feature import FeatureSpec, list_tables
-from sparse_nnx.specs.table import check_combiner, checked_dtype
-from sparse_nnx.storage.array import FLOAT32, kernel_dtype
-from sparse_nnx.storage.stack import Stack, Table
-from sparse_nnx.tables import copying, initialize, keyed
-from sparse_nnx.tables.callers import (
-    is_inside_ema,
-    is_inside_grad_check,
-    refuse_inside_apply_updates,
-)
-from sparse_nnx.tables.grad import SparseGrad, make_grad
-from sparse_nnx.tables.has_layout import HasLayout, rebuilt
+from sparse_nnx.specs.feature import list_tables
+from sparse_nnx.specs.initializers import Pretrained
+from sparse_nnx.specs.table import checked_dtype
+from sparse_nnx.tables import editing, initialize, lookups, stepping
+from sparse_nnx.tables import ledger as ledgers
+from sparse_nnx.tables.data import Facade, TablesData
+from sparse_nnx.tables.grad import SparseGrad
 from sparse_nnx.tables.layout import Layout
+from sparse_nnx.tables.lookups import Combiners, Outputs
 from sparse_nnx.tables.summary import check_room, describe_exchange, summarize
-from sparse_nnx.tables.writes import Writes
 from sparse_nnx.vocabulary.key_map import KeyMap
 from sparse_nnx.vocabulary.space import KeySpace
 from sparse_nnx.vocabulary.vocabulary import Vocabulary
 
-Combiners: TypeAlias = Combiner | Mapping[str, Combiner] | None
-"""One combiner for all features, or some by feature. `None` keeps those of the specs."""
 
-Outputs: TypeAlias = dict[str, Float[Array, "... width"]]
+@dataclasses.dataclass
+class Hooks:
+    """What `nn.shims` installs, to work around callers in Flax and optax.
 
-_WRITES_NAMES = ("invalid_writes", "written_rows", "has_written_rows", "updated_at")
+    Attributes:
+      as_array: gives what `jnp.asarray(tables)` does, or `None` for an error.
+      on_unflatten: may raise.
+    """
 
-
-def _output_shape(feature: FeatureSpec, batch: Batch) -> tuple[int, ...]:
-    *leading, width = batch.pooled_shape
-    if not feature.output_shape:
-        return *leading, width
-    middle = tuple(feature.output_shape[1:-1])
-    if middle and len(leading) == 1:
-        if leading[0] % math.prod(middle):
-            raise ValueError(
-                f"Feature {feature.name!r}: {leading[0]} bags can't be folded into output_shape "
-                f"{feature.output_shape}. Give a multiple of {math.prod(middle)}."
-            )
-        leading = [leading[0] // math.prod(middle), *middle]
-    return *leading, feature.output_shape[-1]
+    as_array: Callable[["EmbeddingTables"], Array | None] = lambda _: None
+    on_unflatten: Callable[[], None] = lambda: None
 
 
-def _linear(batch: Batch) -> Batch:
-    """What to look up for a batch."""
-    return batch.unpooled() if batch.combiner == "max" else batch
+hooks = Hooks()
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class EmbeddingTables(HasLayout):
+class EmbeddingTables(Facade[TablesData]):
     """The weights of some tables. Specs are static; the leaves' layout is private.
 
     >>> table = snx.TableSpec(name="item", vocabulary_size=10, embedding_dim=2, optimizer=None,
@@ -97,12 +68,7 @@ class EmbeddingTables(HasLayout):
     [[5.0, 5.0], [7.0, 7.0]]
     """
 
-    __slots__ = ("_stored", "_writes", "_keys")
-
-    def __init__(
-        self, layout: Layout, stored: tuple[Stored, ...], writes: Writes, keys: KeyMap | None
-    ) -> None:
-        self._layout, self._stored, self._writes, self._keys = layout, stored, writes, keys
+    __slots__ = ()
 
     @classmethod
     def init(
@@ -134,20 +100,28 @@ class EmbeddingTables(HasLayout):
         layout = Layout(features, mesh, axis_name, backend)
         if _meshes.is_eager():
             check_room(layout, with_slots=False)
-        space = layout.key_space
-        return cls(
-            layout,
-            tuple(initialize.initial_array(s, s.storage, initializers, key) for s in layout.stacks),
-            Writes.none(layout),
-            None
-            if space is None
-            else KeyMap.empty(space, keyed.seeds_for(space, key)[:, 0].view(jnp.int32)),
-        )
+        keys = seeds = None
+        if layout.key_space is not None:
+            seeds = editing.seeds_for(layout.key_space, key)[:, 0]
+            keys = KeyMap.empty(layout.key_space, seeds.view(jnp.int32))
+        weights, records = [], []
+        for index, stack in enumerate(layout.stacks):
+            weights.append(initialize.initial_array(stack, stack.storage, initializers, key))
+            own_seeds = (
+                editing.for_stack(layout, index, cast(Array, seeds)) if stack.has_keys else None
+            )
+            ledger = ledgers.start(stack, weights[-1], own_seeds)
+            for table in stack.tables:
+                initializer = initializers[table.name]
+                if isinstance(initializer, Pretrained):
+                    ledger = ledgers.with_sources(stack, ledger, table, initializer.array())
+            records.append(ledger)
+        return cls(TablesData(layout, tuple(weights), tuple(records), keys))
 
     @property
     def features(self) -> PyTree:
         """The features, in the container they came in, as laid out for the mesh."""
-        return self._layout.features
+        return self._data.layout.features
 
     @property
     def invalid_writes(self) -> Count:
@@ -155,13 +129,14 @@ class EmbeddingTables(HasLayout):
 
         The next update moves this count to the optimizer's `invalid_ids`.
         """
-        return self._writes.invalid_count
+        return stepping.invalid_writes(self._data)
 
     def __call__(self, ids: Mapping[str, Ids], *, combiner: Combiners = None) -> Outputs:
         """Looks up any subset of the features.
 
         Args:
-          ids: for each feature, an integer array, `Bags` or `RaggedBags`. -1 is padding.
+          ids: for each feature, an integer array, `Bags` or `RaggedBags`, with -1 for padding. A
+            keyed table's feature takes keys, as `as_keys` and `from_columns` give.
           combiner: overrides the specs', for all features or as a dict by feature.
 
         Returns:
@@ -173,7 +148,7 @@ class EmbeddingTables(HasLayout):
             makes its bag NaN instead, unless its table has `invalid_ids="pad"`.
           TypeError: if ids are not integers.
         """
-        return self._lookup(self._batches(ids, combiner))
+        return lookups.look_up(self._data, lookups.batches_of(self._data, ids, combiner))
 
     def vjp(
         self, ids: Mapping[str, Ids], *, combiner: Combiners = None
@@ -186,10 +161,14 @@ class EmbeddingTables(HasLayout):
         Returns:
           The outputs, and a function from a dict of their gradients to a `SparseGrad`.
         """
-        batches = self._batches(ids, combiner)
-        outputs = self._lookup(batches)
-        token = ordering.token_after(list(outputs.values()), self._layout.backend)
-        return outputs, lambda d_out: self._grad(batches, d_out, token)
+        data, batches = self._data, lookups.batches_of(self._data, ids, combiner)
+        outputs = lookups.look_up(data, batches)
+        token = ordering.token_after(list(outputs.values()), data.layout.backend)
+        for name, batch in batches.items():
+            is_empty = lookups.lacks_keys(data, [batch.table.name], refuse=False)
+            if is_empty is not None:
+                outputs[name] = jnp.where(is_empty, jnp.nan, outputs[name])
+        return outputs, lambda d_out: lookups.gradient(data, batches, d_out, token)
 
     def grad(
         self,
@@ -207,57 +186,77 @@ class EmbeddingTables(HasLayout):
         Raises:
           ValueError: if `d_out` does not have the outputs' features and shapes.
         """
-        return self._grad(self._batches(ids, combiner), d_out, jnp.uint32(0))
+        batches = lookups.batches_of(self._data, ids, combiner)
+        return lookups.gradient(self._data, batches, d_out, jnp.uint32(0))
 
     def count_invalid(self, ids: Mapping[str, Ids]) -> Count:
         """How many of the ids are neither padding nor a row of their table."""
-        return total_invalid(self._batches(ids, "sum", strict=False).values())
+        return total_invalid(lookups.batches_of(self._data, ids, "sum", strict=False).values())
 
     def get_table(self, name: str) -> Float[Array, "*batch rows width"]:
-        """Table `name` as an array `[V, D]`, whole on every device. Integers read as float32."""
-        stack, table, stored = find_table(self, name)
-        return row_order.read_logical(stack, table, stack.storage, stored)
-
-    def set_table(self, name: str, array: ArrayInput) -> "EmbeddingTables":
-        """New tables, in which table `name` holds `array`.
-
-        Raises:
-          ValueError: for an unknown table, or unless `array` has shape `[V, D]`.
-        """
-        index, table = self._layout.locate(name)
-        stack, stored = self._layout.stacks[index], list(self._stored)
-        stored[index] = row_order.write_logical(stack, table, stack.storage, stored[index], array)
-        return self._with(stored=tuple(stored), writes=self._writes.after_table(stack, table))
-
-    def get_rows(self, name: str, ids: ArrayInput) -> Float[Array, "*ids width"]:
-        """Some rows of table `name`, bit for bit, in the type that `get_table` has.
-
-        Args:
-          ids: of any shape. -1 gives zeros. Others outside the table are treated as in a lookup.
-        """
-        stack, table, stored = find_table(self, name)
-        return by_id.get_rows(stack, stack.storage, stored, make_batch(name, table, "none", ids))
-
-    def set_rows(self, name: str, ids: ArrayInput, rows: ArrayInput) -> "EmbeddingTables":
-        """New tables, with some rows replaced. It works in place under a `jit` that donates them.
+        """Reads a whole table, onto every device.
 
         Args:
           name: the table's.
-          ids: of any shape. -1 is skipped, and of repeated ids the last wins.
-          rows: `[*ids.shape, D]`.
+
+        Returns:
+          An array `[V, D]`. Integers read as float32.
+        """
+        stack, table, stored = self._data.find(name)
+        return row_order.read_logical(stack, table, stack.storage, stored)
+
+    def set_table(self, name: str, array: ArrayInput) -> "EmbeddingTables":
+        """Replaces all of a table's weights. The optimizer's slots stay as they are.
+
+        Args:
+          name: the table's.
+          array: `[V, D]`.
+
+        Returns:
+          The new tables.
 
         Raises:
-          ValueError: for an unknown table, a wrong shape, or a known id outside the table.
+          ValueError: for an unknown table, or any other shape.
+        """
+        return type(self)(editing.set_table(self._data, name, array, consumes=False))
+
+    def get_rows(self, name: str, ids: ArrayInput) -> Float[Array, "*ids width"]:
+        """Reads some rows of a table bit for bit, without pooling.
+
+        Args:
+          name: the table's.
+          ids: row numbers, in an array of any shape. -1 gives zeros.
+
+        Returns:
+          `[*ids.shape, D]`, in the type that `get_table` has.
+
+        Raises:
+          ValueError: for an unknown table, or an id outside it. Under `jit` that reads as NaN.
+        """
+        stack, table, stored = self._data.find(name)
+        return by_id.get_rows(stack, stack.storage, stored, make_batch(name, table, "none", ids))
+
+    def set_rows(self, name: str, ids: ArrayInput, rows: ArrayInput) -> "EmbeddingTables":
+        """Replaces some rows of a table. The optimizer's slots stay as they are.
+
+        Args:
+          name: the table's.
+          ids: row numbers, in any shape. -1 is skipped, and of repeated ids the last wins.
+          rows: `[*ids.shape, D]`.
+
+        Returns:
+          The new tables. A `jit` that donates the old ones writes in place.
+
+        Raises:
+          ValueError: for an unknown table, a wrong shape, or an id outside the table. Under `jit`
+            that is counted instead.
 
         >>> embed = snx.Embed.from_weights(np.zeros((3, 1)), optimizer=None)
         >>> embed.set_rows([2, -1, 2], [[1.0], [2.0], [3.0]])
         >>> embed.get_rows([2, 0]).tolist()
         [[3.0], [0.0]]
         """
-        (index, table), stored = self._layout.locate(name), list(self._stored)
-        stack, batch = self._layout.stacks[index], make_batch(name, table, "none", ids)
-        stored[index] = by_id.set_rows(stack, stack.storage, stored[index], batch, rows)
-        return self._with(stored=tuple(stored), writes=self._writes.after_rows(stack, batch))
+        return type(self)(editing.set_rows(self._data, name, ids, rows, consumes=False))
 
     def top_k(
         self,
@@ -268,11 +267,12 @@ class EmbeddingTables(HasLayout):
         exclude: Ids = None,
         allowed: ArrayInput = None,
     ) -> Best:
-        """The rows of table `name` with the greatest dot products, exactly.
+        """Finds the rows of a table with the greatest dot products, exactly.
 
         It scans the table in blocks, so it never holds a score for every row.
 
         Args:
+          name: the table's.
           query: `[..., D]`.
           k: how many rows to find for each query.
           exclude: ids to leave out: `[..., E]` or, for all queries, `[E]`, padded with -1, or
@@ -281,7 +281,7 @@ class EmbeddingTables(HasLayout):
           allowed: booleans `[V]`. Only the rows that it marks can win.
 
         Returns:
-          Scores and ids `[..., k]`, best first. A NaN score never wins. If too few rows remain,
+          Scores and rows `[..., k]`, best first. A NaN score never wins. If too few rows remain,
           -inf and -1 follow.
 
         Raises:
@@ -291,10 +291,10 @@ class EmbeddingTables(HasLayout):
         >>> [x.tolist() for x in embed.top_k(np.ones(1), 3, exclude=[1])]
         [[2.0, 1.0, -inf], [2, 0, -1]]
         """
-        stack, table, stored = find_table(self, name)
+        stack, table, stored = self._data.find(name)
         mask = None if allowed is None else checked_mask(table, allowed)
-        if self._layout.is_keyed(name):
-            keys, index = self._vocabulary(name)
+        if self._data.layout.is_keyed(name):
+            keys, index = self._data.vocabulary(name)
             mask = keys.owned_rows(index) & (True if mask is None else mask)
             exclude = None if exclude is None else keys.find([index], [exclude])[0]
         return top_k(stack, table, stored, query, k, exclude, mask)
@@ -342,13 +342,13 @@ class EmbeddingTables(HasLayout):
         Raises:
           ValueError: unless the table is keyed.
         """
-        return Vocabulary(*self._vocabulary(name))
+        return Vocabulary(*self._data.vocabulary(name))
 
     def assign(self, name: str, ids: ArrayInput, keys: ArrayInput) -> "EmbeddingTables":
         """Gives certain rows of a keyed table to certain keys, or erases the keys that own them.
 
         A row that is left without a key becomes zeros. One that gets a key keeps its values, so
-        write those with `set_rows`.
+        write those with `set_rows`. The slots of both start again in the next update.
 
         Args:
           name: the table's.
@@ -362,12 +362,7 @@ class EmbeddingTables(HasLayout):
         Raises:
           ValueError: unless the table is keyed, if the shapes differ, or for a known id outside it.
         """
-        old, index = self._vocabulary(name)
-        new, freed = old.assign(index, ids, keys)
-        zeros = jnp.zeros((*freed.shape, self._layout.locate(name)[1].width), COMPUTE_DTYPE)
-        stack, table, _ = find_table(self, name)
-        writes = self._writes.after_rows(stack, make_batch(name, table, "none", ids))
-        return self._with(keys=new, writes=writes).set_rows(name, freed, zeros)
+        return type(self)(editing.assign(self._data, name, ids, keys, consumes=False))
 
     def sample(self, name: str, key: Key, shape: Sequence[int]) -> Int32[Array, "*shape"] | Keys:
         """Draws ids of a table uniformly and with replacement, as negatives for `attend`.
@@ -383,20 +378,23 @@ class EmbeddingTables(HasLayout):
         Raises:
           ValueError: for an unknown table.
         """
-        table = self._layout.locate(name)[1]
+        table = self._data.layout.locate(name)[1]
         shape = np.atleast_1d(np.asarray(shape, object)).tolist()
-        if not self._layout.is_keyed(name):
+        if not self._data.layout.is_keyed(name):
             return jax.random.randint(key, shape, 0, table.rows, jnp.int32)
-        keys, index = self._vocabulary(name)
+        keys, index = self._data.vocabulary(name)
         return keys.sample(index, key, shape)
 
     def astype(self, dtype: DTypeLike, *, backend: BackendName | None = None) -> "EmbeddingTables":
-        """New tables that are stored in another type. It converts a part at a time.
+        """Makes a copy whose tables are stored in another type. It converts a part at a time.
 
         Args:
           dtype: float32, bfloat16, `jnp.int8` or `jnp.int4`. Integer tables are frozen, have a
             scale and an offset for each row, and read as float32.
           backend: replaces the backend, and lays the rows out for it.
+
+        Returns:
+          The copy, which shares no array with the original. Keys keep their rows.
 
         Raises:
           ValueError: for any other type, or if a row for an integer type is not finite. Under
@@ -406,21 +404,24 @@ class EmbeddingTables(HasLayout):
         >>> embed.astype(jnp.int4).get_table().round().tolist()
         [[0.0, 0.0, 30.0]]
         """
-        layout = self._layout.converted(checked_dtype("astype", dtype), backend)
-        stored = map(convert, self._layout.stacks, layout.stacks, self._stored)
+        old = self._data
+        layout = old.layout.converted(checked_dtype("astype", dtype), backend)
+        weights, records = [], []
+        for i, stacks in enumerate(zip(old.layout.stacks, layout.stacks, strict=True)):
+            weights.append(convert(*stacks, old.weights[i]))
+            record = functools.partial(ledgers.after_conversion, *stacks)
+            records.append(
+                over_members(record, len(old.batch_shape))(old.ledgers[i], old.weights[i])
+            )
         # Training donates these tables' arrays, so the new ones must share none.
-        keys = self._keys and KeyMap(
-            cast(KeySpace, layout.key_space), jax.tree.map(jnp.copy, self._keys.arrays)
+        keys = old.keys and KeyMap(
+            cast(KeySpace, layout.key_space), jax.tree.map(jnp.copy, old.keys.arrays)
         )
-        return type(self)(layout, tuple(stored), Writes.none(layout), keys)
+        return type(self)(TablesData(layout, tuple(weights), tuple(records), keys))
 
     def partition_specs(self) -> "EmbeddingTables":
         """This pytree with a `PartitionSpec` for each leaf, for `shard_map`."""
-        specs = [stack.batched_spec(len(self._batch_shape)) for stack in self._layout.stacks]
-        writes = Writes.specs(self._layout, len(self._batch_shape))
-        return self._with(
-            stored=tuple(specs), writes=writes, keys=self._keys and self._keys.partition_specs()
-        )
+        return type(self)(self._data.specs())
 
     def summary(self, ids: Mapping[str, Ids] | None = None) -> str:
         """Describes the stacks: their tables, bytes on each device, padding and backend.
@@ -434,16 +435,19 @@ class EmbeddingTables(HasLayout):
         Returns:
           Several lines of text.
         """
-        text = summarize(self._layout, math.prod(self._batch_shape))
+        text = summarize(self._data.layout, math.prod(self._data.batch_shape))
         if ids is None:
             return text
 
         def flat(ids: Mapping[str, Ids]) -> dict[str, Batch]:
-            return {k: _linear(x).flat() for k, x in self._batches(ids, None, strict=False).items()}
+            return {
+                k: lookups.linear(x).flat()
+                for k, x in lookups.batches_of(self._data, ids, None, strict=False).items()
+            }
 
         are_shapes = any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(ids))
         batches = jax.eval_shape(flat, ids) if are_shapes else flat(ids)
-        return f"{text}\n{describe_exchange(self._layout, batches)}"
+        return f"{text}\n{describe_exchange(self._data.layout, batches)}"
 
     def __getitem__(self, _: object) -> NoReturn:
         raise TypeError("Tables are stored packed. Read one as an array with get_table().")
@@ -451,135 +455,27 @@ class EmbeddingTables(HasLayout):
     __iter__ = None  # Or Python would take `__getitem__` for a way to iterate.
 
     def __jax_array__(self) -> Array:
-        if not is_inside_ema():
+        array = hooks.as_array(self)
+        if array is None:
             raise TypeError(
                 "EmbeddingTables are a pytree, not an array. Copy them with jax.tree.map(jnp.copy, "
                 "tables), read one with get_table(), and train them with snx.Optimizer."
             )
-        if self._layout.is_integer:
-            checks.refuse_integers("averaged")
-        return copying.placeholder_array(self)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        children, static = self.tree_flatten()
-        return rebuilt, (type(self), static, children)
+        return array
 
     def __repr__(self) -> str:
         return self.summary()
 
-    @property
-    def _batch_shape(self) -> tuple[int, ...]:
-        return self._layout.stacks[0].storage.batch_shape(self._stored[0])
-
-    def _with(self, **changes: Any) -> "EmbeddingTables":
-        names = ("layout", "stored", "writes", "keys")
-        return type(self)(**{name: getattr(self, f"_{name}") for name in names} | changes)
-
-    def _vocabulary(self, name: str) -> tuple[KeyMap, int]:
-        index = self._layout.vocabulary_index(name)
-        return cast(KeyMap, self._keys), index
-
-    def _batches(
-        self, ids: Mapping[str, Ids], combiner: Combiners, strict: bool = True
-    ) -> dict[str, Batch]:
-        ids = keyed.with_rows(self._layout, self._keys, ids)
-        overrides = combiner if isinstance(combiner, Mapping) else dict.fromkeys(ids, combiner)
-        for key in overrides:
-            self._layout.feature(key)
-        batches = {}
-        for key, given in ids.items():
-            feature = self._layout.feature(key)
-            choices = (overrides.get(key), feature.combiner, feature.table_spec.combiner)
-            chosen = next(choice for choice in choices if choice is not None)
-            check_combiner(f"Feature {key!r}", chosen)
-            index, table = self._layout.locate(feature.table_spec.name)
-            batch = make_batch(key, table, chosen, given, strict)
-            batches[key] = batch.replace(dtype=kernel_dtype(feature.dtype))
-            checks.check_ids(self._layout.stacks[index], batches[key].ids)
-        return batches
-
-    def _lookup(self, batches: Mapping[str, Batch]) -> Outputs:
-        keys_by_stack: dict[int, list[str]] = {}
-        for key, batch in batches.items():
-            keys_by_stack.setdefault(self._layout.locate(batch.table.name)[0], []).append(key)
-        outputs, stacks, operands = {}, [], []
-        for index, keys in (groups := sorted(keys_by_stack.items())):
-            stacks.append(stack := self._layout.stacks[index])
-            checks.check_stored(stack, stack.storage, self._stored[index])
-            operands.append((self._stored[index], [_linear(batches[key]) for key in keys]))
-        for (_, keys), pooled in zip(
-            groups, joint_lookup(stacks, operands, primal=True), strict=True
-        ):
-            for key, x in zip(keys, pooled, strict=True):
-                x = pool_maxima(batches[key], x) if batches[key].combiner == "max" else x
-                shape = _output_shape(feature := self._layout.feature(key), batches[key])
-                x = x.astype(batches[key].dtype if feature.dtype is None else feature.dtype)
-                outputs[key] = x if x.shape == shape else x[..., : shape[-1]].reshape(shape)
-        return {key: outputs[key] for key in batches}
-
-    def _grad(
-        self, batches: Mapping[str, Batch], d_out: Mapping[str, ArrayInput], token: Token
-    ) -> SparseGrad:
-        if not isinstance(d_out, Mapping) or set(d_out) != set(batches):
-            given = list(d_out) if isinstance(d_out, Mapping) else type(d_out).__name__
-            raise ValueError(
-                f"d_out must be a dict with the features {list(batches)}; got {given}."
-            )
-        sparse = []
-        for key, batch in batches.items():
-            shape = _output_shape(self._layout.feature(key), batch)
-            values = jnp.asarray(d_out[key])
-            values = values.astype(
-                FLOAT32 if batch.combiner == "max" else kernel_dtype(values.dtype)
-            )
-            if values.shape != shape:
-                raise ValueError(
-                    f"Feature {key!r}: d_out has shape {values.shape}, but the output has {shape}."
-                )
-            if shape != batch.pooled_shape:
-                cut = [(0, 0)] * (len(shape) - 1) + [(0, batch.table.width - shape[-1])]
-                values = jnp.pad(values, cut).reshape(batch.pooled_shape)
-            if batch.combiner == "max":
-                stack, _, stored = find_table(self, batch.table.name)
-                (rows,) = lookup(stack, stored, [_linear(batch)], primal=True)
-                (values,) = jax.vjp(functools.partial(pool_maxima, batch), rows)[1](values)
-            sparse.append(SparseTerm(_linear(batch), values))
-        return make_grad(self._layout, Terms(tuple(sparse)), token)
-
     def tree_flatten(self) -> tuple[tuple[PyTree, ...], Layout]:
-        # `jax.grad` refuses integer leaves before it starts, though it handles them well.
-        keys = None if self._keys is None or is_inside_grad_check() else self._keys
-        return (*self._stored, *self._writes, keys), self._layout
+        data = self._data
+        return (*data.weights, data.ledgers, data.keys), data.layout
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[object, PyTree]], Layout]:
-        names = [*(stack.key for stack in self._layout.stacks), *_WRITES_NAMES, "keys"]
-        keys = map(jax.tree_util.DictKey, names)
-        return list(zip(keys, self.tree_flatten()[0], strict=True)), self._layout
+        children, layout = self.tree_flatten()
+        names = [*(stack.key for stack in layout.stacks), "ledgers", "keys"]
+        return list(zip(map(jax.tree_util.DictKey, names), children, strict=True)), layout
 
     @classmethod
     def tree_unflatten(cls, layout: Layout, children: tuple[PyTree, ...]) -> "EmbeddingTables":
-        refuse_inside_apply_updates()
-        *stored, invalid, marks, any_marks, updated_at, keys = children
-        return cls(layout, tuple(stored), Writes(invalid, marks, any_marks, updated_at), keys)
-
-
-def find_table(tables: EmbeddingTables, name: str) -> tuple[Stack, Table, Stored]:
-    """A table's stack, its place there, and the stack's weights, without a gradient if frozen."""
-    index, table = tables._layout.locate(name)
-    stack, stored = tables._layout.stacks[index], tables._stored[index]
-    return stack, table, stored if stack.optimizer else jax.lax.stop_gradient(stored)
-
-
-def look_up_as(
-    tables: EmbeddingTables, name: str, ids: Ids, combiner: Combiner | None, dtype: DTypeLike | None
-) -> Array:
-    """One feature's output: in bfloat16 if that is `dtype`, and otherwise in float32."""
-    batch = tables._batches({name: ids}, combiner)[name]
-    return tables._lookup({name: batch.replace(dtype=kernel_dtype(dtype))})[name]
-
-
-def candidates_of(tables: EmbeddingTables, name: str, ids: Ids) -> tuple[Stack, Stored, Batch]:
-    """For `attend`: a feature's stack, its weights, and a batch with a bag for each id."""
-    batch = tables._batches({name: ids}, "none")[name]
-    index = tables._layout.locate(batch.table.name)[0]
-    return tables._layout.stacks[index], tables._stored[index], batch
+        hooks.on_unflatten()
+        return cls(TablesData(layout, tuple(children[:-2]), *children[-2:]))

@@ -10,8 +10,15 @@ from jax.typing import ArrayLike
 from sparse_nnx import _checks, _meshes
 from sparse_nnx._types import COMPUTE_DTYPE, PyTree, Scalar
 from sparse_nnx.ops.norms import sum_of_squares
-from sparse_nnx.tables.grad import SparseGrad, make_grad, terms_of, token_of
-from sparse_nnx.tables.state import as_sparse
+from sparse_nnx.tables.grad import (
+    SparseGrad,
+    as_sparse,
+    batch_shape_of,
+    layout_of,
+    make_grad,
+    terms_of,
+    token_of,
+)
 from sparse_nnx.tables.tables import EmbeddingTables
 
 Tree = TypeVar("Tree")
@@ -27,7 +34,8 @@ def _is_sparse(x: object) -> bool:
 
 
 def _sum_first_axis(x: SparseGrad | Array) -> SparseGrad | Array:
-    if not (batch_shape := x._batch_shape if isinstance(x, SparseGrad) else x.shape):
+    batch_shape = batch_shape_of(x) if isinstance(x, SparseGrad) else x.shape
+    if not batch_shape:
         raise ValueError(
             "sum_grads takes gradients that a scan or vmap stacked along a first axis. To add "
             "single ones, use `a + b`."
@@ -64,12 +72,12 @@ def _squares(x: EmbeddingTables | SparseGrad | Array) -> Scalar:
                 "it with jax.lax.psum first, or take the norm outside shard_map."
             )
         return jnp.sum(jnp.square(jnp.abs(x).astype(COMPUTE_DTYPE)))
-    if x._batch_shape:
+    if batch_shape_of(x):
         return jax.vmap(_squares)(x).sum()
     terms = terms_of(as_sparse(x))
     trained = {
         stack: own
-        for stack in x._layout.stacks
+        for stack in layout_of(x).stacks
         if stack.optimizer and (own := terms.of(stack.tables))
     }
     return sum_of_squares(tuple(trained), list(trained.values()))

@@ -22,7 +22,7 @@ from sparse_nnx.kernels.buckets import CELLS
 from sparse_nnx.ops import by_id, checks
 from sparse_nnx.ops.row_order import constant_array, replicated_zeros
 from sparse_nnx.storage.stack import StoredArray
-from sparse_nnx.vocabulary import forms, free_rows, operations, unadmitted
+from sparse_nnx.vocabulary import forms, free_rows, operations
 from sparse_nnx.vocabulary.operations import RowReset
 from sparse_nnx.vocabulary.space import Counters, KeyArrays, KeySpace
 
@@ -96,8 +96,9 @@ class KeyMap:
         reset: RowReset | None = None,
         stored: PyTree = (),
         scalars: PyTree = (),
+        consumes: bool = False,
     ) -> tuple["KeyMap", PyTree, Sequence[Array]]:
-        """Admits keys in any form.
+        """Admits keys in any form. See `Operation` for `consumes`.
 
         Returns:
           The new map, `stored` as `reset` left it, and whether each key had a row before.
@@ -109,19 +110,19 @@ class KeyMap:
             return self, stored, were_known
         own = [jax.tree.map(lambda x: _meshes.varying_like(x, keys), keys[i]) for i in some]
         static = {"space": self.space, "indices": tuple(indices[i] for i in some), "reset": reset}
-        found = operations.admit(self.space.buckets, self.arrays, stored, scalars, own, **static)
+        found = operations.admit(
+            self.space.buckets, self.arrays, stored, scalars, own, consumes=consumes, **static
+        )
         arrays, stored, known = jax.tree.unflatten(
             jax.tree.structure((self.arrays, stored, some)), found
         )
         for i, x in zip(some, known, strict=True):
             were_known[i] = x
-        if isinstance(arrays.counters, jax.core.Tracer):
-            unadmitted.remember(arrays.counters, self.never_admitted() - set(indices))
         return KeyMap(self.space, arrays), stored, were_known
 
-    def never_admitted(self) -> frozenset[int]:
-        """The vocabularies that are known to have no keys, and never to have been given any."""
-        return unadmitted.never_admitted(self.arrays.counters)
+    def never_admitted(self) -> Bool[Array, "*batch vocabularies"]:
+        """Which vocabularies have no keys, and have never been asked to admit any."""
+        return (self.counters.now == 0) & (self.counters.size == 0)
 
     def assign(self, index: int, ids: ArrayInput, given: ArrayInput) -> tuple["KeyMap", Array]:
         """As `Vocabulary.assign`. It also returns the rows that are left without a key, or -1s."""
@@ -198,21 +199,16 @@ class KeyMap:
         checks.check_ids(stack, keys)
         return keys
 
-    def tree_flatten(self) -> tuple[KeyArrays, tuple[KeySpace, unadmitted.Origin]]:
-        return self.arrays, (self.space, unadmitted.Origin(self.arrays.counters))
+    def tree_flatten(self) -> tuple[KeyArrays, KeySpace]:
+        return self.arrays, self.space
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, Array]], object]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, Array]], KeySpace]:
         names = self.space.buckets.key, self.space.row_keys.key, "counters", "free"
-        return list(
-            zip(map(jax.tree_util.DictKey, names), self.arrays, strict=True)
-        ), self.tree_flatten()[1]
+        return list(zip(map(jax.tree_util.DictKey, names), self.arrays, strict=True)), self.space
 
     @classmethod
-    def tree_unflatten(
-        cls, static: tuple[KeySpace, unadmitted.Origin], children: tuple
-    ) -> "KeyMap":
-        static[1].pass_on((arrays := KeyArrays(*children)).counters)
-        return cls(static[0], arrays)
+    def tree_unflatten(cls, space: KeySpace, children: tuple) -> "KeyMap":
+        return cls(space, KeyArrays(*children))
 
 
 def _free_words(keys: KeyMap, index: int) -> Array:

@@ -42,10 +42,13 @@ class RowReset(Protocol):
         space: KeySpace,
         stored: PyTree,
         scalars: PyTree,
-        counters: Counters,
+        keys: KeyArrays,
         given: GivenRows,
     ) -> PyTree:
-        """The new shards of the `stored` arrays. `scalars` are the same on every device."""
+        """The new shards of the `stored` arrays, once `keys` has the new keys.
+
+        `scalars` are the same on every device.
+        """
 
 
 def _split_evenly(context: Context, keys: Keys) -> Keys:
@@ -172,7 +175,7 @@ def _lower_admit(
         arrays = arrays._replace(buckets=buckets, counters=counters.packed())
         arrays, given = placing.place(context, space, arrays, arrivals, admits=True)
         if reset is not None:
-            stored = reset(context, space, stored, scalars, counters, given)
+            stored = reset(context, space, stored, scalars, arrays, given)
         known = jax.lax.split(states > 0, [x.low.size for x in keys])
         return (
             arrays,
@@ -261,7 +264,7 @@ find = Operation(
 """`find(stack, buckets, keys, indices=...)`: the rows of each array of keys, which must not be
 empty, in the vocabulary with its index."""
 
-admit = Operation("admit", _admit_types, _lower_admit, writes=True)
+admit = Operation("admit", _admit_types, _lower_admit)
 """`admit(stack, arrays, stored, scalars, keys, space=..., indices=..., reset=...)`: the new
 `KeyArrays`, the leaves of `stored` as the `RowReset` left them, and whether each key had a row."""
 

@@ -119,7 +119,6 @@ class Counters(NamedTuple):
       size, evicted, refused: as for `Vocabulary`.
       now: how many calls of `admit` there have been. It may wrap, since only differences count.
       last_update: `now` at the last update. No key that was seen later is evicted.
-      trained_step: the optimizer's step after that update, or -1 if it is not known.
       seed: from which a module draws its new rows.
     """
 
@@ -128,14 +127,13 @@ class Counters(NamedTuple):
     refused: Int32[Array, " vocabularies"]
     now: Int32[Array, " vocabularies"]
     last_update: Int32[Array, " vocabularies"]
-    trained_step: Int32[Array, " vocabularies"]
     seed: Int32[Array, " vocabularies"]
 
     @classmethod
-    def of(cls, packed: Int32[Array, "*batch 7 vocabularies"]) -> "Counters":
+    def of(cls, packed: Int32[Array, "*batch 6 vocabularies"]) -> "Counters":
         return cls(*(packed[..., i, :] for i in range(len(cls._fields))))
 
-    def packed(self) -> Int32[Array, "*batch 7 vocabularies"]:
+    def packed(self) -> Int32[Array, "*batch 6 vocabularies"]:
         return jnp.stack(self, axis=-2)
 
 
@@ -150,7 +148,7 @@ class KeyArrays(NamedTuple):
 
     buckets: Stored
     row_keys: Stored
-    counters: Int32[Array, "7 vocabularies"]
+    counters: Int32[Array, "6 vocabularies"]
     free: Int32[Array, "2 words"]
 
     @classmethod

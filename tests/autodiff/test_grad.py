@@ -302,7 +302,7 @@ def test_gradients_for_each_example():
     assert_close(jax.vmap(snx.global_norm)(each), np.sqrt((expected**2).sum((1, 2))))
 
 
-@pytest.mark.parametrize("backend", BACKENDS[:2])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_a_lookup_that_feeds_only_an_auxiliary_output_copies_nothing(backend):
     @nnx.jit(donate_argnums=(0, 1))
     def step(model, optimizer, ids):

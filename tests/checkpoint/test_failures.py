@@ -57,8 +57,8 @@ def edit(folder, old, new):
     "damage, message",
     [
         (shutil.rmtree, "No checkpoint at"),
-        (lambda f: edit(f, '"version": 3', '"version": 4'), "version 4, newer"),
-        (lambda f: edit(f, '"version": 3', '"version": 1'), "the manifest.*checksum"),
+        (lambda f: edit(f, '"version": 4', '"version": 5'), "version 5, newer"),
+        (lambda f: edit(f, '"version": 4', '"version": 1'), "the manifest.*checksum"),
         (lambda f: edit(f, '"step": 0', '"step": 4'), "the manifest.*checksum"),
         (lambda f: shutil.rmtree(f / "data-1"), "weights of table 'a'.*missing"),
         (lambda f: (f / "data-1" / "3-0-1").write_bytes(b""), "accumulator of table 'b'.*trunc"),
@@ -100,7 +100,7 @@ def test_a_failed_save_cleans_up(tree, tmp_path, monkeypatch, failing):
     assert snx.restore(old, {"epoch": 0}) == {"epoch": 7}
     snx.save(old, tree)
     assert names(old) == ["data-2", "manifest.json"]
-    assert json.loads((old / "manifest.json").read_text())["version"] == 3
+    assert json.loads((old / "manifest.json").read_text())["version"] == 4
 
 
 @pytest.mark.parametrize("scheme", ["s3", "az"])

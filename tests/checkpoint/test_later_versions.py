@@ -1,4 +1,4 @@
-"""The checkpoints in tests/checkpoints/v2 and v3 open whole. Never write them again.
+"""The checkpoints in tests/checkpoints/v2, v3 and v4 open whole. Never write them again.
 
 Each holds `trained(mesh_of(2))`.
 """
@@ -47,7 +47,7 @@ def trained(mesh):
 
 
 @pytest.mark.parametrize("shards", [None, pytest.param(3, marks=pytest.mark.once)])
-@pytest.mark.parametrize("version", ["v2", "v3"])
+@pytest.mark.parametrize("version", ["v2", "v3", "v4"])
 def test_it_opens_whole(shards, version):
     like = nnx.eval_shape(lambda: untrained(shards and mesh_of(shards)))
     tree = snx.restore(ROOT / "tests" / "checkpoints" / version, like)
@@ -65,3 +65,8 @@ def test_it_opens_whole(shards, version):
     members = nnx.vmap(snx.Embed.get_table)(tree["ensemble"]["model"].rowwise)
     assert_close(members, np.stack([trees.numbered(5, 96), 100 + trees.numbered(5, 96)]))
     assert (model.bias[0], tree["epoch"], tree["key"]) == (9, 7, jax.random.key(7))
+    # The optimizer still knows its tables: no row counts as loaded, and no slot starts again.
+    slots = optimizer.get_slots("keyed")
+    optimizer.update(model, snx.grad(lambda m: m.half([1]).sum() + 0 * m.keyed(KEYS).sum())(model))
+    assert optimizer.changed_rows("half", since=1, model=model).tolist() == [1]
+    assert_close(optimizer.get_slots("keyed"), slots)

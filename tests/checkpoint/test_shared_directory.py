@@ -57,7 +57,7 @@ def test_a_users_manifest_is_not_taken_for_ours(tmp_path, name):
     [
         lambda x: x.replace(b'"value": 1', b'"value": 3'),
         lambda x: x.replace(b"sparse_nnx", b"sparse_nny"),
-        lambda x: x.replace(b'"version": 3', b'"version": 4'),
+        lambda x: x.replace(b'"version": 4', b'"version": 5'),
         lambda x: x[:90],
         lambda x: bytes(len(x)),
         lambda x: b"",

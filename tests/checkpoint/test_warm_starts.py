@@ -66,7 +66,7 @@ def test_another_optimizer_gets_the_weights_alone(tmp_path):
     like = init(holding(np.zeros((4, 1)), ADAM, track_changes=True))
     tables, state = snx.restore(tmp_path, like, strict=False)
     assert_close(tables.get_table("t"), old[0].get_table("t")[:4], 0)
-    assert state.step == 0 and not state.get_slots("t")["velocity"].any()
+    assert state.step == 1 and not state.get_slots("t")["velocity"].any()
     with pytest.raises(ValueError, match="Keep the width"):
         snx.restore(tmp_path, init(feature("t", 6, 2))[0], strict=False)
 

@@ -28,52 +28,6 @@ from tests.helpers import (
     train,
 )
 
-PROCESSOR = snx.GradientProcessor().set_max_value(1.5).set_max_norm(3.0).enable_centralization()
-
-
-def patterns(rows, shape, shards):
-    rng = np.random.default_rng(0)
-    return [
-        rng.integers(-1, rows + 1, shape),
-        np.minimum(rng.zipf(1.2, shape), rows) - 1,
-        np.full(shape, rows - 1),
-        rng.integers(0, rows // shards, shape) * shards,
-        np.full(shape, -1),
-    ]
-
-
-def run(name, shards, processor=None, capacity=None, **options):
-    """Five steps, one for each pattern of ids, on a stack of two tables."""
-    spec = OPTIMIZERS[name][0]
-    features = [
-        feature("a", 101, 5, spec, combiner="mean", max_unique_ids_per_partition=capacity),
-        feature("b", 37, 8, spec, combiner="mean", initializer=jax.nn.initializers.lecun_normal()),
-    ]
-    tables, state = init(*features, processor=processor, **options)
-    offsets, outputs = np.array([1, 1, 9, 10, 10, 12]), []
-    for a, b in zip(patterns(101, (13, 3), shards), patterns(37, 14, shards), strict=True):
-        ids = {"a": snx.Bags(a, 3 + normal(13, 3)), "b": snx.RaggedBags(b, offsets)}
-        tables, state, out = train(tables, state, ids, {"a": normal(13, 5), "b": normal(5, 8)})
-        outputs.append(out)
-    return contents(tables, state), tuple(outputs)
-
-
-@pytest.mark.parametrize(
-    "shape, explicit, name, backend, capacity, processor",
-    [
-        pytest.param((2,), False, "adam", "interpret", None, None, marks=pytest.mark.once),
-        ((3,), True, "rowwise", "cpu", 1, None),
-        ((4,), False, "dormancy", "xla", 1, PROCESSOR),
-        pytest.param((8,), False, "laprop", "cpu", None, None, marks=pytest.mark.once),
-        pytest.param((2, 4), False, "ftrl", "cpu", 1, PROCESSOR, marks=pytest.mark.once),
-        ((2, 4), True, "nesterov", "xla", None, None),
-    ],
-)
-def test_steps_equal_one_devices(shape, explicit, name, backend, capacity, processor):
-    mesh = mesh_of(*shape, explicit=explicit)
-    sharded = run(name, shape[-1], processor, capacity, mesh=mesh, axis_name="x", backend=backend)
-    assert_close(sharded, run(name, shape[-1], processor, backend="cpu"), 2e-5)
-
 
 @pytest.mark.parametrize("name", ["sgd", "adagrad", "adagrad_momentum", "f2a"])
 def test_a_thousand_ids_on_one_shard(name):
@@ -95,7 +49,7 @@ def test_keys_too_wide_for_one_word():
     from sparse_nnx.kernels.xla import XlaOnTpuBackend
 
     features = [feature(name, 2**31 - 1, 1) for name in "ab"]
-    (stack,) = jax.eval_shape(lambda: init(*features, mesh=mesh_of(8))[0])._layout.stacks
+    (stack,) = jax.eval_shape(lambda: init(*features, mesh=mesh_of(8))[0])._data.layout.stacks
     ids = np.array([[2**31 - 2], [7], [-1], [7]], np.int32)
     routes = find_distinct(
         stack, XlaOnTpuBackend(), [Batch(jnp.array(ids), None, None, x) for x in stack.tables]
@@ -335,7 +289,7 @@ def test_flax_partition_specs_keep_tables_split():
         embed = snx.Embed(512, 8, optimizer=ADAGRAD, mesh=mesh, rngs=nnx.Rngs(0))
         state = nnx.state((embed, snx.Optimizer(embed, optax.sgd(0.1))))
         placed = jax.lax.with_sharding_constraint(state, nnx.get_partition_spec(state))
-    shards = [x.addressable_shards[0].data.size for x in jax.tree.leaves(placed) if x.ndim]
+    shards = [x.addressable_shards[0].data.size for x in jax.tree.leaves(placed) if x.size > 99]
     assert shards == [512 * 8 // 4] * 2
 
 

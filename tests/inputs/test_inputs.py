@@ -305,7 +305,7 @@ def test_counts_stop_at_the_limit_and_large_steps_are_refused(tables):
 
 def test_the_mean_of_a_long_bag():
     ids = np.arange(10**6) % 10
-    for backend in BACKENDS[:2]:
+    for backend in BACKENDS:
         tables, _ = init(holding(np.full((10, 1), 0.1), combiner="mean"), backend=backend)
         for bags in (ids[None], snx.RaggedBags(ids, [0, 10**6], np.full(10**6, 0.3))):
             np.testing.assert_allclose(tables({"t": bags})["t"], 0.1, rtol=1e-5)

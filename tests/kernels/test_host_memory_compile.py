@@ -9,7 +9,7 @@ from flax import nnx
 import sparse_nnx as snx
 from benchmarks import gpu
 from sparse_nnx.ops import parts
-from sparse_nnx.tables.has_layout import layout_of
+from sparse_nnx.tables.grad import layout_of
 from tests.helpers import feature, init
 
 pytestmark = pytest.mark.cuda_compiler

@@ -115,7 +115,7 @@ def shrunk(steps, *others, **options):
 
 @every_backend
 def test_a_16_bit_slot_decays_with_noise_of_its_own(backend):
-    steps = 30 if backend == "interpret" else 1000  # Its bits are those of the others.
+    steps = 1000
     found = shrunk(steps, backend=backend)
     assert found.mean(axis=(1, 2)) == pytest.approx([0.999**steps] * 3, rel=0.02)
     assert abs(np.corrcoef(found[:, 0]) - np.eye(3)).max() < 0.3

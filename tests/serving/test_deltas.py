@@ -88,7 +88,7 @@ def test_thirty_days(tmp_path):
             assert (np.abs(found - rows) <= np.ptp(rows, axis=1)[:, None] / 509.9).all()
 
 
-def trained(ids, rows=20_000):
+def trained(ids, rows=20_000, offset=0):
     tables, state = init(
         feature(
             "t",
@@ -96,18 +96,18 @@ def trained(ids, rows=20_000):
             4,
             snx.SGDOptimizerSpec(1.0),
             track_changes=True,
-            initializer=snx.RowIdInitializer(),
+            initializer=snx.RowIdInitializer(offset),
         )
     )
     return state.update(tables, tables.grad({"t": ids}, {"t": np.ones((len(ids), 4))}))
 
 
 def test_a_delta_costs_what_changed_and_compiles_little(tmp_path):
-    served, programs = trained(np.zeros(0, int))[0], applying._write._cache_size()
+    served, programs = trained(np.full(1000, -1))[0], applying._write._cache_size()
     for count in (1, 30, 255, 300, 999):
         ids = np.pad(np.arange(count), (0, 1000 - count), constant_values=-1)
         snx.save_delta(path := tmp_path / str(count), *trained(ids), since=0)
-        assert sum(x.stat().st_size for x in path.glob("data-*/*")) == 24 * count + 16
+        assert sum(x.stat().st_size for x in path.glob("data-*/*")) == 20 * count + 16
         served, _ = snx.apply_delta(path, served, at=0)
         assert served.get_rows("t", [count - 1, count])[:, 0].tolist() == [count - 2, count]
     assert applying._write._cache_size() - programs <= 2
@@ -119,15 +119,13 @@ def test_a_bad_delta_leaves_the_server_as_it_was(tmp_path):
     before, good = np.asarray(served.get_table("t")), tmp_path / "good"
     snx.save_delta(good, tables, state, since=0)
     snx.save_delta(tmp_path / "later", tables, state, since=1)
-    snx.save_delta(
-        tmp_path / "nan", tables.set_rows("t", [9], np.full((1, 4), np.nan)), state, since=0
-    )
+    snx.save_delta(tmp_path / "other", *trained(np.array([1, 2]), offset=1), since=0)
     snx.save_delta(tmp_path / "larger", *trained(np.array([1, 2]), 20_001), since=0)
     snx.save(tmp_path / "whole", tables)
     cases = [
         ("later", 0, "stands at 0. Apply the deltas before"),
         ("good", 2, "Skip it"),
-        ("nan", 0, "not finite"),
+        ("other", 0, "would not equal the trainer.*restore the server"),
         ("larger", 0, "20,001 x 4"),
         ("whole", 0, "not a delta"),
     ]
@@ -201,10 +199,11 @@ def fixture_tables(**options):
     )
 
 
-def test_version_1_opens():
+@pytest.mark.parametrize("version", ["delta-v1", "delta-v2"])
+def test_every_version_opens(version):
     """Two devices saved it, after giving rows 5 and 2 the keys 2^40 and 7."""
     like = {"tables": fixture_tables()[0], "scale": jnp.zeros(2)}
-    served, step = snx.apply_delta(ROOT / "tests" / "checkpoints" / "delta-v1", like, at=0)
+    served, step = snx.apply_delta(ROOT / "tests" / "checkpoints" / version, like, at=0)
     assert served["tables"]({"k": snx.as_keys([2**40, 7, 8])})["k"].tolist() == [
         [1, 2],
         [3, 4],
@@ -241,7 +240,7 @@ def test_a_trainer_that_resumed_and_went_another_way_is_found_out(tmp_path, dtyp
                 served, _ = snx.apply_delta(path, served, at=2)
                 assert_close(served.get_table(), resumed[0].get_table())
                 continue
-            with pytest.raises(ValueError, match="row 2 differs.*resumed from an older"):
+            with pytest.raises(ValueError, match="would not equal.*resumed from an older"):
                 snx.apply_delta(path, served, at=2)
             assert_close(served.get_table(), model.get_table())
 
@@ -253,9 +252,13 @@ def test_a_delta_that_comes_again_undoes_no_later_write(tmp_path):
     snx.save_delta(tmp_path / "a", *both, since=0)
     model.set_rows([1], np.zeros((1, 2)))
     snx.save_delta(tmp_path / "b", *both, since=1)
-    for name, at in ("a", 0), ("b", 1), ("a", 1):
+    for name, at in ("a", 0), ("b", 1), ("b", 1):
         served, _ = snx.apply_delta(tmp_path / name, served, at=at)
-    assert_close(served.get_table(), model.get_table(), 0)
+    snx.save(tmp_path / "whole", model)
+    for copy in served, snx.restore(tmp_path / "whole", model):
+        with pytest.raises(ValueError, match="newer than the delta"):
+            snx.apply_delta(tmp_path / "a", copy, at=1)
+        assert_close(copy.get_table(), model.get_table(), 0)
 
 
 @pytest.mark.parametrize("how, shards", [("update", None), ("restore", 2), ("ema", None)])
@@ -289,3 +292,63 @@ def test_loaded_weights_get_no_decay_for_the_time_before():
     nnx.update(model, nnx.state(tracked(rule, 2.0)))
     train_row(model, optimizer, 2, 0.0)
     assert_close(model(2), [1.9, 1.9])
+
+
+def test_values_that_are_not_finite_are_not_shipped(tmp_path):
+    model = make()
+    optimizer = snx.Optimizer(model, optax.sgd(0.1))
+    model.tables.assign("user", [3], [2**40])
+    model.tables.set_rows("user", [3], np.full((1, 4), np.inf))
+    with pytest.raises(ValueError, match=f"Row 3, of key {2**40}, in table 'user' is not finite"):
+        snx.save_delta(tmp_path, model, optimizer, since=0)
+    optimizer.reset_rows(model, "user", [3], jax.random.key(0))
+    model.head.bias[...] = jnp.full(1, jnp.nan)
+    with pytest.raises(ValueError, match="'head/bias' is not finite"):
+        snx.save_delta(tmp_path, model, optimizer, since=0)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "trainer, server",
+    [("float32", "bfloat16"), ("bfloat16", "float32"), ("bfloat16", "int4"), ("int4", "int4")],
+)
+def test_a_frozen_table_is_proved_in_any_type(tmp_path, trainer, server):
+    levels = np.arange(16.0) + np.arange(3)[:, None]  # Exact in every type.
+    model = snx.Embed.from_weights(levels, optimizer=None, param_dtype=trainer)
+    optimizer, served = snx.Optimizer(model, optax.sgd(0.1)), model.astype(server)
+    model.set_rows([1], levels[:1] + 20)
+    snx.save_delta(tmp_path / "edit", model, optimizer, since=0)
+    served, _ = snx.apply_delta(tmp_path / "edit", served, at=0)
+    assert_close(served.get_rows([0, 1]).astype("float32"), levels[:1] + [[0], [20]])
+    optimizer.update(model, {})
+    snx.save_delta(tmp_path / "idle", model, optimizer, since=1)
+    assert not list((tmp_path / "idle").glob("data-*/*"))
+    served.set_rows([2], levels[:1])
+    with pytest.raises(ValueError, match="would not equal the trainer's"):
+        snx.apply_delta(tmp_path / "idle", served, at=1)
+
+
+def test_a_rounded_copy_without_its_sources_is_refused(tmp_path):
+    model = snx.Embed(8, 2, optimizer=None, rngs=nnx.Rngs(0))
+    snx.save_delta(tmp_path, model, snx.Optimizer(model, optax.sgd(0.1)), since=0)
+    drawn = snx.Embed(8, 2, optimizer=None, param_dtype=jnp.int8, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match="what its rows were rounded from.*new checkpoint"):
+        snx.apply_delta(tmp_path, drawn, at=0)
+
+
+def test_another_optimizers_table_is_sent_whole_unless_that_one_is_given(tmp_path):
+    def new():
+        return nnx.Dict(a=tracked(), b=tracked())
+
+    model = new()
+    filters = [nnx.All(nnx.Param, nnx.PathContains(name)) for name in "ab"]
+    optimizers = [snx.Optimizer(model, optax.sgd(0.1), wrt=wrt) for wrt in filters]
+    for optimizer, wrt in zip(optimizers, filters, strict=True):
+        loss = snx.grad(lambda m: (m.a([1]) + m.b([2])).sum(), argnums=nnx.DiffState(0, wrt))
+        optimizer.update(model, loss(model))
+    for given, rows in (optimizers[0], 1 + 8), (optimizers, 1 + 1):
+        snx.save_delta(tmp_path, model, given, since=0)
+        assert sum(x.stat().st_size for x in tmp_path.glob("data-*/*")) == 12 * rows + 32
+        assert_close(
+            snx.apply_delta(tmp_path, new(), at=0)[0].b.get_table(), model.b.get_table(), 0
+        )

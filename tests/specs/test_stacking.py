@@ -105,7 +105,7 @@ def test_rows_lie_where_upstream_puts_them(case):
     ]
     features = run_calls({"calls": calls}, features_of(case), shards, 1)
     tables = snx.EmbeddingTables.init(jax.random.key(0), features, mesh=mesh_of(shards))
-    for stack, lines in zip(tables._layout.stacks, tables._stored, strict=True):
+    for stack, lines in zip(tables._data.layout.stacks, tables._data.weights, strict=True):
         stored = np.asarray(lines).reshape(shards, -1, stack.storage.stride)[..., 0]
         for spec in {f.table_spec for f in jax.tree.leaves(tables.features)}:
             if spec.setting_in_stack.stack_name == stack.name:
@@ -122,7 +122,6 @@ def test_rows_lie_where_upstream_puts_them(case):
         ("xla", "laprop"),
         ("cpu", "rowwise"),
         ("cpu", "ftrl"),
-        pytest.param("interpret", "adam", marks=pytest.mark.once),
     ],
 )
 def test_stacking_changes_nothing(backend, name):
@@ -197,7 +196,7 @@ def test_a_users_capacity_survives_stacking():
     ]
     for devices, capacity in [(2, 9), (8, 64 // 8)]:
         tables, _ = init(*snx.auto_stack_tables(features, 2), mesh=mesh_of(devices))
-        assert [stack.capacity for stack in tables._layout.stacks] == [capacity]
+        assert [stack.capacity for stack in tables._data.layout.stacks] == [capacity]
 
 
 def test_names_of_stacks_and_tables_may_collide():

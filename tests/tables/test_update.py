@@ -103,7 +103,7 @@ def test_a_schedule_compiles_once():
         snx.AdamOptimizerSpec(epsilon=0.0),
     ],
 )
-@pytest.mark.parametrize("backend", BACKENDS[:2])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_zero_over_zero_is_no_step(optimizer, backend):
     tables, *_ = train(
         *init(holding(TABLE, optimizer), backend=backend), {"t": np.arange(12)}, {"t": 0 * TABLE}
@@ -254,7 +254,7 @@ def test_other_jax_settings(backend, setting):
     )
 
 
-@pytest.mark.parametrize("backend", BACKENDS[:2])
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
     "name, width", list(zip(OPTIMIZERS, [1, 16, 64, 128, 17] * 2, strict=True))
 )
@@ -278,7 +278,7 @@ def test_in_place_with_the_same_temporaries_at_any_size(backend, name, width):
 @pytest.mark.large
 def test_the_last_row_of_more_than_two_billion_elements():
     rows, lines = 2**24 + 8, None
-    for count, backend in enumerate(BACKENDS[:2], 1):
+    for count, backend in enumerate(BACKENDS, 1):
         shapes, state = jax.eval_shape(
             lambda b=backend: init(feature("t", rows, 128, SGD), backend=b)
         )

@@ -224,7 +224,7 @@ def test_an_average_takes_the_keys_and_forgets_a_rows_last_owner():
 
 def test_a_dense_gradient():
     model, optimizer = trained()
-    optimizer.update(model, nnx.grad(lambda m: m(["milk"]).sum())(model))
+    optimizer.update(model, nnx.grad(lambda m: m(["milk"]).sum(), allow_int=True)(model))
     assert_close(model(["tea", "milk"])[:, 0], [6, 6])
 
 
@@ -238,11 +238,10 @@ def test_another_modules_keys_leave_the_slots_alone(jit):
 
 def test_training_without_admit_raises():
     both, keys = init(keyed("a"), keyed("b")), dict.fromkeys("ab", snx.as_keys([1, 2]))
-    for step in (update, update.__wrapped__):
-        with pytest.raises(ValueError, match="'a' has never admitted.*admit"):
-            step(*both, keys)
-    with pytest.raises(ValueError, match="'b' has never admitted"):
-        jax.jit(lambda t, s: update.__wrapped__(*s.admit(t, {"a": keys["a"]}, KEY), keys))(*both)
+    with pytest.raises(ValueError, match="'a' has never admitted.*admit"):
+        update.__wrapped__(*both, keys)
+    for admitted in both, admit(*both, {"a": keys["a"]}):
+        assert update(*admitted, keys)[1].step == 0
     assert update(*admit(*both, keys), keys)[1].step == 1
 
 
@@ -270,11 +269,11 @@ def test_exclude_and_sample_speak_of_keys():
     assert np.asarray(jax.jit(lambda m: m.keys_of([9, 3]))(model)).tolist() == [30, -1]
 
 
-def test_rows_that_never_had_a_key_have_not_changed(tmp_path):
+def test_rows_that_a_warm_start_adds_have_changed(tmp_path):
     both = admit(*init(keyed(track_changes=True)), {"t": snx.as_keys([5, 6])})
     snx.save(tmp_path, both)
     _, state = snx.restore(tmp_path, init(keyed(rows=200, track_changes=True)), strict=False)
-    assert state.changed_rows("t").tolist() == [0, 1]
+    assert state.changed_rows("t").tolist() == [0, 1, *range(20, 200)]
 
 
 def test_an_ensemble_grows(tmp_path):

@@ -141,13 +141,13 @@ def test_assign_leaves_no_earlier_owner():
 
 
 def test_bags_and_twins():
-    def twin():
+    def twin(seed, rows=9):
         ones = jax.nn.initializers.ones
         return snx.KeyedEmbed(
-            9, 1, optimizer=RULE, combiner="sum", embedding_init=ones, rngs=nnx.Rngs(0)
+            rows, 1, optimizer=RULE, combiner="sum", embedding_init=ones, rngs=nnx.Rngs(seed)
         )
 
-    model = nnx.Dict(a=twin(), b=twin())
+    model = nnx.Dict(a=twin(0), b=twin(1))
     optimizer = snx.Optimizer(model, optax.sgd(0.1))
     for name in "ab":
         optimizer.set_slots(name, {"accumulator": np.ones((9, 1))})
@@ -156,8 +156,8 @@ def test_bags_and_twins():
     assert_close((model.b(bags), model.a(bags)), ([[2], [1]], [[0], [0]]))
     assert [optimizer.get_slots(name)["accumulator"].sum() for name in "ab"] == [9, 7]
     assert_close(model.b(snx.as_keys(snx.Bags([["x", "z"]], [[3.0, 5.0]]))), [[3]])
-    with pytest.raises(ValueError, match="give each module a name"):
-        optimizer.admit(twin(), bags)
+    with pytest.raises(ValueError, match="none is like this KeyedEmbed's"):
+        optimizer.admit(twin(0, rows=10), bags)
 
 
 @pytest.mark.parametrize("explicit", [False, True])
@@ -222,11 +222,3 @@ def test_keys_go_with_their_table(tmp_path):
     new = snx.restore(tmp_path, named("item", "other", "user"), strict=False)
     assert [x.find(["alice", "tea"]).tolist() for x in new] == [[-1, 0], [-1, -1], [0, -1]]
     assert_close(new[2](["alice"]), user(["alice"]), 0)
-
-
-def test_a_twin_that_is_not_trained_is_refused():
-    model = named(None, None)
-    optimizer = snx.Optimizer(model, optax.sgd(0.1), wrt=nnx.All(nnx.Param, nnx.PathContains(0)))
-    optimizer.admit(model[0], ["a"])
-    with pytest.raises(ValueError, match="give each module a name"):
-        optimizer.admit(model[1], ["a"])
