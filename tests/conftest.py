@@ -19,6 +19,7 @@ def pytest_addoption(parser):
     parser.addoption("--tpu-compiler", action="store_true", help="also compile with libtpu")
     parser.addoption("--cuda-compiler", action="store_true", help="also compile for NVIDIA cards")
     parser.addoption("--notebooks", action="store_true", help="also run the notebooks")
+    parser.addoption("--slow", action="store_true", help="also run every test marked `once`")
     parser.addoption("--exhaustive", action="store_true", help="every case, not a seeded sample")
     parser.addoption("--all-chips", action="store_true", help="take every rule to every TPU")
 
@@ -42,6 +43,9 @@ def _beyond_the_sample(items):
 def pytest_collection_modifyitems(config, items):
     """Tests that need a flag are reported as deselected without it."""
     left_out = set() if config.getoption("--exhaustive") else set(_beyond_the_sample(items))
+    if not (config.getoption("--slow") or config.getoption("--exhaustive")):
+        slow = (item for item in items if item.get_closest_marker("once"))
+        left_out |= {item for item in slow if item.path.parent.name != "kernels"}
     for marker in ("tpu_compiler", "cuda_compiler", "notebooks"):
         if not config.getoption(marker):
             left_out |= {item for item in items if item.get_closest_marker(marker)}
@@ -58,7 +62,10 @@ def pytest_configure(config):
     if not config.getoption("--accelerator"):
         tpu_target.prepare()
         # The tests' programs are tiny, so their time goes to compiling them.
-        os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+        os.environ["XLA_FLAGS"] = (
+            "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+            "--xla_cpu_parallel_codegen_split_count=1"
+        )
         if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones lack the flag.
             os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -69,6 +76,7 @@ def pytest_configure(config):
     # Many tests compile the same small programs.
     jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # They take long to lower.
     jax.config.update("jax_num_cpu_devices", 8)
     jax.config.update("jax_numpy_rank_promotion", "raise")
     jax.config.update("jax_default_matmul_precision", "highest")

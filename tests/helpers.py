@@ -12,11 +12,12 @@ from sparse_nnx.check.cases import OPTIMIZERS, assert_close, normal, random_ids 
 
 ROOT = pathlib.Path(__file__).parent.parent
 BACKENDS = {
-    "cpu": ["xla", "cpu", "interpret"],
+    "cpu": ["xla", "cpu"],
     "gpu": ["xla", "cuda"],
     "tpu": ["xla", "tpu", "tpu_vector"],
 }.get(jax.default_backend(), ["xla"])
-# Under the oldest JAX, CI leaves the backends that are slow to compile to tests/kernels.
+# The interpreted kernels are slow to compile, so tests/kernels has them. Under the oldest JAX, CI
+# also leaves `xla` to it.
 every_backend = pytest.mark.parametrize(
     "backend",
     [pytest.param(name, marks=[pytest.mark.once] * (name != "cpu")) for name in BACKENDS],

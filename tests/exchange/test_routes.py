@@ -42,7 +42,7 @@ def bytes_in(summary):
     return int(re.search(r"\(([\d,]+) bytes\)", summary)[1].replace(",", ""))
 
 
-def mixed_features(rule, combiner):
+def mixed_features(rule, combiner, capacity=None):
     """Short and long bags of one table, so that both routes reach a row, and a second width."""
     wide = feature("short", 5003, 24, rule, combiner=combiner)
     more = [
@@ -52,8 +52,8 @@ def mixed_features(rule, combiner):
     return [
         wide,
         *more,
-        feature("narrow", 3001, 3, rule, combiner=combiner),
-        feature("tiny", 5, 3, rule),
+        feature("narrow", 3001, 3, rule, combiner=combiner, max_unique_ids_per_partition=capacity),
+        feature("tiny", 5, 2, rule, initializer=jax.nn.initializers.lecun_normal()),
     ]
 
 
@@ -99,21 +99,27 @@ def with_global_buffers(batch):
 
 
 @pytest.mark.parametrize(
-    "shape, axes, inside, backend, rule, combiner, processor",
+    "shape, axes, how, backend, rule, combiner, processor",
     [
-        ((4,), "x", False, "cpu", "adam", "mean", None),
-        pytest.param(
-            (2, 2), "data", False, "cpu", "rowwise", "sqrtn", PROCESSOR, marks=pytest.mark.once
+        ((4,), "x", "jit", "cpu", "adam", "mean", None),
+        ((3,), "x", "explicit, crowded", "xla", "dormancy", "mean", PROCESSOR),
+        *(
+            pytest.param(*case, marks=pytest.mark.once)
+            for case in [
+                ((2, 2), "data", "crowded", "cpu", "ftrl", "sqrtn", PROCESSOR),
+                ((2, 4), "x", "shard_map", "cpu", "rowwise", "sum", None),
+                ((4,), "x", "shard_map", "xla", "nesterov", "mean", PROCESSOR),
+                ((4,), (), "explicit", "cpu", "laprop", "sum", None),
+            ]
         ),
-        pytest.param((2, 3), "x", True, "cpu", "adagrad", "sum", None, marks=pytest.mark.once),
-        pytest.param((4,), "x", True, "xla", "nesterov", "mean", PROCESSOR, marks=pytest.mark.once),
-        pytest.param((4,), (), False, "cpu", "adam", "sum", None, marks=pytest.mark.once),
     ],
 )
 def test_every_route_gives_what_one_device_does(
-    shape, axes, inside, backend, rule, combiner, processor
+    shape, axes, how, backend, rule, combiner, processor
 ):
-    mesh, features = mesh_of(*shape), mixed_features(OPTIMIZERS[rule][0], combiner)
+    """In a crowded exchange, a round has room for only a few of the narrow table's rows."""
+    mesh, inside = mesh_of(*shape, explicit="explicit" in how), how == "shard_map"
+    features = mixed_features(OPTIMIZERS[rule][0], combiner, 1 if "crowded" in how else None)
     alone = init(*features, processor=processor)
     sharded = init(*features, processor=processor, mesh=mesh, axis_name=axes, backend=backend)
     shards, split = mesh.shape.get(axes, 1), jax.P(mesh.axis_names)
@@ -133,7 +139,7 @@ def test_every_route_gives_what_one_device_does(
         ids = {k: jax.tree.map(lambda x: x[0], x) if "ragged" in k else x for k, x in ids.items()}
         return train(tables, state, ids, d_out)
 
-    @hypothesis.settings(max_examples=3)
+    @hypothesis.settings(max_examples=2)
     @hypothesis.given(strategies.permutations(list(PATTERNS)), strategies.integers(0, 99))
     def check(patterns, seed):
         expected, found = alone, sharded

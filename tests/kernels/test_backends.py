@@ -31,9 +31,10 @@ from tests.kernels import cuda_host
 
 def _backends():
     platform = platform_of(jax.devices()[0])
-    for name in BACKENDS:
+    names = [*BACKENDS, "interpret"] if platform == "cpu" else BACKENDS
+    for name in names:
         check_backend(name)
-    found = {name: get_backend(name, platform) for name in BACKENDS}
+    found = {name: get_backend(name, platform) for name in names}
     if platform == "cpu":
         found["interpret"] = dataclasses.replace(found["interpret"], cores=2)
         found["tpu_on_host"] = dataclasses.replace(TpuBackend.on_host(), block=16)
