@@ -83,6 +83,7 @@ py_library(
         "@sparse_nnx_pypi//jaxtyping",
         "@sparse_nnx_pypi//numpy",
         "@sparse_nnx_pypi//optax",
+        "@sparse_nnx_pypi//pyyaml",
         "@sparse_nnx_pypi//orbax_checkpoint",
         "@sparse_nnx_pypi//tensorstore",
         "@sparse_nnx_pypi//xxhash",

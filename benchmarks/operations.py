@@ -1,13 +1,16 @@
-"""Measures 16-bit memory, row writes, tracking and statistics on a CPU.
+"""Measures 16-bit memory, row writes, tracking, statistics and optax rules on a CPU.
 
 python -m benchmarks.operations
 """
 
 import functools
+import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
+from flax import nnx
 
 import sparse_nnx as snx
 from benchmarks.common import report
@@ -71,5 +74,42 @@ def bookkeeping():
         yield f"With `stats` / without, {name}", stats
 
 
+def optax_rules():
+    workload = WORKLOADS["64x4096x20-zipf"]
+    batches = [(jnp.asarray(x[0].ids), jnp.asarray(y[0])) for x, y in workload.batches()]
+
+    def step(both, ids, grads):
+        both[1].update(both[0], snx.grad(lambda m: jnp.vdot(m(ids), grads))(both[0]))
+        return both, None
+
+    def training_by(tx, **rule):
+        model = snx.Embed(10**6, 64, combiner="sum", rngs=nnx.Rngs(0), **rule)
+        return stepping(step, (model, snx.Optimizer(model, tx)), batches)
+
+    for name, spec in [
+        ("adam", snx.AdamOptimizerSpec(0.01)),
+        ("adamw", snx.AdamWOptimizerSpec(0.01)),
+        ("adagrad", snx.AdagradOptimizerSpec(0.01)),
+    ]:
+        tx = getattr(optax, name)(0.01)
+        # Where a table lies in memory affects its speed, so each is made first once.
+        traced, own = in_turns(training_by(tx), training_by(tx, optimizer=spec), rounds=6)
+        own_2, traced_2 = in_turns(training_by(tx, optimizer=spec), training_by(tx), rounds=6)
+        ratio = np.sqrt(traced * traced_2 / (own * own_2))
+        yield f"A step with `optax.{name}` / with the built-in rule", ratio
+
+    def seconds_to_make():
+        rngs = nnx.Rngs(0)
+        layers = [nnx.Linear(8, 8, rngs=rngs) for _ in range(50)]
+        model = nnx.Sequential(snx.Embed(1000, 8, rngs=rngs), *layers)
+        start = time.perf_counter()
+        snx.Optimizer(model, optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.01)))
+        return time.perf_counter() - start
+
+    times = [seconds_to_make() for _ in range(5)]
+    yield "Seconds to make an optimizer with a clip and AdamW, for 100 leaves: the first", times[0]
+    yield "The same, for later ones", np.median(times[1:])
+
+
 if __name__ == "__main__":
-    print(report.figures([*memory(), *row_writes(), *bookkeeping()]))
+    print(report.figures([*memory(), *row_writes(), *bookkeeping(), *optax_rules()]))

@@ -23,8 +23,8 @@ PACKAGE = ROOT / "sparse_nnx"
 SOURCES = sorted(PACKAGE.rglob("*.py"))
 LAYERS = """
     _types _checks _docstrings _functions _compat _arrays _meshes storage inputs kernels exchange
-    ops serving optim specs data vocabulary tables autodiff in_place nn linen checkpoint __init__
-    check examples
+    ops serving optim tracing specs data vocabulary tables autodiff in_place nn linen checkpoint
+    __init__ check examples
 """.split()
 PUBLIC = """
     AdagradMomentumOptimizerSpec AdagradOptimizerSpec AdamOptimizerSpec AdamWOptimizerSpec Bags

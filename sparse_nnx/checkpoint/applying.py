@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, NoReturn, cast
 
 import jax
 import jax.numpy as jnp
@@ -137,6 +137,13 @@ def _source_of(record: Record) -> Storage:
     )
 
 
+def _refuse_earlier(name: str) -> NoReturn:
+    raise ValueError(
+        f"Table {name!r} of this copy is newer than the delta, which would undo later changes. "
+        f"Skip it or, if the trainer did go back, {_RESTORE}."
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class _ApplyRows(Plan):
     """The plan for a set of tables: `records` has one for each, and `delta` is the manifest's."""
@@ -156,23 +163,23 @@ class _ApplyRows(Plan):
         ):
             history = ledger.History.of(ledger.on_host(tables.ledgers[index].history, stack, table))
             own = {field: x.item() for field, x in history._asdict().items()}
-            if self._is_earlier(own, record):
-                raise ValueError(
-                    f"Table {name!r} of this copy is newer than the delta, which would undo later "
-                    f"changes. Skip it or, if the trainer did go back, {_RESTORE}."
-                )
+            is_earlier = self._is_earlier(own, record)
+            if is_earlier and own["has_taken_delta"]:
+                _refuse_earlier(name)
             # Version 1 has no digest.
-            proofs.append(self._prove(name, own, record, rows) if "digest" in record else {})
+            proofs.append(
+                self._prove(name, own, record, rows, is_earlier) if "digest" in record else {}
+            )
         return value, proofs
 
     def _is_earlier(self, own: dict[str, int], record: Record) -> bool:
-        """Steps don't tell: several deltas may end at one step, with writes between them."""
-        last_saved_at = own["time_high"] << 28 | own["time_low"]
-        if last_saved_at:
-            return self.delta.get("saved_at", 0) < last_saved_at
-        if "version" not in record or self.delta["step"] != self.at:
+        """Steps don't tell: several deltas and checkpoints may be saved at one, between writes."""
+        copy_saved_at = own["time_high"] << 28 | own["time_low"]
+        if not own["has_taken_delta"] and ("version" not in record or self.delta["step"] > self.at):
             return False
-        # Weights that the trainer has just loaded may well have a shorter history.
+        if copy_saved_at:
+            return self.delta.get("saved_at", 0) < copy_saved_at
+        # The copy was made in memory. Weights that were loaded since may have a shorter history.
         has_other_weights = record["is_loaded"] and record["base"] != own["base"]
         return record["version"] < own["version"] and not has_other_weights
 
@@ -190,7 +197,12 @@ class _ApplyRows(Plan):
         )
 
     def _prove(
-        self, name: str, own: dict[str, int], record: Record, rows: Sequence[_Rows]
+        self,
+        name: str,
+        own: dict[str, int],
+        record: Record,
+        rows: Sequence[_Rows],
+        is_earlier: bool,
     ) -> dict[str, int]:
         """Raises unless the table will have the trainer's digest. Gives its new history."""
         tables = data_of(self.item.value)
@@ -202,6 +214,8 @@ class _ApplyRows(Plan):
             digest = digests_of(tables, array, {table.name: record["rows"]})[
                 stack.tables.index(table)
             ]
+        if is_earlier and (digest & WORD).tolist() != record["digest"]:
+            _refuse_earlier(name)
         alone, source = _only_stack(tables, index), _source_of(record)
         for part in (part for x in rows for part in x.in_few_sizes(table.width)):
             digest = digest + np.asarray(
@@ -214,8 +228,10 @@ class _ApplyRows(Plan):
                 f"checkpoint, or `at` is wrong. Check that, or {_RESTORE}."
             )
         time_high, time_low = divmod(self.delta["saved_at"], 2**28)
-        fields = covers, *record["digest"], time_low, time_high
-        return dict(zip(ledger.History._fields[-5:], fields, strict=True))
+        proof = dict(zip(("digest_low", "digest_high"), record["digest"], strict=True))
+        times = {"time_low": time_low, "time_high": time_high, "has_taken_delta": 1}
+        # An earlier delta that changes nothing must not open the way for those after it.
+        return proof | {"proved": covers} | ({} if is_earlier else times)
 
     def complete(self, value: tuple[list[list[_Rows]], list[dict[str, int]]]) -> EmbeddingTables:
         tables = data_of(self.item.value)

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias, cast
 
@@ -69,6 +70,7 @@ class Contents:
         self._numbers = itertools.count()
         self._sets = [data_of(item.value) for item in items if item.kind == "table"]
         self.records: Record = {
+            "saved_at": time.time_ns() // 1000,
             "tables": [record for item in items for record in self._tables(item)],
             "dense": [self._dense(*leaf) for item in items for leaf in item.dense_leaves()],
         }
@@ -81,7 +83,9 @@ class Contents:
                 erased, blanks = erased_slots(data_of(item.value), self._sets, table.name)
             record["batch"] = item.batch_shape
             record["arrays"] = {
-                x.name: self._rows(x, table, erased, blanks.get(x.name)) for x in item.arrays(index)
+                x.name: self._rows(x, table, erased, blanks.get(x.name))
+                for x in item.arrays(index)
+                if x.stack.uses(table, x.name)
             }
             vocabulary = item.vocabulary(table)
             if vocabulary:

@@ -6,7 +6,6 @@ their rows. `applying` proves a copy by that. docs/serving.md describes the form
 
 import functools
 import operator
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -54,7 +53,9 @@ def _as_trainer(optimizer: object, sets: Mapping[str, Item]) -> Trainer:
     elif isinstance(optimizer, train_state.TrainState):
         trainer = train_state.trainer_of(optimizer)
     elif isinstance(optimizer, OptimizerState):
-        paths = [path for path, x in sets.items() if x.stacks == layout_of(optimizer).stacks]
+        paths = [
+            path for path, x in sets.items() if x.stacks == layout_of(optimizer).of_tables.stacks
+        ]
         # A path that no set has, unless just one fits.
         trainer = Trainer((), {paths[0] if len(paths) == 1 else "/": optimizer}, optimizer.step, {})
     else:
@@ -180,7 +181,7 @@ def _contents(
         contents.parts[part] = functools.partial(
             _refusing_nan, fetch, paths.get(part.split("-")[0], ())
         )
-    saved_at = time.time_ns() // 1000
+    saved_at = contents.records["saved_at"]
     contents.records[files.DELTA] = {
         "version": VERSION,
         "since": since,

@@ -15,7 +15,7 @@ from sparse_nnx.checkpoint.files import Record
 from sparse_nnx.checkpoint.inventory import Item, Path, is_key
 from sparse_nnx.checkpoint.matching import WARM_START, describe, show
 from sparse_nnx.inputs.counting import MOST
-from sparse_nnx.storage.row_optimizer import ROW_STEPS, slots_of
+from sparse_nnx.storage.row_optimizer import ROW_STEPS
 from sparse_nnx.storage.stack import WEIGHTS, Stack, Table
 from sparse_nnx.tables import ledger
 from sparse_nnx.tables.ledger import Found
@@ -77,7 +77,7 @@ class FitChecker:
 
     def _state(self, name: str, stack: Stack, table: Table, record: Record) -> Found:
         saved = {k: x for k, x in record["arrays"].items() if k not in ledger.HIDDEN_SLOTS}
-        slots = slots_of(stack.optimizer)
+        slots = stack.slots_for(table)
         rows = record.get("rows", next((x["shape"][0] for x in saved.values()), table.rows))
         optimizer = stack.optimizer.short_name() if stack.optimizer else None
         is_same_rule = record.get("optimizer", optimizer) == optimizer

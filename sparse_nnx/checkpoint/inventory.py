@@ -111,6 +111,8 @@ class Item:
             return rule | {"ledger": ledger.saved_fields(history)}
         bookmark = ledger.Bookmark.of(ledger.on_host(data.bookmarks[index], stack, table))
         counters = {x: np.asarray(getattr(data, x)).tolist() for x in ("step", "invalid_ids")}
+        if table.name in data.optax_states:
+            counters["optax"] = [np.asarray(x).tolist() for x in data.optax_states[table.name]]
         return rule | counters | {"ledger": ledger.saved_fields(bookmark)}
 
     @property

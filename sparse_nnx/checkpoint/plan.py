@@ -26,7 +26,7 @@ from sparse_nnx.checkpoint.inventory import Item, Path
 from sparse_nnx.checkpoint.mapping import Cache, open_cache
 from sparse_nnx.checkpoint.vocabularies import Moves, SavedKeys, read_key_map, with_cells
 from sparse_nnx.ops.checks import refuse_not_finite
-from sparse_nnx.ops.parts import Builder, Part, on_every_device
+from sparse_nnx.ops.parts import Builder, Part, on_every_device, rows_a_part
 from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.hashes import from_stored, to_stored
 from sparse_nnx.storage.row_optimizer import ROW_STEPS, slot_specs
@@ -111,6 +111,20 @@ class ArrayPlan(NamedTuple):
     tables: Sequence[TableRows]
 
 
+def _saved_parts(
+    reader: Reader, saved: Record, members: int, wanted: Any, what: str
+) -> Iterator[Part]:
+    if "dense" not in saved:
+        yield from reader.rows(saved, members, wanted, what)
+        return
+    rows = reader.dense(saved["dense"], (), what).astype(
+        saved["dtype"], copy=False
+    )  # See `from_dense`.
+    size = rows_a_part(math.prod(rows.shape[1:]))
+    for start in range(0, len(rows), size):
+        yield Part(0, range(start, min(start + size, len(rows))), rows[start : start + size])
+
+
 def _copy_rows(
     reader: Reader, builder: Builder, storage: Storage, members: int, plan: TableRows
 ) -> None:
@@ -118,7 +132,7 @@ def _copy_rows(
     source = contents.storage_of(saved)
 
     def parts(wanted: Any) -> Iterator[Part]:
-        for part in reader.rows(saved, members, wanted, plan.what):
+        for part in _saved_parts(reader, saved, members, wanted, plan.what):
             count = len(range(part.ids.start, table.rows, part.ids.step))
             if storage.bits and not source.bits and not np.isfinite(part.rows[:count]).all():
                 refuse_not_finite(table)
@@ -171,6 +185,7 @@ class CopyTables(Plan):
       arrays: those of each stack.
       ledgers: the packed `History` or `Bookmark` of each stack.
       counters: a state's `step` and `invalid_ids`.
+      optax_states: its stored state for each table whose own rule is an optax transform.
       keys: the saved vocabularies, by their index in `like_keys`. `keeps_keys` is true if there are
         others, which stay as they are.
       mapped: the directory of `restore(mapped=)`, and the manifest that its files belong to.
@@ -180,6 +195,7 @@ class CopyTables(Plan):
     arrays: Sequence[Sequence[ArrayPlan]] = ()
     ledgers: Sequence[np.ndarray] = ()
     counters: Sequence[np.ndarray] = ()
+    optax_states: Mapping[str, list[np.ndarray]] = dataclasses.field(default_factory=dict)
     like_keys: KeyMap | None = None
     keys: Mapping[int, SavedKeys] = dataclasses.field(default_factory=dict)
     keeps_keys: bool = False
@@ -205,7 +221,7 @@ class CopyTables(Plan):
             data = data.replace(
                 slots=tuple(arrays), step=step, invalid_ids=invalid, bookmarks=packed
             )
-            return type(like)(data)
+            return type(like)(data.replace(optax_states=jax.tree.map(place, self.optax_states)))
         for index, (own, history) in enumerate(zip(arrays, packed, strict=True)):
             data = data.with_stack(index, own[WEIGHTS], ledger.Ledger.of(history, own))
         return type(like)(data.replace(keys=keys))
@@ -271,7 +287,13 @@ class Planner:
         ledgers = [self._ledger(item, i, found, step) for i in indices]
         mapped = (self.mapped, self.manifest) if self.mapped else None
         return CopyTables(
-            item, arrays, ledgers, counters, mapped=mapped, **self._keys(item, records)
+            item,
+            arrays,
+            ledgers,
+            counters,
+            self._optax_states(item, found),
+            mapped=mapped,
+            **self._keys(item, records),
         )
 
     def _counters(self, item: Item, found: dict[str, Found]) -> tuple[np.ndarray, np.ndarray]:
@@ -294,6 +316,18 @@ class Planner:
             found[name] = own._replace(lag=step - saved[0] if own.record else 0)
         return step, saved[1]
 
+    def _optax_states(self, item: Item, found: Mapping[str, Found]) -> dict[str, list[np.ndarray]]:
+        states = {}
+        for name, like in getattr(data_of(item.value), "optax_states", {}).items():
+            saved = (found[name].record or {}).get("optax", []) if found[name].has_rule else []
+            if [*map(np.shape, saved)] != [x.shape for x in like]:
+                self.checker.misfit(
+                    f"Table {name!r} was saved with another transform", "it starts new"
+                )
+                saved = [fitting.kept(item.path, x) for x in like]
+            states[name] = [np.asarray(x, own.dtype) for x, own in zip(saved, like, strict=True)]
+        return states
+
     def _array(
         self,
         item: Item,
@@ -303,11 +337,11 @@ class Planner:
         step: np.ndarray | None,
     ) -> ArrayPlan:
         plans, is_partial = [], False
-        for table in array.stack.tables:
+        for table in (x for x in array.stack.tables if array.stack.uses(x, array.name)):
             own = found[table.name]
             source, rewrite = ledger.source_of(array, own)
             fills = None if step is None else ledger.fills_for(array, table, own, step)
-            if array.name == ROW_STEPS:
+            if array.name == ROW_STEPS and not array.stack.is_traced:
                 fills = []
                 if own.has_rule and source not in own.arrays:
                     source, slot = list(slot_specs(array.stack.optimizer).items())[1]
@@ -333,7 +367,14 @@ class Planner:
                 columns.append(from_stored(np.asarray(data.ledgers[index].history))[..., i])
             else:
                 columns.append(
-                    ledger.restored_history(stack, table, own, item.batch_shape, is_keyed)
+                    ledger.restored_history(
+                        stack,
+                        table,
+                        own,
+                        item.batch_shape,
+                        is_keyed,
+                        self.manifest.get("saved_at", 0),
+                    )
                 )
         packed = np.stack(columns, axis=-1)
         return packed if step is not None else to_stored(packed, stack.word_storage.dtype)

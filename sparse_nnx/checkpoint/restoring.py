@@ -12,6 +12,7 @@ from sparse_nnx._types import AnyMesh, PyTree
 from sparse_nnx.checkpoint import contents, files, locks, matching, upgrades, version_1
 from sparse_nnx.checkpoint.files import Record
 from sparse_nnx.checkpoint.fitting import FitChecker
+from sparse_nnx.checkpoint.from_dense import with_dense_tables
 from sparse_nnx.checkpoint.hosts import Hosts
 from sparse_nnx.checkpoint.inventory import Inventory, Item
 from sparse_nnx.checkpoint.plan import Keep, Plan, Planner, Reader
@@ -49,7 +50,11 @@ def _open(folder: files.Path, manifest: Record, items: Sequence[Item]) -> tuple[
         reader = contents.Reader(files.Generation(folder / manifest["data"], manifest["nonce"]))
         if manifest["version"] == 2:
             manifest = upgrades.with_keys_in_their_tables(manifest, reader)
-    return reader, upgrades.with_ledgers(manifest) if manifest["version"] < 4 else manifest
+    if manifest["version"] < 4:
+        manifest = upgrades.with_ledgers(manifest)
+    if files.DELTA not in manifest:
+        manifest = with_dense_tables(manifest, items, reader)
+    return reader, manifest
 
 
 def _read(

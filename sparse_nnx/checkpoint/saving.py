@@ -5,16 +5,22 @@ import functools
 
 import jax
 from etils import epath
+from flax import nnx
 
 from sparse_nnx._types import PyTree
 from sparse_nnx.checkpoint import files, folder, locks
 from sparse_nnx.checkpoint.contents import Contents, Fetch
 from sparse_nnx.checkpoint.hosts import Hosts
 from sparse_nnx.checkpoint.inventory import Inventory, Item
+from sparse_nnx.nn.optimizer import Optimizer, trainer_of
 
 
 def items_to_save(tree: PyTree) -> list[Item]:
     """What a tree holds, if all of it has values."""
+    for node in jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, nnx.Pytree)):
+        for _, x in nnx.iter_graph(node) if isinstance(node, nnx.Pytree) else ():
+            if isinstance(x, Optimizer):
+                trainer_of(x)  # It takes in any slots that `nnx.update` has left for it.
     items = Inventory(tree).items
     for item in items:
         for leaf in jax.tree.leaves(item.value):

@@ -71,7 +71,8 @@ def assert_in_place(
     stacks |= {
         stack for eqn in eqns if eqn.params.get("reset") for stack in eqn.params["reset"].stacks
     }
-    written = [x for x in arrays if x.stack in stacks]
+    keys = {stack.without_rule for stack in stacks}
+    written = [x for x in arrays if x.stack.without_rule in keys]
     problems = [
         f"The step does not donate {describe_array(x)}, so every call copies it whole. Add that "
         "argument to donate_argnums."

@@ -30,7 +30,7 @@ from sparse_nnx.kernels.search import Best
 from sparse_nnx.nn import single
 from sparse_nnx.nn.module import TablesModule
 from sparse_nnx.nn.variables import variable_for
-from sparse_nnx.optim.base import OptimizerSpec
+from sparse_nnx.optim.traced import FOLLOWS_TX, TableRule
 from sparse_nnx.specs.initializers import is_sliceable
 from sparse_nnx.storage.slots import Initializer
 from sparse_nnx.tables import editing
@@ -47,7 +47,8 @@ class Embed(TablesModule):
     Args:
       num_embeddings: the number of rows.
       features: the number of columns.
-      optimizer: the rule that trains the table; `None` freezes it.
+      optimizer: a rule of the table's own: a spec, or an optax transform. `None` freezes it. By
+        default, the `tx` of the model's optimizer trains it.
       combiner: `"sum"`, `"mean"`, `"sqrtn"` or `"max"` pools the last axis of the ids.
       name: names the table in messages and checkpoints. Without one, checkpoints use its path.
       mesh, axis_name, backend: as for `EmbeddingTables.init`.
@@ -64,7 +65,7 @@ class Embed(TablesModule):
         num_embeddings: int,
         features: int,
         *,
-        optimizer: OptimizerSpec | None,
+        optimizer: TableRule = FOLLOWS_TX,
         combiner: Combiner = "none",
         name: str | None = None,
         mesh: AnyMesh | None = None,
@@ -111,7 +112,7 @@ class Embed(TablesModule):
 
     @classmethod
     def from_weights(
-        cls, array: ArrayInput, *, optimizer: OptimizerSpec | None, **kwargs: Any
+        cls, array: ArrayInput, *, optimizer: TableRule = FOLLOWS_TX, **kwargs: Any
     ) -> "Embed":
         """A module that starts from pretrained weights.
 

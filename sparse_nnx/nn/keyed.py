@@ -12,7 +12,7 @@ from sparse_nnx._types import ArrayInput
 from sparse_nnx.inputs.bags import Ids
 from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.nn.embed import Embed
-from sparse_nnx.optim.base import OptimizerSpec
+from sparse_nnx.optim.traced import FOLLOWS_TX, TableRule
 from sparse_nnx.tables import editing
 from sparse_nnx.tables.data import data_of
 from sparse_nnx.tables.loading import adopt_keys
@@ -77,7 +77,7 @@ class KeyedEmbed(Embed):
         features: int,
         *,
         min_count: int = 1,
-        optimizer: OptimizerSpec | None,
+        optimizer: TableRule = FOLLOWS_TX,
         rngs: nnx.Rngs,
         **options: Any,
     ) -> None:

@@ -28,13 +28,15 @@ from sparse_nnx.inputs.bags import Ids
 from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.kernels.search import Best
 from sparse_nnx.nn import single
-from sparse_nnx.optim.base import OptimizerSpec
+from sparse_nnx.optim.traced import FOLLOWS_TX, TableRule, as_spec
 from sparse_nnx.storage.slots import Initializer
+from sparse_nnx.tables.grad import layout_of
 from sparse_nnx.tables.tables import EmbeddingTables
 
 
-def _settings(spec: OptimizerSpec | None) -> object:
+def _settings(rule: TableRule) -> object:
     """A rule, with its functions' fingerprints: a compact module makes them anew on every call."""
+    spec = as_spec(rule)
     if spec is None:
         return None
     public = {name: x for name, x in vars(spec).items() if not name.startswith("_")}
@@ -49,7 +51,8 @@ class Embed(linen.Module):
     Attributes:
       num_embeddings: the number of rows.
       features: the number of columns.
-      optimizer: the rule that trains the table; `None` freezes it.
+      optimizer: a rule of the table's own: a spec, or an optax transform. `None` freezes it. By
+        default, the `tx` of the model's optimizer trains it.
       combiner: `"sum"`, `"mean"`, `"sqrtn"` or `"max"` pools the last axis of the ids.
       mesh, axis_name, backend: as for `EmbeddingTables.init`.
       dtype: the type of the output.
@@ -66,7 +69,7 @@ class Embed(linen.Module):
 
     num_embeddings: int
     features: int
-    optimizer: OptimizerSpec | None
+    optimizer: TableRule = FOLLOWS_TX
     combiner: Combiner = "none"
     mesh: AnyMesh | None = None
     axis_name: AxisNames = None
@@ -131,6 +134,8 @@ class Embed(linen.Module):
                     f"This Embed has {field}={getattr(self, field)!r}, but its parameter was made "
                     f"with {given!r}. Init this model, and load the weights with snx.restore."
                 )
+        if layout_of(tables).is_integer and self.optimizer is FOLLOWS_TX:
+            return tables
         if self.optimizer is None and spec.optimizer is not None:
             return jax.lax.stop_gradient(tables)
         if spec.track_changes != self.track_changes or _settings(self.optimizer) != _settings(

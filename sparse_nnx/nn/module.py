@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
@@ -26,7 +27,13 @@ class TablesModule(nnx.Module):
     @property
     def tables(self) -> EmbeddingTables:
         """The module's `EmbeddingTables`, as they are now."""
-        return self.embedding.get_value()
+        tables = self.embedding.get_value()
+        if isinstance(tables, jax.Array | np.ndarray):
+            raise TypeError(
+                "A plain array has been put in the place of this module's tables. Load it with "
+                "set_table(array) or nnx.update, or make the module with Embed.from_weights."
+            )
+        return tables
 
     @documented_as(EmbeddingTables.astype)
     def astype(self, dtype: DTypeLike, *, backend: BackendName | None = None) -> Self:

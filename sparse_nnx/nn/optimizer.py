@@ -15,9 +15,14 @@ from sparse_nnx.nn import names
 from sparse_nnx.nn.collection import EmbedCollection
 from sparse_nnx.nn.keyed import KeyedEmbed
 from sparse_nnx.nn.module import TablesModule
-from sparse_nnx.nn.trainer import Trainer
-from sparse_nnx.nn.tx_checks import check_extra_arguments, checked_init, is_trained
-from sparse_nnx.nn.variables import TableState, UnnamedTableParam, UnnamedTableState, Watch
+from sparse_nnx.nn.trainer import Trainer, start
+from sparse_nnx.nn.variables import (
+    SlotInbox,
+    TableState,
+    UnnamedTableParam,
+    UnnamedTableState,
+    Watch,
+)
 from sparse_nnx.ops.processor import GradientProcessor
 from sparse_nnx.storage.slots import Initializer
 from sparse_nnx.tables import editing, ledger
@@ -55,6 +60,8 @@ def _as_variables(opt_state: optax.OptState, dense: nnx.State) -> optax.OptState
     weights = dict(jax.tree.leaves_with_path(dense, is_leaf=_is_variable))
 
     def wrap(path: jax.tree_util.KeyPath, x: Any) -> nnx.OptState:
+        if isinstance(x, SlotInbox):
+            return x
         weight = next((weights[path[i:]] for i in range(len(path)) if path[i:] in weights), None)
         mirrors = _is_variable(weight) and getattr(weight, "shape", None) == jnp.shape(x)
         metadata = dict(weight.get_metadata()) if weight is not None and mirrors else {}
@@ -62,31 +69,31 @@ def _as_variables(opt_state: optax.OptState, dense: nnx.State) -> optax.OptState
             metadata["out_sharding"] = metadata.pop("optimizer_sharding")
         return nnx.OptState(x, **metadata)
 
-    return jax.tree.map_with_path(wrap, opt_state)
+    return jax.tree.map_with_path(wrap, opt_state, is_leaf=_is_variable)
 
 
 class Optimizer(nnx.Pytree):
-    """Trains dense weights with optax, and each table with its own rule.
+    """Trains a model with optax, and each of its tables on the rows that a batch touches.
 
     Args:
       model: the module to train.
-      tx: the optax transform. It gives the dense weights their rule. If it starts with
-        `clip_by_global_norm` or `apply_if_finite`, those cover the tables too.
+      tx: the optax transform, for the dense weights and for every table without a rule of its own.
+        The stages before its optimizer, such as a clip or a guard, also act on the other tables.
       wrt: which variables to train.
       processor: acts on each table's gradient. For dense weights, chain its `as_optax()`.
       graph: as for `nnx.Optimizer`.
 
     Raises:
-      ValueError: if another part of `tx` is meant for the whole model, as `optax.MultiSteps` is.
-        Wrap it in `snx.dense_only` if it is not.
+      ValueError: if `tx` needs a whole table, as `optax.lamb` does, or delays updates, as
+        `optax.MultiSteps` does. The message has the fix.
 
     Attributes:
       step: the number of updates so far. It is also the tables' step: see `set_step`.
-      opt_state: the state of `tx`.
+      opt_state: the state of `tx`, without the tables' part, which `get_slots` reads.
       tables: for each table's variable, by its path, a variable holding its `OptimizerState`.
 
-    >>> embed = snx.Embed.from_weights(np.zeros((2, 1)), optimizer=snx.SGDOptimizerSpec(0.5))
-    >>> optimizer = snx.Optimizer(embed, optax.adam(0.01))
+    >>> embed = snx.Embed.from_weights(np.zeros((2, 1)))
+    >>> optimizer = snx.Optimizer(embed, optax.sgd(0.5))
     >>> _ = optimizer.update(embed, snx.grad(lambda m: m([1]).sum())(embed))
     >>> embed.get_table().tolist()
     [[0.0], [-0.5]]
@@ -105,18 +112,20 @@ class Optimizer(nnx.Pytree):
         self.tx, self.wrt, self.graph = tx, wrt, graph
         self.step = nnx.OptState(jnp.zeros((), jnp.uint32))
         params = nnx.as_pure(nnx.state(model, wrt, graph=graph))
-        self.opt_state = nnx.data(
-            _as_variables(checked_init(tx, nnx.as_pure(dense), params, processor), dense)
+        sets = {path: x.get_value() for path, x in tables.items()}
+        opt_state, states = start(
+            tx, params, nnx.as_pure(dense), sets, processor, lambda: SlotInbox(None)
         )
-        states = {}
-        for path, param in tables.items():
-            variable = UnnamedTableState if isinstance(param, UnnamedTableParam) else TableState
-            states[path] = variable(OptimizerState.init(param.get_value(), processor))
-        self.tables = nnx.data(states)
+        self.opt_state = nnx.data(_as_variables(opt_state, dense))
+        kinds = {
+            path: UnnamedTableState if isinstance(x, UnnamedTableParam) else TableState
+            for path, x in tables.items()
+        }
+        self.tables = nnx.data({path: kinds[path](state) for path, state in states.items()})
         # A state that is merged in brings its own rules, so ours also travel in the graphdef.
         self._processor = processor
         self._holders = tuple(
-            (path, layout_of(x.get_value()), isinstance(x, UnnamedTableParam))
+            (path, layout_of(states[path]), isinstance(x, UnnamedTableParam))
             for path, x in tables.items()
         )
         watched = {
@@ -146,7 +155,7 @@ class Optimizer(nnx.Pytree):
           grads: its gradients, from `snx.grad` or, at the cost of the whole table, `nnx.grad`.
           where: one boolean. If it is false nothing changes. Or a dict of booleans by table, which
             skips those tables only. An `Embed` without a name goes by its path in the model.
-          rate_scale: multiplies the tables' rates, and not that of `tx`. Or a dict by table.
+          rate_scale: multiplies the tables' rates, and not the dense weights'. Or a dict by table.
           **kwargs: go to `tx.update`.
 
         Returns:
@@ -158,17 +167,16 @@ class Optimizer(nnx.Pytree):
         params, dense = self._split_model(model)
         trainer = trainer_of(self, params)
         table_grads, dense_grads = _split(grads, self.wrt, self.graph)
-        if kwargs and rate_scale is None and any(map(is_trained, trainer.tables.values())):
-            check_extra_arguments(self.tx, kwargs)
         # Nothing is assigned until everything is computed, so an error leaves all as it was.
         sets, updates, dense, opt_state, taken = trainer.update(
             self.tx,
             nnx.as_pure(self.opt_state),
+            nnx.as_pure(nnx.state(model, self.wrt, graph=self.graph)),
             nnx.as_pure(dense),
             nnx.as_pure(dense_grads),
             {path: x.get_value() for path, x in table_grads.items()},
             where,
-            1.0 if rate_scale is None else rate_scale,
+            rate_scale,
             nnx.as_pure(kwargs),
         )
         for path, new in sets.items():
@@ -179,6 +187,7 @@ class Optimizer(nnx.Pytree):
                     watch[...] = ledger.after_watching(record.history, watch[...], self.step[...])
         nnx.update(model, dense)
         variables = jax.tree.leaves(self.opt_state, is_leaf=_is_variable)
+        variables = [x for x in variables if not isinstance(x, SlotInbox)]
         for variable, value in zip(variables, jax.tree.leaves(opt_state), strict=True):
             variable.set_value(value)
         self.step[...] += taken.astype(jnp.uint32)
@@ -244,7 +253,7 @@ class Optimizer(nnx.Pytree):
         if not keys:
             return
         # Unnamed modules of one size have equal layouts. Their ledgers tell them apart at run time.
-        paths = [path for path, layout, _ in self._holders if layout == tables.layout]
+        paths = [path for path, layout, _ in self._holders if layout.of_tables == tables.layout]
         if not paths:
             raise ValueError(
                 f"This optimizer trains the tables at {list(self.tables)}, and none is like this "
@@ -285,12 +294,31 @@ class Optimizer(nnx.Pytree):
         return tables, dense
 
 
+def _slot_at(states: Mapping[str, OptimizerState], keys: jax.tree_util.KeyPath) -> tuple[str, ...]:
+    """The path of the set, the table and the slot that stand for a leaf of the optax state."""
+    place = tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
+    return next(
+        (path, table.name, name)
+        for path, state in states.items()
+        for stack in layout_of(state).stacks
+        for table in stack.tables
+        for name, slot in stack.slots_for(table).items()
+        if getattr(slot, "place", None) == place
+    )
+
+
 def trainer_of(optimizer: Optimizer, params: Mapping[str, nnx.Variable] | None = None) -> Trainer:
     """The pure view of an optimizer, and of the variables that hold its model's tables."""
     states = {
         path: adopt_state(layout, optimizer._processor, optimizer.tables[path].get_value())
         for path, layout, _ in optimizer._holders
     }
+    for keys, inbox in jax.tree.leaves_with_path(optimizer.opt_state, is_leaf=_is_variable):
+        if isinstance(inbox, SlotInbox) and inbox.get_value() is not None:
+            path, table, slot = _slot_at(states, keys)
+            states[path] = states[path].set_slots(table, {slot: inbox.get_value()})
+            optimizer.tables[path].set_value(states[path])
+            inbox.set_value(None)
     tables = {path: x.get_value() for path, x in (params or {}).items()}
     watched: Any = nnx.as_pure(optimizer._watches)
     return Trainer(optimizer._holders, states, optimizer.step[...], tables, watched)

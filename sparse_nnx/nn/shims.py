@@ -5,16 +5,19 @@ Only this file looks at stack frames, or keeps context variables and tables of o
 
 import contextlib
 import contextvars
+import functools
 import sys
 import types
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import optax
+import yaml  # type: ignore[import-untyped]
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
 from sparse_nnx._types import PyTree
 from sparse_nnx.ops.checks import refuse_integers
@@ -22,6 +25,7 @@ from sparse_nnx.tables.grad import Seal, layout_of
 from sparse_nnx.tables.layout import Layout
 from sparse_nnx.tables.loading import adopt_tables
 from sparse_nnx.tables.tables import EmbeddingTables, hooks
+from sparse_nnx.tracing.stages import SKIPPED_OPTIMIZER, SKIPPED_STAGE
 
 _FRAMES = 7  # Enough to pass the layers of `jax.tree.map` or `jnp.copy`.
 
@@ -129,28 +133,36 @@ class Reconciled:
         del vars(module)[self._name]
 
 
-# A chain keeps its stages in a closure, so one that is wrapped in `dense_only` can't be taken out
-# to test the others. It is switched off instead. If optax showed the stages, this would end.
+# A stage of a chain sees only a tree of arrays, and can't be told which of them are tables. So
+# while a transform is traced, `dense_only` learns that from here. If optax passed keyword arguments
+# to `init`, as it does to `update`, this would end.
 
-_is_probing = contextvars.ContextVar("sparse_nnx_probing", default=False)
+Split: TypeAlias = Callable[[PyTree], tuple[PyTree, Callable[[PyTree, Callable], PyTree]]]
+"""Takes the tables out of a tree. It also gives a function that puts them back beside new dense
+leaves, after applying a function to each."""
+
+
+def _without_tables(tree: PyTree) -> tuple[PyTree, Callable[[PyTree, Callable], PyTree]]:
+    return tree, lambda dense, _: dense
+
+
+_split = contextvars.ContextVar[Split]("sparse_nnx_split", default=_without_tables)
 
 
 @contextlib.contextmanager
-def skipping_dense_only() -> Iterator[None]:
-    """Inside this, a transform runs at once even under `jit`, without its `dense_only` stages."""
-    token = _is_probing.set(True)
+def tables_split_by(split: Split) -> Iterator[None]:
+    token = _split.set(split)
     try:
-        with jax.ensure_compile_time_eval(), jax.debug_nans(False), jax.debug_infs(False):
-            yield
+        yield
     finally:
-        _is_probing.reset(token)
+        _split.reset(token)
 
 
 def dense_only(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
     """Says that a transform is meant for the dense weights alone.
 
-    `Optimizer` and `linen.TrainState` otherwise apply a leading `optax.clip_by_global_norm` or
-    `optax.apply_if_finite` to the tables too, and refuse other transforms of a whole model.
+    Tables pass through it untouched. Without it, a transform either acts on the tables too, or is
+    refused.
 
     Args:
       tx: a whole transform, or one stage of a chain.
@@ -163,11 +175,51 @@ def dense_only(tx: optax.GradientTransformation) -> optax.GradientTransformation
     """
 
     def init(params: optax.Params) -> optax.OptState:
-        return optax.EmptyState() if _is_probing.get() else tx.init(params)
+        dense, _ = _split.get()(params)
+        with tables_split_by(_without_tables):
+            return tx.init(dense)
 
     def update(updates: optax.Updates, state: PyTree, params: PyTree = None, **extra: Any) -> Any:
-        if _is_probing.get():
-            return updates, state
-        return optax.with_extra_args_support(tx).update(updates, state, params, **extra)
+        dense, join = _split.get()(updates)
+        params = None if params is None else _split.get()(params)[0]
+        with tables_split_by(_without_tables):
+            dense, state = optax.with_extra_args_support(tx).update(dense, state, params, **extra)
+        name = SKIPPED_OPTIMIZER if jax.tree.leaves(state) else SKIPPED_STAGE
+        return join(dense, functools.partial(checkpoint_name, name=name)), state
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+# `nnx.bridge.to_linen` names a variable's collection by its exact type, and its registry has room
+# for one type under each name. A table must be in "params" to be trained, so it is registered under
+# a second "params", which the registry does not take for the first. A bridge that looked at base
+# classes would end this.
+
+
+class _SecondName(str):
+    is_registered = False
+
+    def __eq__(self, other: object) -> bool:
+        is_registering = not self.is_registered or not getattr(other, "is_registered", True)
+        return self is other or (not is_registering and super().__eq__(other))
+
+    __hash__ = str.__hash__
+
+
+def put_in_params(kind: type[nnx.Variable]) -> None:
+    name = _SecondName("params")
+    nnx.register_variable_name(name, kind)
+    name.is_registered = True
+
+
+# Linen's `tabulate` prints a module's variables with `yaml.safe_dump`, which refuses a class that
+# it does not know. If it printed any pytree, this would end.
+
+
+def _as_yaml(dumper: yaml.SafeDumper, tables: EmbeddingTables) -> yaml.Node:
+    stacks = layout_of(tables).stacks
+    shapes = {t.name: f"{x.storage.kind}[{t.rows},{t.width}]" for x in stacks for t in x.tables}
+    return dumper.represent_dict(shapes)
+
+
+yaml.SafeDumper.add_representer(EmbeddingTables, _as_yaml)

@@ -14,8 +14,7 @@ from sparse_nnx._types import ArrayInput, Key, PyTree
 from sparse_nnx.autodiff.trainable import trainable
 from sparse_nnx.inputs.bags import Ids
 from sparse_nnx.nn import names
-from sparse_nnx.nn.trainer import Trainer
-from sparse_nnx.nn.tx_checks import checked_init
+from sparse_nnx.nn.trainer import Trainer, start
 from sparse_nnx.ops.processor import GradientProcessor
 from sparse_nnx.storage.slots import Initializer
 from sparse_nnx.tables import editing
@@ -44,6 +43,10 @@ def _split(tree: PyTree, like: PyTree) -> tuple[dict[str, Any], PyTree]:
 
     dense = jax.tree.map_with_path(take, like, tree, is_leaf=is_tables)
     return names.by_joined_path(tables), dense
+
+
+def _beside_tables(params: PyTree, dense: PyTree) -> PyTree:
+    return jax.tree.map(lambda x, own: x if is_tables(x) else own, params, dense, is_leaf=is_tables)
 
 
 class TrainState(struct.PyTreeNode):
@@ -83,16 +86,15 @@ class TrainState(struct.PyTreeNode):
         Args:
           apply_fn: usually `model.apply`. It is only kept.
           params: the tree to train.
-          tx: the optax transform for the dense weights, as for `snx.Optimizer`.
+          tx: the optax transform, as for `snx.Optimizer`.
           processor: acts on each table's gradient.
           **kwargs: fill the fields that a subclass adds.
 
         Raises:
-          ValueError: if a part of `tx` is meant for the whole model, and would skip the tables.
+          ValueError: if `tx` needs a whole table, or delays updates.
         """
         tables, dense = _split(params, params)
-        states = {path: OptimizerState.init(x, processor) for path, x in tables.items()}
-        opt_state = checked_init(tx, dense, params, processor)
+        opt_state, states = start(tx, _beside_tables(params, dense), dense, tables, processor)
         return cls(jnp.zeros((), jnp.int32), apply_fn, params, tx, opt_state, states, **kwargs)
 
     @property
@@ -121,7 +123,15 @@ class TrainState(struct.PyTreeNode):
         dense = _split(self.params, self.params)[1]
         table_grads, dense_grads = _split(grads, self.params)
         sets, _, dense, opt_state, taken = trainer_of(self).update(
-            self.tx, self.opt_state, dense, dense_grads, table_grads, where, rate_scale, {}
+            self.tx,
+            self.opt_state,
+            _beside_tables(self.params, dense),
+            dense,
+            dense_grads,
+            table_grads,
+            where,
+            rate_scale,
+            {},
         )
         params = jax.tree.map(
             lambda old, new: old if new is None else new, self.params, dense, is_leaf=is_tables

@@ -10,18 +10,31 @@ import jax.numpy as jnp
 import optax
 
 from sparse_nnx._arrays import over_members
-from sparse_nnx._types import Count, Flag, PyTree
+from sparse_nnx._types import Count, PyTree
 from sparse_nnx.inputs.counting import MOST, saturating_sum
-from sparse_nnx.nn import names, whole_model
-from sparse_nnx.nn.tx_checks import is_trained
+from sparse_nnx.inputs.terms import Terms
+from sparse_nnx.nn import names
+from sparse_nnx.nn.model_transform import is_trained, transform_for
+from sparse_nnx.ops.processor import GradientProcessor
 from sparse_nnx.tables import settling, stepping
 from sparse_nnx.tables.data import StateData, TablesData, data_of
-from sparse_nnx.tables.grad import SparseGrad, as_sparse, batch_shape_of, check_grad, layout_of
+from sparse_nnx.tables.grad import (
+    SparseGrad,
+    as_sparse,
+    batch_shape_of,
+    check_grad,
+    layout_of,
+    make_grad,
+    terms_of,
+    token_of,
+)
 from sparse_nnx.tables.ledger import PackedFields
-from sparse_nnx.tables.state import OptimizerState
+from sparse_nnx.tables.state import OptimizerState, initial_state
 from sparse_nnx.tables.stepping import Faults, RateScale, Where, as_flag
 from sparse_nnx.tables.tables import EmbeddingTables
-from sparse_nnx.tables.trees import global_norm, is_tables
+from sparse_nnx.tables.trees import is_tables
+from sparse_nnx.tracing.step import Outcome
+from sparse_nnx.tracing.totals import GradientTotals, SetGradient
 
 
 def _checked_grad(path: str, tables: EmbeddingTables, grad: object) -> SparseGrad:
@@ -37,6 +50,40 @@ def _checked_grad(path: str, tables: EmbeddingTables, grad: object) -> SparseGra
     sparse = as_sparse(grad)
     check_grad(sparse, layout_of(tables), batch_shape_of(tables))
     return sparse
+
+
+def _scaled(grad: SparseGrad, factors: Mapping[str, jax.Array]) -> SparseGrad:
+    """The gradient with some tables' multiplied."""
+
+    def scaled(term: Any) -> Any:
+        factor = factors.get(term.table.name)
+        return term if factor is None else dataclasses.replace(term, values=term.values * factor)
+
+    terms = Terms(*(tuple(map(scaled, own)) for own in terms_of(grad)))
+    return make_grad(layout_of(grad), terms, token_of(grad)) if factors else grad
+
+
+def start(
+    tx: optax.GradientTransformation,
+    params: PyTree,
+    dense: PyTree,
+    tables: Mapping[str, EmbeddingTables],
+    processor: GradientProcessor | None,
+    slot: Callable[[], Any] = lambda: None,
+) -> tuple[optax.OptState, dict[str, OptimizerState]]:
+    """The state of `tx`, and that of each set of tables, before the first step.
+
+    Args:
+      params: the `dense` weights and the `tables` together.
+      slot: makes what the state of `tx` has in the place of each of a table's slots.
+    """
+    transform = transform_for(tx, params, dense)
+    opt_state = transform.initial_state(dense, slot) if transform else tx.init(dense)
+    states = {
+        path: initial_state(data_of(x), processor, transform.slots_at(path) if transform else {})
+        for path, x in tables.items()
+    }
+    return opt_state, {path: OptimizerState(x) for path, x in states.items()}
 
 
 class Stepped(NamedTuple):
@@ -100,19 +147,24 @@ class Trainer:
         self,
         tx: optax.GradientTransformation,
         opt_state: optax.OptState,
+        params: PyTree,
         dense: PyTree,
         dense_grads: PyTree,
         table_grads: Mapping[str, object],
         where: Where,
-        rate_scale: RateScale,
+        rate_scale: RateScale | None,
         extra: Mapping[str, Any],
     ) -> Stepped:
         """One step of a whole model. An id that read as NaN, in any table, cancels all of it.
 
         Args:
+          params: the `dense` weights and the tables together.
           extra: further keyword arguments of `tx.update`.
         """
-        wheres, scales = names.by_path(self.holders, where), names.by_path(self.holders, rate_scale)
+        wheres, scales = (
+            names.by_path(self.holders, where),
+            names.by_path(self.holders, 1.0 if rate_scale is None else rate_scale),
+        )
         given = {k: _checked_grad(k, x, table_grads.get(k)) for k, x in self.tables.items()}
         faults, is_sound = {}, jnp.bool(True)
         for path, tables in self.tables.items():
@@ -121,11 +173,21 @@ class Trainer:
             faults[path] = over_members(count, batch_axes)(data_of(tables), given[path])
             is_sound &= ~faults[path].cancels.any()
         flag = stepping.whole_step_flag(where)
-        taken, grads = as_flag(flag) & is_sound, given
-        stages = whole_model.stages_of(tx) if any(map(is_trained, self.tables.values())) else None
-        if stages is not None:
-            dense_grads, grads, is_accepted = stages.apply(dense_grads, grads, opt_state)
-            is_sound &= is_accepted
+        taken, transform = as_flag(flag) & is_sound, transform_for(tx, params, dense)
+        outcome = Outcome([], [], {}, {})
+        if transform is None:
+            updates, new_state = tx.update(dense_grads, opt_state, dense, **extra)
+        else:
+            traced = transform.trace(dense_grads, opt_state, extra)
+            if rate_scale is None:
+                traced.check_nothing_steers(list(extra))
+            gradients = {
+                path: SetGradient(layout_of(x).stacks, terms_of(x), len(batch_shape_of(x)))
+                for path, x in given.items()
+            }
+            outcome = traced.run(GradientTotals(gradients))
+            updates = jax.tree.unflatten(jax.tree.structure(dense), outcome.updates)
+            new_state = jax.tree.unflatten(jax.tree.structure(opt_state), outcome.state)
         sets = {}
         for path, tables in self.tables.items():
             step = functools.partial(
@@ -134,36 +196,18 @@ class Trainer:
                 where=wheres[path],
                 rate_scale=scales[path],
                 path=path,
+                steps=_at(path, outcome.steps),
             )
-            operands = self.state(path), data_of(tables), grads[path], faults[path]
+            grad = _scaled(given[path], _at(path, outcome.factors))
+            operands = self.state(path), data_of(tables), grad, faults[path]
             sets[path] = over_members(step, len(batch_shape_of(tables)))(*operands)
-        is_certain = flag is True and not sets
-        updates, dense, new_state = _update_dense(
-            tx, dense, dense_grads, opt_state, True if is_certain else taken, **extra
-        )
-        if stages is not None and stages.most_errors is not None and not jax.tree.leaves(dense):
-            counted = whole_model.count_in_guard(
-                opt_state, new_state, jnp.isfinite(global_norm(given))
-            )
-            new_state = optax.tree.where(taken, counted, opt_state)
-        return Stepped(sets, updates, dense, new_state, taken)
+        new = updates, optax.apply_updates(dense, updates), new_state
+        if sets or flag is not True:
+            old = optax.tree.zeros_like(updates), dense, opt_state
+            new = jax.tree.map(functools.partial(jnp.where, taken), new, old)
+        return Stepped(sets, *new, taken)
 
 
-def _update_dense(
-    tx: optax.GradientTransformation,
-    params: PyTree,
-    grads: PyTree,
-    state: optax.OptState,
-    where: Flag,
-    **extra: Any,
-) -> tuple[optax.Updates, PyTree, optax.OptState]:
-    """Runs `tx`, and returns the updates, the new weights and the new optax state.
-
-    If `where` is false, it returns zero updates, and the old weights and state.
-    """
-    updates, new_state = tx.update(grads, state, params, **extra)
-    new = updates, optax.apply_updates(params, updates), new_state
-    if where is True:
-        return new
-    flag, old = as_flag(where), (optax.tree.zeros_like(updates), params, state)
-    return jax.tree.map(lambda new, old: jnp.where(flag, new, old), new, old)
+def _at(path: str, by_table: Mapping[Any, Any]) -> dict[str, Any]:
+    """The entries of one set's tables, by their names."""
+    return {name: x for (own, name), x in by_table.items() if own == path}

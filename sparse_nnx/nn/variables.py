@@ -85,6 +85,10 @@ class UnnamedTableParam(TableParam):
     """The table of an `Embed` without a name: a checkpoint knows it by the module's path."""
 
 
+shims.put_in_params(TableParam)
+shims.put_in_params(UnnamedTableParam)
+
+
 class IntegerTable(_Packed):
     """Holds integer tables. It is no parameter, so a model that has one can be differentiated."""
 
@@ -113,3 +117,10 @@ class UnnamedTableState(TableState):
 
 class Watch(nnx.OptState):
     """An optimizer's `Bookmark` for a stack that it does not train. A checkpoint may lack it."""
+
+
+class SlotInbox(nnx.OptState):
+    """Stands in an optax state for a table's slot, which the table's `OptimizerState` holds.
+
+    It is empty, unless `nnx.update` has just put a dense model's array here for the optimizer.
+    """

@@ -113,7 +113,8 @@ def check_vma() -> None:
     if axes and not _meshes.varying(jax.lax.axis_index(axes)):
         raise ValueError(
             "Under shard_map(..., check_vma=False) there is no telling which gradients to sum "
-            "over devices. Keep check_vma=True."
+            "over devices. Keep check_vma=True. jax.pmap can't: in its place use jax.jit, and make "
+            "the tables with mesh=."
         )
 
 

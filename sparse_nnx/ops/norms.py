@@ -4,8 +4,8 @@ import dataclasses
 import functools
 import itertools
 import operator
-from collections.abc import Sequence
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -185,3 +185,60 @@ def _(
         return sum(map(_differentiable_squares, stacks, gradients), jnp.float32(0))
 
     return jax.jvp(total, primals, tangents)
+
+
+def _reduced_types(
+    stack: Stack, anchor: Aval, terms: Terms, *_: object, **__: object
+) -> list[Aval]:
+    return _totals_types(stack, anchor, terms)
+
+
+def _lower_reduced(
+    context: Context,
+    _: Array,
+    terms: Terms,
+    scalars: Sequence[Array],
+    function: Callable[..., Sequence[Array]],
+    op: str,
+    width: int,
+) -> tuple[Array, Array]:
+    stack, count = context.stack, len(context.stack.tables)
+    join, across, start = {
+        "sum": (jnp.add, jax.lax.psum, 0.0),
+        "max": (jnp.maximum, jax.lax.pmax, -np.inf),
+        "min": (jnp.minimum, jax.lax.pmin, np.inf),
+    }[op]
+
+    def on_device(terms: Terms, scalars: Sequence[Array]) -> tuple[Array, Array]:
+        def add(_: Context, totals: tuple, batches: list[Batch], values: list[Rows]) -> tuple:
+            rows, sums = context.kernels.merge(context.kernels.gradient(batches, values, width))
+            by_row = getattr(jnp, op)(function([sums[:, :width]], scalars)[0], axis=1)
+            by_row, tables = by_row.astype(COMPUTE_DTYPE), table_of_row(stack, rows)
+            is_own = tables[None] == jnp.arange(count, dtype=tables.dtype)[:, None]
+            found = getattr(jnp, op)(jnp.where(is_own, by_row[None], start), axis=1)
+            return join(totals[0], found), totals[1] + is_own.sum(axis=1, dtype=jnp.int32)
+
+        first = jnp.full(count, start, COMPUTE_DTYPE), jnp.zeros(count, jnp.int32)
+        ((totals, rows),) = Delivery([context], [terms]).fold(add, [first])
+        return context.over(across, totals, stack.axes), context.over(
+            jax.lax.psum, rows, stack.axes
+        )
+
+    terms = splitting.even_terms(context, terms)
+    in_specs = splitting.terms_spec(context, terms), PartitionSpec()
+    return context.per_device(on_device, in_specs, PartitionSpec())(terms, scalars)
+
+
+_reduced = Operation("reduced", _reduced_types, _lower_reduced)
+
+
+def reduce_rows(stack: Stack, terms: Terms, scalars: Sequence[Array], **static: Any) -> list[Array]:
+    """For each table, a total of a function of its touched rows' gradient, and how many they are.
+
+    Args:
+      terms: those of the stack's tables that have one width.
+      **static: that `width`; `function([rows], scalars)`, which gives a list of one; and `op`,
+        which is "sum", "max" or "min".
+    """
+    checks.check_vma()
+    return _reduced(stack, placeholder_for(stack), count_once(stack, (), terms), scalars, **static)

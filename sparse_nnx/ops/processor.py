@@ -10,6 +10,9 @@ import optax
 from sparse_nnx import _checks
 from sparse_nnx._types import ArrayInput
 
+FOR_DENSE_WEIGHTS = "for_dense_weights"
+"""The name of a jitted function of one gradient, which a traced transform skips for tables."""
+
 
 @dataclasses.dataclass(frozen=True)
 class GradientClipConfig:
@@ -164,4 +167,9 @@ class GradientProcessor:
 
     def as_optax(self) -> optax.GradientTransformation:
         """A stateless transform that processes each dense leaf by itself."""
-        return optax.stateless(lambda updates, _: jax.tree.map(self.process, updates))
+
+        @jax.jit
+        def for_dense_weights(gradient: jax.Array) -> jax.Array:
+            return self.process(gradient)
+
+        return optax.stateless(lambda updates, _: jax.tree.map(for_dense_weights, updates))

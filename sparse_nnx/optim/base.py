@@ -92,7 +92,7 @@ class _Sealing(abc.ABCMeta):
     def __call__(cls, *args: object, **kwargs: object) -> "OptimizerSpec":
         spec = super().__call__(*args, **kwargs)
         spec._check_learning_rate()
-        object.__setattr__(spec, "_identity", (cls, _hashable(vars(spec))))
+        object.__setattr__(spec, "_identity", spec._identify())
         return spec
 
     @property
@@ -204,6 +204,9 @@ class OptimizerSpec(metaclass=_Sealing):
         """This rule's fused sparse update, as a function of plain arrays."""
         return SparseUpdate(self)
 
+    def _identify(self) -> Hashable:
+        return type(self), _hashable(vars(self))
+
     def _check(self, *names: str, **limits: Any) -> None:
         for name in names:
             value = _checks.number(type(self).__name__, name, getattr(self, name), **limits)
@@ -215,6 +218,12 @@ class OptimizerSpec(metaclass=_Sealing):
             raise ValueError(
                 f"{type(self).__name__}: a learning rate schedule takes the step or nothing, "
                 f"but {rate!r} needs more. Bind the rest with functools.partial."
+            )
+        if isinstance(rate, jax.core.Tracer):
+            raise TypeError(
+                f"{type(self).__name__}: the learning rate is a part of a table's static set-up, "
+                f"so it can't be traced. Give a number, and pass update(..., rate_scale=). Or "
+                f"leave out optimizer=, and put the traced rate in the optimizer's tx."
             )
         if hasattr(self, "learning_rate") and not callable(rate):
             self._check("learning_rate", at_least=0)

@@ -1,7 +1,7 @@
 """The description of a table."""
 
 import dataclasses
-from typing import get_args
+from typing import Any, get_args
 
 import numpy as np
 from jax.typing import DTypeLike
@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 from sparse_nnx import _checks
 from sparse_nnx._types import ArrayInput, Bounds, Combiner, InvalidIds, Memory
 from sparse_nnx.optim.base import OptimizerSpec
+from sparse_nnx.optim.traced import FOLLOWS_TX, as_spec
 from sparse_nnx.specs.initializers import Pretrained, ScaledNormal, is_sliceable
 from sparse_nnx.storage.array import BFLOAT16, FLOAT32, INTEGER_BITS, TABLE_TYPES
 from sparse_nnx.storage.quantization import QuantizationConfig
@@ -111,7 +112,8 @@ class TableSpec:
       name: the table's identity, in lookups and checkpoints.
       initializer: a JAX initializer, or an array of pretrained weights, which is read in parts and
         so may be a `np.memmap`. By default, normal with variance `1 / embedding_dim`.
-      optimizer: the rule that trains the table; `None` freezes it.
+      optimizer: a rule of the table's own: a spec, or an optax transform. `None` freezes it. By
+        default, the `tx` of the model's optimizer trains it.
       combiner: `"sum"`, `"mean"`, `"sqrtn"`, `"max"`, or `"none"` for no pooling.
       max_ids_per_partition: the most rows that one device sends another in a round.
       max_unique_ids_per_partition: the same bound, since rows are deduplicated first.
@@ -145,7 +147,7 @@ class TableSpec:
     vocabulary_size: int
     embedding_dim: int
     initializer: Initializer | ArrayInput = None
-    optimizer: OptimizerSpec | None
+    optimizer: Any = FOLLOWS_TX
     combiner: Combiner = "sum"
     max_ids_per_partition: int | None = None
     max_unique_ids_per_partition: int | None = None
@@ -194,10 +196,13 @@ class TableSpec:
         if self.memory not in get_args(Memory):
             raise ValueError(f"{owner}: memory must be 'device' or 'host', got {self.memory!r}.")
         check_combiner(owner, self.combiner)
+        is_served = self.optimizer is FOLLOWS_TX and np.dtype(self.dtype) in INTEGER_BITS
+        object.__setattr__(self, "optimizer", None if is_served else as_spec(self.optimizer))
         if not isinstance(self.optimizer, OptimizerSpec | None):
             raise TypeError(
                 f"{owner}: optimizer must be an OptimizerSpec, such as "
-                f"snx.AdagradOptimizerSpec(0.1), or None to freeze it; got {self.optimizer!r}."
+                f"snx.AdagradOptimizerSpec(0.1), an optax transform, or None to freeze it; got "
+                f"{self.optimizer!r}."
             )
         rate = getattr(self.optimizer, "learning_rate", None)
         if callable(rate) and not _checks.accepts(rate, 1):

@@ -17,7 +17,8 @@ from sparse_nnx._types import AnyMesh, BackendName, Bounds, InvalidIds, Stored
 from sparse_nnx.storage.array import BFLOAT16, FLOAT32, Storage
 from sparse_nnx.storage.placement import Placement
 from sparse_nnx.storage.quantization import QuantizationConfig
-from sparse_nnx.storage.row_optimizer import OWNER, Bookkeeping, RowOptimizer, slot_specs
+from sparse_nnx.storage.row_optimizer import OWNER, Bookkeeping, RowOptimizer, slot_specs, slots_of
+from sparse_nnx.storage.slots import Initializer, SlotSpec
 
 MAX_ROWS = 2**31 - 1
 MAX_SHARD_ROWS = 2**31 - 256
@@ -115,6 +116,20 @@ class Stack:
         }
 
     @property
+    def is_traced(self) -> bool:
+        """Whether optax trains it. Only its optimizer state then knows its slots."""
+        return hasattr(self.optimizer, "by_table")
+
+    def slots_for(self, table: Table) -> dict[str, Initializer]:
+        """The rule's slots that a table uses. Under optax, a stack's tables may differ in them."""
+        by_table = getattr(self.optimizer, "by_table", {})
+        return dict(by_table.get(table.name, slots_of(self.optimizer)))
+
+    def uses(self, table: Table, array: str) -> bool:
+        """Whether a table has any use for the stack's array of that name."""
+        return array in self.slots_for(table) or array not in slots_of(self.optimizer)
+
+    @property
     def state_storages(self) -> dict[str, Storage]:
         """The same for all the arrays of an optimizer state, also those that no update touches."""
         owners = {OWNER: Storage(1, 1, np.dtype(np.int32), per_row=True)}
@@ -145,7 +160,9 @@ class Stack:
     @functools.cached_property
     def shard_rows(self) -> int:
         """The rows of one shard, padding included."""
-        multiple = max(x.row_multiple for x in (self.storage, *self.slot_storages.values()))
+        slots = [*self.slot_storages.values()]
+        slots += [self.storage.for_slot(SlotSpec(), self.slot_dtype)] if self.is_traced else []
+        multiple = max(x.row_multiple for x in (self.storage, *slots))
         return round_up(sum(t.shard_rows for t in self.tables), multiple)
 
     @property
@@ -177,6 +194,11 @@ class Stack:
         digest = hashlib.sha256(repr(places).encode()).hexdigest()[:8]
         kind = "" if self.dtype == FLOAT32 else f"-{self.dtype}"
         return f"{self.name}@{self.shards}x{self.shard_rows}x{self.storage.stride}{kind}-{digest}"
+
+    @property
+    def without_rule(self) -> tuple[str, bool]:
+        """The same for the stack of the tables, of their state and of a launch."""
+        return self.key, self.optimizer is None
 
     @property
     def label(self) -> str:

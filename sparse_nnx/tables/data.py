@@ -71,7 +71,10 @@ class TablesData(struct.PyTreeNode):
 
 
 class StateData(struct.PyTreeNode):
-    """`OptimizerState`: the slots and the packed `Bookmark` of each stack, and two counters."""
+    """`OptimizerState`: the slots and the packed `Bookmark` of each stack, and two counters.
+
+    `optax_states` has the stored state of each table whose own rule is an optax transform.
+    """
 
     layout: Layout = struct.field(pytree_node=False)
     processor: GradientProcessor | None = struct.field(pytree_node=False)
@@ -79,6 +82,7 @@ class StateData(struct.PyTreeNode):
     step: Count
     invalid_ids: Count
     bookmarks: tuple[PackedFields, ...]
+    optax_states: dict[str, list[jax.Array]]
 
     @property
     def batch_shape(self) -> tuple[int, ...]:

@@ -25,7 +25,7 @@ from sparse_nnx.kernels.host_memory import is_on_host
 from sparse_nnx.ops import by_id, row_order
 from sparse_nnx.specs.initializers import name_words, table_key
 from sparse_nnx.storage.hashes import mix
-from sparse_nnx.storage.row_optimizer import OWN_STEP, OWNER, slots_of
+from sparse_nnx.storage.row_optimizer import OWN_STEP, OWNER
 from sparse_nnx.storage.slots import Initializer
 from sparse_nnx.tables import initialize
 from sparse_nnx.tables import ledger as ledgers
@@ -118,7 +118,7 @@ def set_slots(
 ) -> StateData:
     index, table = state.layout.locate(name)
     stack = state.layout.stacks[index]
-    known = list(slots_of(stack.optimizer))
+    known = list(stack.slots_for(table))
     if not isinstance(slots, Mapping) or not set(slots) <= set(known):
         given = list(slots) if isinstance(slots, Mapping) else type(slots).__name__
         raise ValueError(
@@ -163,7 +163,7 @@ def reset_rows(
     history, (bookmark,) = ledgers.after_reset(
         ledger.history, [state.bookmarks[index]], ledgers.only(stack, table), state.step, contents
     )
-    slots = slots_of_new_rows(stack, batch, key, state.step)
+    slots = slots_of_new_rows(stack, batch, rows, key, state.step)
     state = _write_slots(state.with_stack(index, {}, bookmark), name, slots, batch, consumes)
     return tables.with_stack(index, weights, ledger._replace(history=history)), state
 
@@ -221,7 +221,9 @@ def admit(
         return tables, states
     names = [entry.name for entry in old.space.entries]
     vocabularies, given = [index for index, _ in inputs], [keys for _, keys in inputs]
-    reset = TableReset(layout, frozenset(names[i] for i in vocabularies))
+    reset = TableReset(
+        layout, tuple(x.layout for x in states), frozenset(names[i] for i in vocabularies)
+    )
     indices = [layout.stacks.index(stack) for stack in reset.stacks]
 
     is_own = [

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +19,11 @@ from sparse_nnx.kernels.slices import put_lines, take_lines
 from sparse_nnx.ops import row_order
 from sparse_nnx.ops.pretrained import loads_in_parts, write_in_parts
 from sparse_nnx.ops.row_order import constant_array
-from sparse_nnx.ops.rows import write_rows
+from sparse_nnx.ops.rows import read_rows, write_rows
 from sparse_nnx.specs.initializers import Pretrained, RowInitializer, name_words, table_key
 from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.placement import Placement
+from sparse_nnx.storage.row_optimizer import slots_of
 from sparse_nnx.storage.slots import Initializer, SlotSpec
 from sparse_nnx.storage.stack import Stack, Table
 
@@ -224,9 +225,19 @@ def initial_array(
     return stored
 
 
-def initial_slot(stack: Stack, name: str, initializer: Initializer) -> Stored:
-    """The stack's slot of that name."""
-    if isinstance(initializer, SlotSpec):
-        return constant_array(stack, stack.slot_storages[name], initializer.initial_value)
-    initializers = {table.name: initializer for table in stack.tables}
-    return initial_array(stack, stack.slot_storages[name], initializers, jax.random.key(0))
+def initial_slot(stack: Stack, name: str, weights: Stored) -> Stored:
+    """The stack's slot of that name, for those weights."""
+    storage, common = stack.slot_storages[name], slots_of(stack.rule)[name]
+    if not isinstance(common, SlotSpec):
+        initializers = {table.name: common for table in stack.tables}
+        return initial_array(stack, storage, initializers, jax.random.key(0))
+    stored = constant_array(stack, storage, common.initial_value)
+    for table in stack.tables:  # Under optax, each may start in its own way.
+        own: Any = stack.slots_for(table).get(name, common)
+        if getattr(own, "copies_weights", False):
+            (rows,) = read_rows(stack, weights, table=table, storage=stack.storage)
+            stored = _write(stack, storage, table, stored, rows)
+        elif own.initial_value != common.initial_value:
+            (rows,) = read_rows(stack, stored, table=table, storage=storage)
+            stored = _write(stack, storage, table, stored, jnp.full_like(rows, own.initial_value))
+    return stored

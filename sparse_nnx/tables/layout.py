@@ -1,11 +1,12 @@
 """The static part of a set of tables: its features, and the stacks that they read."""
 
 import contextlib
+import copy
 import dataclasses
 import threading
 import weakref
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import cast
+from typing import Any, cast
 
 import cloudpickle
 import jax
@@ -16,6 +17,7 @@ from sparse_nnx._meshes import mesh_for_pickle, table_axes, unpickled_mesh
 from sparse_nnx._types import AnyMesh, AxisNames, BackendName, PyTree
 from sparse_nnx.kernels.registry import check_backend, check_storage, has_host_memory, platform_for
 from sparse_nnx.optim.adam import AdamWOptimizerSpec
+from sparse_nnx.optim.traced import TracedSpec
 from sparse_nnx.specs.feature import FeatureSpec, list_features, list_tables
 from sparse_nnx.specs.initializers import Pretrained, ScaledNormal, Unpicklable
 from sparse_nnx.specs.stacking import stack_for_mesh, with_fields
@@ -179,6 +181,27 @@ class Layout:
             (self.stacks, readers, jax.tree.structure(self.features), drawers, self.key_space)
         )
 
+    _of_tables: "Layout | None" = None
+
+    @property
+    def of_tables(self) -> "Layout":
+        """For the layout of an optimizer state, that of its tables."""
+        return self._of_tables or self
+
+    def with_slots(self, by_table: Mapping[str, Mapping[str, Any]]) -> "Layout":
+        """The layout of an optimizer state, given the slots of each table that optax trains."""
+        if not any(stack.is_traced for stack in self.stacks):
+            return self
+        new, stacks = copy.copy(self), []
+        for stack in self.stacks:
+            if isinstance(stack.optimizer, TracedSpec):
+                own = {table.name: by_table[table.name] for table in stack.tables}
+                stack = dataclasses.replace(stack, optimizer=TracedSpec(stack.optimizer.tx, own))
+            stacks.append(stack)
+        new.stacks, new._of_tables = tuple(stacks), self
+        new._identity = _interned((self._identity, new.stacks))
+        return new
+
     @property
     def table_names(self) -> Collection[str]:
         return self._places.keys()
@@ -245,8 +268,21 @@ class Layout:
     def __deepcopy__(self, memo: object) -> "Layout":
         return self
 
+    def __copy__(self) -> "Layout":
+        new = object.__new__(Layout)
+        vars(new).update(vars(self))
+        return new
+
     def __reduce__(self) -> tuple[object, ...]:
         """Schedules and rules are often lambdas, which only cloudpickle takes."""
+        if self._of_tables is not None:
+            slots = {
+                t.name: stack.slots_for(t)
+                for stack in self.stacks
+                if stack.is_traced
+                for t in stack.tables
+            }
+            return Layout.with_slots, (self._of_tables, slots)
         features = cloudpickle.dumps(jax.tree.map(picklable, self.features))
         mesh = mesh_for_pickle(self.mesh)
         return _unpickle, (features, mesh, self.axes or None, self.backend, self.tight)

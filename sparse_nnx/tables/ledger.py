@@ -65,7 +65,9 @@ class History(NamedTuple):
       has_sources: whether the ledger's `sources` hold for every row.
       proved: 0, or a hash of what the digest covers. Any change to the table sets it to 0.
       digest_low, digest_high: the digest that the last delta proved.
-      time_low, time_high: when that delta was saved, in microseconds, or 0 if there was none.
+      time_low, time_high: when the delta or the checkpoint that the table last came from was saved,
+        in microseconds, or 0.
+      has_taken_delta: whether that was a delta.
     """
 
     base: Words
@@ -80,6 +82,7 @@ class History(NamedTuple):
     digest_high: Words
     time_low: Words
     time_high: Words
+    has_taken_delta: Words
 
     @classmethod
     def of(cls, packed: PackedFields) -> "History":
@@ -379,7 +382,9 @@ def after_update(
     base = fold(old.base, old.edits, step, contents)
     new = old.where(has_changed, base=base, edits=0, invalid=0, has_new_keys=0)
     if is_trained:
-        forgotten = dict.fromkeys(("has_sources", "proved", "time_low", "time_high"), 0)
+        forgotten = dict.fromkeys(
+            ("has_sources", "proved", "time_low", "time_high", "has_taken_delta"), 0
+        )
         new = new.where(True, version=old.version + 1, is_used=1, **forgotten)
     seen = _after_seeing(Bookmark.of(bookmark), old, new, step).packed()
     return jnp.where(taken, new.packed(history.dtype), history), jnp.where(taken, seen, bookmark)
@@ -617,7 +622,7 @@ def _restored(
 
 
 def restored_history(
-    stack: Stack, table: Table, found: Found, batch: tuple[int, ...], is_keyed: bool
+    stack: Stack, table: Table, found: Found, batch: tuple[int, ...], is_keyed: bool, saved_at: int
 ) -> np.ndarray:
     """`[*batch, fields]`: the words of a table whose weights the checkpoint has."""
     record: Any = found.record
@@ -630,6 +635,8 @@ def restored_history(
         own["proved"][...] = 0
     if is_converted or not stack.keeps_sources:
         own["has_sources"][...] = stack.keeps_sources
+    if (stack.tracks_changes or stack.optimizer is None) and not own["has_taken_delta"].any():
+        own["time_high"][...], own["time_low"][...] = divmod(saved_at, int(WORD) + 1)
     if stack.replaces_rows and record.get("optimizer") != stack.rule.short_name():  # type: ignore[union-attr]
         own["is_used"][...] = 1
     return np.stack(list(own.values()), axis=-1)

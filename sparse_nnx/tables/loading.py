@@ -128,7 +128,8 @@ def adopt_keys(own: Layout, keys: KeyMap | None, source: object) -> KeyMap | Non
 
 
 def _slot_meanings(stack: Stack) -> tuple[object, ...]:
-    return (stack.rule.short_name(), stack.state_storages) if stack.rule else ()
+    has_own_tx = getattr(stack.optimizer, "tx", None) is not None
+    return (stack.rule.short_name(), has_own_tx, stack.state_storages) if stack.rule else ()
 
 
 def adopt_state(
@@ -147,7 +148,15 @@ def adopt_state(
             )
         spec = stack.batched_spec(len(source.batch_shape))
         slots.append({k: _moved(x, spec, own, source.layout) for k, x in source.slots[i].items()})
-    small = source.step, source.invalid_ids, tuple(source.bookmarks[i] for i in indices)
+    optax_states = source.optax_states
+    if len(own.table_names) == 1:  # A table that is alone may have another name.
+        optax_states = dict(zip(own.table_names, optax_states.values(), strict=False))
+    small = (
+        source.step,
+        source.invalid_ids,
+        tuple(source.bookmarks[i] for i in indices),
+        optax_states,
+    )
     small = jax.tree.map(lambda x: _moved(x, jax.P(), own, source.layout), small)
     return OptimizerState(StateData(own, processor, tuple(slots), *small))
 
@@ -161,7 +170,11 @@ def load_values(own: PyTree, given: PyTree) -> PyTree:
     if isinstance(own, Facade) and isinstance(given, Mapping):
         return _from_state_dict(own, given)
     if isinstance(own, Facade) and isinstance(given, Array | np.ndarray):
-        refuse(data_of(own).layout, f"a plain array of shape {given.shape}")
+        layout = data_of(own).layout
+        shapes = [(table.rows, table.width) for stack in layout.stacks for table in stack.tables]
+        if not isinstance(own, EmbeddingTables) or shapes != [given.shape] or layout.key_space:
+            refuse(layout, f"a plain array of shape {given.shape}")
+        return own.set_table(layout.table_names[0], given)  # The weights of an `nnx.Embed`.
     return given
 
 
@@ -213,6 +226,8 @@ def _from_state_dict(own: Facade, given: Mapping[str, Array]) -> Facade:
     def shapes(arrays: Mapping[str, Array]) -> dict[str, tuple[object, ...]]:
         return {key: (np.shape(x), getattr(x, "dtype", None)) for key, x in arrays.items()}
 
+    if isinstance(given, Array | np.ndarray):
+        return load_values(own, given)
     wanted = to_state_dict(own)
     if not isinstance(given, Mapping) or shapes(given) != shapes(wanted):
         refuse(data_of(own).layout, list(given) if isinstance(given, Mapping) else "a plain array")

@@ -13,7 +13,7 @@ from jax import Array
 from jax.extend import core
 from jaxtyping import Bool, Int32, UInt32
 
-from sparse_nnx._arrays import once_if
+from sparse_nnx._arrays import align, once_if
 from sparse_nnx._functions import fingerprint
 from sparse_nnx._types import COMPUTE_DTYPE, Count, Key, PyTree, Rows, Stored
 from sparse_nnx.exchange.context import Context
@@ -127,11 +127,15 @@ def _small_draw(
     return _with_numbers_of(small, whole)
 
 
-def slots_of_new_rows(stack: Stack, batch: Batch, key: Key, step: Count) -> dict[str, Array]:
-    """The slots that the rows of a batch start with, if they are reset at `step`."""
+def slots_of_new_rows(
+    stack: Stack, batch: Batch, weights: Array, key: Key, step: Count
+) -> dict[str, Array]:
+    """The slots that the rows of a batch start with, if they get those weights at `step`."""
     values = {}
-    for i, (name, slot) in enumerate(slots_of(stack.rule).items()):
-        if isinstance(slot, SlotSpec):
+    for i, (name, slot) in enumerate((slots_of(stack.rule) | stack.slots_for(batch.table)).items()):
+        if getattr(slot, "copies_weights", False):
+            values[name] = weights
+        elif isinstance(slot, SlotSpec):
             shape = batch.pooled_shape[:-1] if slot.per_row else batch.pooled_shape
             values[name] = jnp.full(shape, slot_of_new_row(name, slot, step), slot.dtype)
         else:
@@ -213,14 +217,21 @@ class NewRows(NamedTuple):
             packed = rows if packed is None else jnp.where(is_own[:, None], rows, packed)
         return cast(Array, packed)
 
-    def slots(self, step: Count) -> dict[str, Array]:
-        """The packed rows of each slot that an update touches, for a reset at `step`."""
+    def slots(self, weights: Array, step: Count) -> dict[str, Array]:
+        """The first value of each slot, for rows that start with those weights at `step`."""
         stack, values = self.context.stack, {}
         for i, (name, slot) in enumerate(slots_of(stack.rule).items()):
             storage = stack.slot_storages[name]
             if isinstance(slot, SlotSpec):
                 shape = storage.decoded_shape(len(self.ids), storage.stride)
                 values[name] = jnp.full(shape, slot_of_new_row(name, slot, step), storage.dtype)
+                for table in self.tables if stack.is_traced else ():  # Each may start differently.
+                    own: Any = stack.slots_for(table).get(name, slot)
+                    copies_weights = getattr(own, "copies_weights", False)
+                    if copies_weights or own.initial_value != slot.initial_value:
+                        start = weights if copies_weights else own.initial_value
+                        is_own = align(self.position == stack.tables.index(table), values[name])
+                        values[name] = jnp.where(is_own, start, values[name]).astype(storage.dtype)
             else:
                 salted = self._replace(keys=mix(self.keys + np.uint32(i + 1)))
                 values[name] = salted.drawn(lambda _, slot=slot: slot, storage)  # type: ignore[misc]
@@ -257,10 +268,12 @@ class TableReset:
     state that may be the tables' own.
 
     Attributes:
+      states: the layouts of those states.
       names: the tables that are being given keys.
     """
 
     layout: Layout
+    states: tuple[Layout, ...]
     names: frozenset[str]
 
     @property
@@ -293,13 +306,15 @@ class TableReset:
             rows = stack.placements(position).rows_in(own.index(stack.axes), ids_here)
             new = NewRows(own, tables, position, ids, row_keys)
             weights = new.drawn(lambda table: self.layout.initializer(table.name), stack.storage)
-            values = new.slots(scalars.step)
-            if stack.keeps_owners:
-                values[OWNER] = read_owners(own, space.row_keys, keys.row_keys, position, rows)
-            slots = [
-                assign_slots(own, old, jnp.where(flags[index], rows, -1), values)
-                for old, flags in zip(arrays[1], scalars.resets_slots, strict=True)
-            ]
+            slots = []
+            for layout, old, flags in zip(
+                self.states, arrays[1], scalars.resets_slots, strict=True
+            ):
+                trained = own.for_stack(layout.stacks[self.layout.stacks.index(stack)])
+                values = new._replace(context=trained).slots(weights, scalars.step)
+                if trained.stack.keeps_owners:
+                    values[OWNER] = read_owners(own, space.row_keys, keys.row_keys, position, rows)
+                slots.append(assign_slots(trained, old, jnp.where(flags[index], rows, -1), values))
             return own.kernels.assign(arrays[0], stack.storage, rows, weights), slots
 
         def reset(size: int, part: Count, stored: PyTree) -> PyTree:

@@ -26,11 +26,13 @@ from sparse_nnx.optim.base import OptimizerSpec
 from sparse_nnx.storage.array import AnyArray
 from sparse_nnx.storage.hashes import mix
 from sparse_nnx.storage.row_optimizer import LAST_CHANGE, LAST_STEP, OWN_STEP, OWNER, slot_specs
+from sparse_nnx.storage.slots import SlotSpec
 from sparse_nnx.storage.stack import Stack
 from sparse_nnx.tables import ledger as ledgers
 from sparse_nnx.tables.data import StateData, TablesData
 from sparse_nnx.tables.ledger import ANY_OWNER, REFIT_ALL, REFIT_NONE, Bookmark, Flags, History
 from sparse_nnx.tables.new_rows import NewRows, assign_slots, owners_of, read_owners
+from sparse_nnx.tracing.transform import own_transform
 
 _CHUNK_VALUES = 2**18
 
@@ -104,7 +106,10 @@ def _lower_renew(
 
                 def restart(slots: dict[str, Stored]) -> dict[str, Stored]:
                     keys = mix(jnp.stack([ids, current], axis=1).view(np.uint32))
-                    new = NewRows(context, stack.tables, position, ids, keys).slots(work.step)
+                    present = kernels.read_packed(weights, stack.storage, stale)
+                    new = NewRows(context, stack.tables, position, ids, keys).slots(
+                        present, work.step
+                    )
                     new.pop(LAST_CHANGE, None)  # The marks tell that.
                     if OWN_STEP in new:  # At step 0, all rows are as old as the table.
                         new[OWN_STEP] = jnp.where(work.step > 0, new[OWN_STEP], 0)
@@ -139,7 +144,7 @@ restarting the slots of rows whose key has changed, and refitting those of writt
 def _renewed(
     tables: TablesData, state: StateData, index: int, taken: Array, rates: Array
 ) -> tuple[TablesData, StateData]:
-    stack, ledger = tables.layout.stacks[index], tables.ledgers[index]
+    stack, ledger = state.layout.stacks[index], tables.ledgers[index]
     history, seen = History.of(ledger.history), Bookmark.of(state.bookmarks[index])
     is_replaced, is_edited = seen.is_replaced(history), seen.is_edited(history)
     may_refit = (seen.refit != REFIT_NONE) & stack.replaces_rows
@@ -227,7 +232,7 @@ def settle(
     Args:
       scales, is_enabled: the `rate_scale` and the `where` of each of its tables.
     """
-    stack = tables.layout.stacks[index]
+    stack = state.layout.stacks[index]
     if not (stack.keeps_marks or stack.keeps_owners):
         return tables, state
     scale = jnp.array(scales, COMPUTE_DTYPE)
@@ -269,7 +274,15 @@ def at_step(state: StateData, step: Count) -> StateData:
         if LAST_STEP in state.slots[index]:
             shifted = _shifted(stack, state.slots[index][LAST_STEP], state.step, step)
             state = state.with_stack(index, {LAST_STEP: shifted}, state.bookmarks[index])
-    return state.replace(step=step)
+    optax_states = dict(state.optax_states)
+    for name, leaves in state.optax_states.items():  # A table's own transform counts its steps.
+        index, table = state.layout.locate(name)
+        fields = own_transform(state.layout.stacks[index], table).stored_fields
+        optax_states[name] = [
+            jnp.maximum(x + (step - state.step), 0) if field == "count" else x
+            for x, field in zip(leaves, fields, strict=True)
+        ]
+    return state.replace(step=step, optax_states=optax_states)
 
 
 def erased_slots(
@@ -288,7 +301,9 @@ def erased_slots(
     if not stack.keeps_owners or not state.layout.is_keyed(name) or state.batch_shape:
         return np.zeros(0, int), {}
     seen = Bookmark.of(ledgers.on_host(state.bookmarks[index], stack, table))
-    for tables in (x for x in candidates if x.layout == state.layout and not x.batch_shape):
+    for tables in (
+        x for x in candidates if x.layout == state.layout.of_tables and not x.batch_shape
+    ):
         history = History.of(ledgers.on_host(tables.ledgers[index].history, stack, table))
         if seen.is_replaced(history).any():
             continue
@@ -302,5 +317,8 @@ def erased_slots(
                 stale.append(ids.start + ids.step * np.flatnonzero(is_stale))
         found.append(np.concatenate(stale))
     blanks = {slot: x.initial_value for slot, x in slot_specs(stack.optimizer).items()}
+    blanks |= {
+        k: x.initial_value for k, x in stack.slots_for(table).items() if isinstance(x, SlotSpec)
+    }
     erased = functools.reduce(np.intersect1d, found) if found else np.zeros(0, int)
     return erased, blanks | {OWNER: 0}

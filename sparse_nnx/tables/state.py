@@ -16,7 +16,8 @@ from sparse_nnx.inputs.counting import MOST
 from sparse_nnx.inputs.prepare import make_batch
 from sparse_nnx.ops import by_id, checks, row_order
 from sparse_nnx.ops.processor import GradientProcessor
-from sparse_nnx.storage.row_optimizer import OWNER, slots_of
+from sparse_nnx.optim.traced import OptaxSlot
+from sparse_nnx.storage.row_optimizer import OWNER
 from sparse_nnx.storage.slots import Initializer
 from sparse_nnx.tables import editing, initialize, settling, stepping
 from sparse_nnx.tables import ledger as ledgers
@@ -26,6 +27,7 @@ from sparse_nnx.tables.layout import Layout
 from sparse_nnx.tables.stepping import Faults, RateScale, Where
 from sparse_nnx.tables.summary import check_room
 from sparse_nnx.tables.tables import EmbeddingTables
+from sparse_nnx.tracing.transform import own_transform
 
 _Static = tuple[Layout, GradientProcessor | None]
 
@@ -38,6 +40,38 @@ def checked_step(step: ArrayInput) -> Count:
     if whole >= MOST:
         raise ValueError(f"set_step: step must be below {MOST:,}, got {whole:,}.")
     return jnp.int32(whole)
+
+
+def initial_state(
+    tables: TablesData,
+    processor: GradientProcessor | None,
+    followers: Mapping[str, Mapping[str, OptaxSlot]],
+) -> StateData:
+    """`OptimizerState.init`, given the slots of the tables that follow their optimizer's `tx`."""
+    if not isinstance(processor, GradientProcessor | None):
+        raise TypeError(f"processor must be a GradientProcessor or None, got {processor!r}.")
+    if tables.batch_shape:  # As in an ensemble, or a stack of layers.
+        return jax.vmap(lambda tables: initial_state(tables, processor, followers))(tables)
+    by_table, optax_states = dict(followers), {}
+    for stack in (stack for stack in tables.layout.stacks if stack.is_traced):
+        for table in (table for table in stack.tables if table.name not in followers):
+            transform = own_transform(stack, table)
+            transform.trace([], None, {})  # It raises for what can't run on rows.
+            (by_table[table.name],) = transform.slots.values()
+            optax_states[table.name] = jax.tree.leaves(transform.initial_state())
+    layout, slots = tables.layout.with_slots(by_table), []
+    if _meshes.is_eager():
+        check_room(layout, with_slots=True)
+    for stack, weights in zip(layout.stacks, tables.weights, strict=True):
+        own = {name: initialize.initial_slot(stack, name, weights) for name in stack.slot_storages}
+        if stack.keeps_owners:
+            own[OWNER] = row_order.constant_array(stack, stack.state_storages[OWNER], 0)
+        slots.append(own)
+    step, invalid_ids = (row_order.replicated_zeros(layout.mesh) for _ in range(2))
+    bookmarks = tuple(ledgers.first_bookmark(ledger.history) for ledger in tables.ledgers)
+    if layout.mesh is not None:  # Adding zero puts them on the mesh.
+        optax_states = jax.tree.map(lambda x: x + step.astype(x.dtype), optax_states)
+    return StateData(layout, processor, tuple(slots), step, invalid_ids, bookmarks, optax_states)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -65,23 +99,11 @@ class OptimizerState(Facade[StateData]):
         Args:
           tables: the tables to train. Each one's spec names its rule.
           processor: acts on each table's gradient by itself, before the rule.
+
+        Raises:
+          ValueError: if a table has no rule of its own, or an optax one that needs the whole table.
         """
-        if not isinstance(processor, GradientProcessor | None):
-            raise TypeError(f"processor must be a GradientProcessor or None, got {processor!r}.")
-        data = data_of(tables)
-        if data.batch_shape:  # As in an ensemble, or a stack of layers.
-            return jax.vmap(lambda tables: cls.init(tables, processor))(tables)
-        layout, slots = data.layout, []
-        if _meshes.is_eager():
-            check_room(layout, with_slots=True)
-        for stack in layout.stacks:
-            own = {k: initialize.initial_slot(stack, k, x) for k, x in slots_of(stack.rule).items()}
-            if stack.keeps_owners:
-                own[OWNER] = row_order.constant_array(stack, stack.state_storages[OWNER], 0)
-            slots.append(own)
-        step, invalid_ids = (row_order.replicated_zeros(layout.mesh) for _ in range(2))
-        bookmarks = tuple(ledgers.first_bookmark(ledger.history) for ledger in data.ledgers)
-        return cls(StateData(layout, processor, tuple(slots), step, invalid_ids, bookmarks))
+        return cls(initial_state(data_of(tables), processor, {}))
 
     @property
     def step(self) -> Count:
@@ -131,7 +153,7 @@ class OptimizerState(Facade[StateData]):
         """Sets the number of updates so far, for slots that come from another trainer.
 
         The tables' schedules and bias corrections go on from there. Rows are not decayed for the
-        steps in between. The counts in an optax state stay as they are.
+        steps in between. The counts in the state of an optimizer's `tx` stay as they are.
 
         Args:
           step: from 0 to 2^31 - 2.
@@ -158,7 +180,7 @@ class OptimizerState(Facade[StateData]):
         stack = self._data.layout.stacks[index]
         batch = None if ids is None else make_batch(name, table, "none", ids)
         found = {}
-        for slot in slots_of(stack.optimizer):
+        for slot in stack.slots_for(table):
             array = stack.slot_storages[slot], self._data.slots[index][slot]
             found[slot] = (
                 row_order.read_logical(stack, table, *array)
@@ -316,17 +338,23 @@ class OptimizerState(Facade[StateData]):
 
     def tree_flatten(self) -> tuple[tuple, _Static]:
         data = self._data
-        children = *data.slots, data.step, data.invalid_ids, data.bookmarks
+        children = *data.slots, data.step, data.invalid_ids, data.bookmarks, data.optax_states
         return children, (data.layout, data.processor)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[object, object]], _Static]:
         children, static = self.tree_flatten()
-        names = [*(stack.key for stack in static[0].stacks), "step", "invalid_ids", "bookmarks"]
+        names = [
+            *(stack.key for stack in static[0].stacks),
+            "step",
+            "invalid_ids",
+            "bookmarks",
+            "optax",
+        ]
         return list(zip(map(jax.tree_util.DictKey, names), children, strict=True)), static
 
     @classmethod
     def tree_unflatten(cls, static: _Static, children: tuple) -> "OptimizerState":
-        return cls(StateData(*static, tuple(children[:-3]), *children[-3:]))
+        return cls(StateData(*static, tuple(children[:-4]), *children[-4:]))
 
 
 def _public(tables: TablesData, state: StateData) -> tuple[EmbeddingTables, OptimizerState]:

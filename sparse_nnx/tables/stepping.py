@@ -1,10 +1,13 @@
 """The update of a set of tables, and the controls that a caller has over it."""
 
+import dataclasses
 import itertools
+import types
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax.numpy as jnp
+import optax
 from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Bool
@@ -30,6 +33,9 @@ from sparse_nnx.tables.data import StateData, TablesData
 from sparse_nnx.tables.grad import SparseGrad, check_grad, terms_of, token_of
 from sparse_nnx.tables.ledger import Bookmark, History
 from sparse_nnx.tables.lookups import lacks_keys
+from sparse_nnx.tracing.rows import RowStep, TracedRule
+from sparse_nnx.tracing.totals import GradientTotals, SetGradient
+from sparse_nnx.tracing.transform import own_transform
 
 Where: TypeAlias = Flag | Mapping[str, Flag]
 RateScale: TypeAlias = ArrayLike | Mapping[str, ArrayLike]
@@ -80,16 +86,18 @@ def _for_table(control: Where | RateScale, table: Table, default: Any) -> Any:
     return control.get(table.name, default) if isinstance(control, Mapping) else control
 
 
-def _by_scale(stack: Stack, rate_scale: RateScale) -> list[tuple[list[Table], ArrayLike]]:
-    """Groups the tables that were given the very same scale, which may be a tracer."""
-    groups: list[tuple[list[Table], ArrayLike]] = []
+def _in_launches(
+    stack: Stack, rate_scale: RateScale, steps: Mapping[str, RowStep]
+) -> list[tuple[list[Table], ArrayLike, RowStep]]:
+    """Groups the tables that have the very same scale, which may be a tracer, and step."""
+    groups: list[tuple[list[Table], ArrayLike, RowStep]] = []
     for table in stack.tables:
-        scale = _for_table(rate_scale, table, 1.0)
-        group = next((tables for tables, own in groups if own is scale), None)
-        if group is None:
-            groups.append(([table], scale))
-        else:
-            group.append(table)
+        scale, step = _for_table(rate_scale, table, 1.0), steps.get(table.name, RowStep())
+        group = next((x for x in groups if x[1] is scale and x[2].is_like(step)), None)
+        if group is not None:
+            group[0].append(table)
+        elif step.enabled is not False:
+            groups.append(([table], scale, step))
     return groups
 
 
@@ -101,43 +109,52 @@ def _checked_scale(scale: ArrayLike) -> ArrayLike:
     return scale
 
 
-def _hyperparameters(stack: Stack, step: Count, scale: ArrayLike) -> tuple[Array, ...]:
+def _hyperparameters(
+    stack: Stack, step: Count, scale: ArrayLike, traced: Sequence[Array]
+) -> tuple[Array, ...]:
     spec = cast(OptimizerSpec, stack.optimizer)
+    scalars: Sequence[ArrayLike]
     if isinstance(scale, float | int) and scale == 1:
         scalars = spec.get_hyperparameters(step)
+    elif stack.is_traced:
+        scalars = [jnp.asarray(scale, COMPUTE_DTYPE)]
     else:
-        scalars = tuple(scaled_hyperparameters(spec, step, jnp.asarray(scale, COMPUTE_DTYPE)))
-    if isinstance(stack.rule, Bookkeeping):
-        scalars = *scalars, step + 1
-    return tuple(map(jnp.asarray, scalars))
+        scalars = scaled_hyperparameters(spec, step, jnp.asarray(scale, COMPUTE_DTYPE))
+    last = [step + 1] if isinstance(stack.rule, Bookkeeping) else []
+    return tuple(map(jnp.asarray, (*scalars, *traced, *last)))
 
 
 class _StackStep(NamedTuple):
-    """A stack's part of a step: its weights and slots, its gradient, and its packed `Bookmark`."""
+    """A stack's part of a step: its arrays, gradient and `Bookmark`, and what optax does to it."""
 
     stack: Stack
     arrays: Sequence[Stored]
     terms: Terms
     bookmark: ledgers.PackedFields
+    steps: Mapping[str, RowStep]
 
 
 def _launches(
     own: _StackStep, step: Count, where: Bool[Array, ""], rate_scale: RateScale, token: Token
-) -> Iterator[tuple[Terms, Controls]]:
-    """Yields the terms and controls of one update for each group of tables sharing a rate scale."""
+) -> Iterator[tuple[Stack, Terms, Controls]]:
+    """Yields the stack with its rule, the terms and the controls of each group of its tables."""
     stack, spec = own.stack, cast(OptimizerSpec, own.stack.optimizer)
     for storage, x in zip([stack.storage, *stack.slot_storages.values()], own.arrays, strict=True):
         checks.check_stored(stack, storage, x)
     seed = seed_of(step) if BFLOAT16 in (stack.dtype, stack.slot_dtype) else jnp.int32(0)
     has_new_rows = Bookmark.of(own.bookmark).has_new_rows.any() if stack.counts_own_steps else None
-    for tables, scale in _by_scale(stack, rate_scale):
+    for tables, scale, traced in _in_launches(stack, rate_scale, own.steps):
         terms = own.terms.of(tables)
         if terms:
-            scalars, enabled = _hyperparameters(stack, step, scale), where
+            scalars, ruled = _hyperparameters(stack, step, scale, traced.scalars), stack
+            enabled = where if traced.enabled is True else where & traced.enabled
+            if traced.function is not None:
+                rule = TracedRule(spec, traced.function, traced.slots, len(traced.scalars))
+                ruled = dataclasses.replace(stack, optimizer=rule)
             if spec.replaces_rows():
                 enabled &= spec.get_learning_rate(step) * scale != 0
             controls = Controls(scalars, enabled, token, seed, has_new_rows)
-            yield count_once(stack, own.arrays[0], terms), controls
+            yield ruled, count_once(stack, own.arrays[0], terms), controls
 
 
 def _step_stacks(
@@ -154,8 +171,8 @@ def _step_stacks(
         *(_launches(x, step, where, rate_scale, token) for x in stacks)
     ):
         due = [i for i, launch in enumerate(turn) if launch is not None]
-        operands = [(arrays[i], *turn[i]) for i in due]
-        updated = joint_update([stacks[i].stack for i in due], operands, config=config)
+        operands = [(arrays[i], *turn[i][1:]) for i in due]
+        updated = joint_update([turn[i][0] for i in due], operands, config=config)
         for i, new in zip(due, updated, strict=True):
             arrays[i] = new
     return arrays
@@ -202,7 +219,7 @@ class Faults(NamedTuple):
 
 def check_belongs(state: StateData, tables: object) -> None:
     """Raises unless `tables` are a `TablesData` like the one that the state was made for."""
-    if isinstance(tables, TablesData) and tables.layout.stacks == state.layout.stacks:
+    if isinstance(tables, TablesData) and tables.layout.stacks == state.layout.of_tables.stacks:
         return
     if isinstance(tables, TablesData) and tables.layout.is_integer:
         checks.refuse_integers("trained")
@@ -212,14 +229,48 @@ def check_belongs(state: StateData, tables: object) -> None:
     )
 
 
-def _hash_of_update(stack: Stack, terms: Terms, step: Count, scales: Sequence[ArrayLike]) -> Array:
+def _hash_of_update(
+    stack: Stack,
+    terms: Terms,
+    step: Count,
+    scales: Sequence[ArrayLike],
+    steps: Mapping[str, RowStep],
+) -> Array:
     """Tells an update from one that another copy of the tables took in the same step."""
     if not stack.keeps_marks or stack.optimizer is None:
         return jnp.uint32(0)
     sparse = [(term.batch.ids, term.batch.weights, term.values) for term in terms.sparse]
+    traced = steps.get(stack.tables[0].name, RowStep()).scalars
     rates = cast(OptimizerSpec, stack.optimizer).get_hyperparameters(step)
-    scalars = [jnp.asarray(x, COMPUTE_DTYPE) for x in (*scales, *rates)]
+    scalars = [jnp.asarray(x, COMPUTE_DTYPE) for x in (*scales, *rates, *traced)]
     return ledgers.checksum((sparse, [term.values for term in terms.dense], scalars))
+
+
+def _with_own_transforms(
+    state: StateData, terms: Terms, steps: Mapping[str, RowStep], taken: Array, where: Where
+) -> tuple[StateData, dict[str, RowStep]]:
+    """Runs the transform of each table whose own rule is one, and adds its step to the others."""
+    steps, optax_states = dict(steps), dict(state.optax_states)
+    totals = GradientTotals({"": SetGradient(state.layout.stacks, terms)})
+    for stack in (stack for stack in state.layout.stacks if stack.is_traced):
+        for table in stack.tables:
+            outer = steps.get(table.name)
+            if table.name not in optax_states and outer is not None:
+                continue
+            transform, outer = own_transform(stack, table), outer or RowStep()
+            if outer.function is not None:
+                raise ValueError(
+                    f"Table {table.name!r} has an optax transform of its own, which can't follow "
+                    f"the elementwise stages of tx. Wrap those in snx.dense_only, and chain them "
+                    f"into the table's transform too."
+                )
+            old = optax_states[table.name]
+            outcome = transform.trace([], old, {}).run(totals)
+            (own,) = outcome.steps.values()
+            steps[table.name] = own if own.enabled is False else own._replace(enabled=outer.enabled)
+            counts = taken & _for_table(where, table, True) & outer.enabled
+            optax_states[table.name] = optax.tree.where(counts, outcome.state, list(old))
+    return state.replace(optax_states=optax_states), steps
 
 
 def update(
@@ -231,6 +282,7 @@ def update(
     where: Where,
     rate_scale: RateScale,
     path: str = "",
+    steps: Mapping[str, RowStep] = types.MappingProxyType({}),
 ) -> tuple[TablesData, StateData]:
     """One step of a set of tables, as a part of a whole model's.
 
@@ -238,9 +290,10 @@ def update(
       faults: those of this gradient.
       is_sound: whether no gradient of the model cancels the step.
       path: where the set is in its model. It gives look-alike sets different histories.
+      steps: what the `tx` of the model's optimizer does to each table.
     """
     check_belongs(state, tables)
-    check_grad(grad, state.layout)
+    check_grad(grad, tables.layout)
     checks.check_vma()
     taken, token = as_flag(whole_step_flag(where)) & is_sound, token_of(grad)
     terms, step = only_where(terms_of(grad), where), state.step
@@ -248,13 +301,16 @@ def update(
     others = jnp.where(taken, saturating_add(faults.padded, invalid_writes(tables)), 0)
     invalid_ids = saturating_add(state.invalid_ids, saturating_add(faults.fatal, others))
 
+    state, steps = _with_own_transforms(state, terms, steps, taken, where)
     due = {}
     for i, stack in enumerate(state.layout.stacks):
         own = terms.of(stack.tables)
         scales = [_checked_scale(_for_table(rate_scale, table, 1.0)) for table in stack.tables]
-        flags = [_for_table(where, table, True) for table in stack.tables]
+        flags = [
+            _for_table(where, x, True) & steps.get(x.name, RowStep()).enabled for x in stack.tables
+        ]
         tables, state = settling.settle(tables, state, i, taken, scales, flags)
-        contents = _hash_of_update(stack, own, step, scales) + ledgers.hash_text(path)
+        contents = _hash_of_update(stack, own, step, scales, steps) + ledgers.hash_text(path)
         ledger, is_trained = tables.ledgers[i], stack.optimizer is not None
         history, bookmark = ledgers.after_update(
             is_trained, ledger.history, state.bookmarks[i], step, taken, contents
@@ -262,7 +318,7 @@ def update(
         tables = tables.with_stack(i, tables.weights[i], ledger._replace(history=history))
         if is_trained and own:
             arrays = [tables.weights[i], *(state.slots[i][name] for name in stack.slot_storages)]
-            due[i] = _StackStep(stack, arrays, own, state.bookmarks[i])
+            due[i] = _StackStep(stack, arrays, own, state.bookmarks[i], steps)
         state = state.with_stack(i, {}, bookmark)
 
     processor = state.processor

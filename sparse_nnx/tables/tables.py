@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import NoReturn, cast
+from typing import TYPE_CHECKING, NoReturn, cast
 
 import jax
 import jax.numpy as jnp
@@ -54,6 +54,7 @@ class Hooks:
 
 
 hooks = Hooks()
+_PACKED = "Tables are stored packed. Read one as an array with get_table(), or use attend()."
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -450,7 +451,15 @@ class EmbeddingTables(Facade[TablesData]):
         return f"{text}\n{describe_exchange(self._data.layout, batches)}"
 
     def __getitem__(self, _: object) -> NoReturn:
-        raise TypeError("Tables are stored packed. Read one as an array with get_table().")
+        raise TypeError(_PACKED)
+
+    __matmul__ = __rmatmul__ = __getitem__
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            hint = f" {_PACKED}" if hasattr(np.ndarray, name) else ""
+            raise AttributeError(f"EmbeddingTables have no attribute {name!r}.{hint}")
 
     __iter__ = None  # Or Python would take `__getitem__` for a way to iterate.
 

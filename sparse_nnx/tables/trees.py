@@ -38,7 +38,7 @@ def _sum_first_axis(x: SparseGrad | Array) -> SparseGrad | Array:
     if not batch_shape:
         raise ValueError(
             "sum_grads takes gradients that a scan or vmap stacked along a first axis. To add "
-            "single ones, use `a + b`."
+            "single ones, pass a list of them."
         )
     if not isinstance(x, SparseGrad):
         return x.sum(axis=0)
@@ -47,13 +47,14 @@ def _sum_first_axis(x: SparseGrad | Array) -> SparseGrad | Array:
 
 
 def sum_grads(stacked: Tree) -> Tree:
-    """Sums gradients over their first axis.
+    """Adds up the gradients of several micro-batches.
 
     Args:
-      stacked: a tree of arrays and `SparseGrad`s, as a `scan` or `vmap` over micro-batches gives.
+      stacked: a tree of arrays and `SparseGrad`s, as a `scan` or `vmap` stacks them along a first
+        axis. Or a list of whole models' gradients, each with a `SparseGrad` that is not stacked.
 
     Returns:
-      The same tree without that axis.
+      One gradient: the same tree without that axis, or a tree like those in the list.
 
     Raises:
       ValueError: if a gradient has no such axis.
@@ -61,6 +62,9 @@ def sum_grads(stacked: Tree) -> Tree:
     >>> snx.sum_grads({"bias": jnp.ones((4, 2))})["bias"].tolist()
     [4.0, 4.0]
     """
+    sparse = [x for x in jax.tree.leaves(stacked, is_leaf=_is_sparse) if _is_sparse(x)]
+    if isinstance(stacked, list | tuple) and any(not batch_shape_of(x) for x in sparse):
+        return jax.tree.map(lambda *xs: sum(xs[1:], xs[0]), *stacked, is_leaf=_is_sparse)
     return jax.tree.map(_sum_first_axis, stacked, is_leaf=_is_sparse)
 
 

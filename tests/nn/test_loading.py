@@ -80,14 +80,14 @@ def test_other_rows_or_shards_are_refused(load, other):
     assert_close(model.get_table(), np.zeros((2, 1)))
 
 
-def test_other_stacks_and_plain_arrays_are_refused():
+def test_other_stacks_and_arrays_of_another_shape_are_refused():
     def collection(rule):
         return snx.EmbedCollection([feature("a"), feature("b", optimizer=rule)], rngs=nnx.Rngs(0))
 
     with pytest.raises(ValueError, match="set_table"):
         by_update(collection(None), collection(feature().table_spec.optimizer))
     with pytest.raises(ValueError, match="plain array.*set_table"):
-        by_update(embed(), nnx.Embed(2, 1, rngs=nnx.Rngs(0)))
+        by_update(embed(), nnx.Embed(3, 1, rngs=nnx.Rngs(0)))
 
 
 def test_merging_keeps_tied_modules_tied():
@@ -189,3 +189,28 @@ def test_tables_are_no_array():
     for function in (jnp.copy, jnp.sum, jnp.asarray):
         with pytest.raises(TypeError, match=r"jax.tree.map\(jnp.copy, tables\)"):
             function(tables)
+
+
+def test_a_plain_array_loads_or_names_its_way_in():
+    embed, ones = snx.Embed(10, 4, rngs=nnx.Rngs(0)), jnp.ones((10, 4))
+    for use in lambda x: x.T, lambda x: x.shape, lambda x: ones.T @ x:
+        with pytest.raises((AttributeError, TypeError), match="get_table"):
+            use(embed.embedding)
+    nnx.update(embed, {"embedding": ones})
+    assert_close(embed.get_table(), ones, 0)
+    embed.embedding = nnx.Param(ones)
+    with pytest.raises(TypeError, match="set_table"):
+        embed([1])
+
+
+def test_a_bridged_table_is_among_the_params():
+    module, ids = nnx.bridge.to_linen(snx.Embed, 10, 4), jnp.array([1])
+    params = module.init(jax.random.key(0), ids)["params"]
+    state = snx.linen.TrainState.create(apply_fn=None, params=params, tx=optax.sgd(1.0))
+
+    def rows(params):
+        return module.apply({"params": params}, ids)
+
+    state = state.apply_gradients(grads=snx.grad(lambda x: rows(x).sum())(params))
+    assert_close(rows(state.params), rows(params) - 1)
+    assert nnx.variable_type_from_name("params") is nnx.Param

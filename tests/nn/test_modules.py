@@ -308,7 +308,7 @@ def test_flax_arguments_and_results(graph):
     optimizer = snx.Optimizer(model, tx, graph=graph)
     grads = snx.grad(lambda m: (m.embed([1]) + m.bias[...]).sum(), graph=graph)(m=model)
     assert_close(optimizer.update(model, grads)["bias"], [[-0.5]])
-    assert_close(model.embed.get_table(), [[0], [-1]])
+    assert_close(model.embed.get_table(), [[0], [-2]])
     with pytest.raises(TypeError, match="out_sharding="):
         model.embed.attend(np.ones(1), jax.P())
     halved = snx.linen.Embed(

@@ -61,6 +61,39 @@ def test_clipping_and_the_guard_cover_the_tables(tx, shards):
     assert_close(trained(snx, tx, mesh=shards and mesh_of(shards)), trained(nnx, tx))
 
 
+def everywhere(params):
+    return jax.tree.map(lambda _: True, params)
+
+
+def by_element(function):
+    return optax.stateless_with_tree_map(lambda g, _: function(g))
+
+
+@pytest.mark.parametrize(
+    "stage",
+    [
+        optax.scale(1 / 1024),
+        optax.zero_nans(),
+        optax.clip(1.0),
+        optax.clip_by_block_rms(1.0),
+        optax.masked(optax.clip(1.0), everywhere),
+        optax.multi_transform({"rest": clip}, lambda p: jax.tree.map(lambda _: "rest", p)),
+        optax.selective_transform(optax.identity(), freeze_mask=lambda p: decays(p, "item")),
+        by_element(lambda g: jnp.clip(g, -1, 1)),
+        optax.stateless(lambda x, _: optax.tree.scale(1 / optax.tree.norm(x), x)),
+    ],
+)
+def test_a_stage_before_the_optimizer_acts_on_a_table_with_a_rule(stage):
+    assert_close(trained(snx, optax.chain(stage, sgd)), trained(nnx, optax.chain(stage, sgd)))
+
+
+def test_a_guard_takes_a_large_finite_gradient():
+    embed = snx.Embed.from_weights(np.zeros((4, 2)), optimizer=snx.SGDOptimizerSpec(1e-20))
+    optimizer = snx.Optimizer(embed, optax.apply_if_finite(sgd, 5))
+    optimizer.update(embed, snx.grad(lambda m: 1e20 * m([1]).sum())(embed))
+    assert_close(embed([1]), [[-1, -1]])
+
+
 def test_a_train_state_clips_its_tables():
     embed = snx.linen.Embed(2, 1, SGD, embedding_init=nnx.initializers.zeros)
     params = embed.init(jax.random.key(0), IDS[:1])["params"]
@@ -77,45 +110,31 @@ def labels(table):
     )
 
 
-def normalized(updates, _):
-    return optax.tree.scale(1 / optax.tree.norm(updates), updates)
-
-
 @pytest.mark.parametrize(
     "tx",
     [
         optax.MultiSteps(sgd, 4),
         optax.chain(optax.apply_every(2), sgd),
-        optax.chain(optax.zero_nans(), sgd),
         optax.chain(optax.scale_by_adam(), optax.apply_if_finite(sgd, 1)),
         optax.chain(sgd, optax.clip_by_global_norm(1e3)),
-        optax.chain(optax.stateless(normalized), sgd),
-        optax.chain(optax.clip(1.0), sgd),
         optax.chain(optax.add_decayed_weights(0.1), optax.clip(1.0), sgd),
         optax.chain(optax.adaptive_grad_clip(0.01), sgd),
-        optax.chain(optax.clip_by_block_rms(1.0), sgd),
         optax.chain(sgd, optax.contrib.reduce_on_plateau()),
         optax.inject_hyperparams(optax.sgd)(0.1),
         optax.noisy_sgd(0.1, key=0),
-        optax.multi_transform({"off": optax.set_to_zero(), "rest": sgd}, labels("off")),
         optax.multi_transform({"own": optax.sgd(9.0), "rest": sgd}, labels("own")),
-        optax.multi_transform({"own": optax.chain(clip, sgd), "rest": sgd}, labels("own")),
-        optax.multi_transform(
-            {"off": optax.set_to_zero(), "rest": optax.sgd(lambda s: 0.1 * (s > 9))}, labels("off")
-        ),
-        optax.multi_transform({"rest": optax.chain(clip, sgd)}, labels("rest")),
     ],
 )
 def test_other_transforms_of_a_whole_model_are_refused(tx):
-    with pytest.raises(ValueError, match="skip the embedding tables.*snx.dense_only"):
+    with pytest.raises(ValueError, match="skipped where tx.*snx.dense_only|delays updates"):
         snx.Optimizer(model_of(snx), tx)
     own = snx.Optimizer(model_of(snx), optax.chain(snx.dense_only(tx), optax.identity()))
     frozen = snx.Optimizer(model_of(snx, optimizer=None), tx)
     assert len(jax.tree.leaves(own.opt_state)) == len(jax.tree.leaves(frozen.opt_state))
 
 
-def decays(params):
-    return jax.tree.map_with_path(lambda path, _: "kernel" in str(path), params)
+def decays(params, name="kernel"):
+    return jax.tree.map_with_path(lambda path, _: name in str(path), params)
 
 
 @pytest.mark.parametrize(
@@ -127,6 +146,12 @@ def decays(params):
         optax.lion(0.1),
         optax.contrib.muon(0.1),
         optax.chain(snx.dense_only(clip), sgd),
+        optax.sign_sgd(0.1),
+        optax.lars(0.1),
+        optax.novograd(0.1),
+        optax.chain(optax.ema(0.9), sgd),
+        optax.set_to_zero(),
+        optax.chain(snx.GradientProcessor().set_max_norm(1.0).as_optax(), sgd),
     ],
 )
 def test_a_rule_for_dense_weights_leaves_the_tables_to_their_own(tx):
@@ -156,7 +181,7 @@ def test_the_guard_counts_for_a_model_without_dense_weights():
     ],
 )
 def test_a_rate_from_a_keyword_must_reach_the_tables_too(scaled):
-    tx = optax.GradientTransformationExtraArgs(lambda _: (), scaled)
+    tx = optax.chain(sgd, optax.GradientTransformationExtraArgs(lambda _: (), scaled))
     optimizer = snx.Optimizer(model := model_of(snx), tx)
     grads = snx.grad(lambda m: m.item(IDS).sum())(model)
     with pytest.raises(ValueError, match="rate_scale=.*dense_only"):

@@ -1,0 +1,1 @@
+"""Runs an optax transform on the rows that a batch touches, by tracing it at full size."""
