@@ -75,6 +75,10 @@ def step(tables, state, ids, d_out):
     return *state.update(tables, pullback(d_out)), out
 
 
+def keyed_step(tables, state, ids, d_out):
+    return step(*state.admit(tables, ids, jax.random.key(0)), ids, d_out)
+
+
 def compiled_step(
     backend,
     weighted=False,
@@ -89,6 +93,7 @@ def compiled_step(
 ):
     """A donated step, by default of Adagrad on 10^6 x 64, with 4096 x 20 ids."""
     mesh, fields = mesh_of(devices), {"optimizer": snx.AdagradOptimizerSpec(), **fields}
+    is_keyed = fields.get("keyed", False)
     tables = [
         snx.TableSpec(name=f"t{i:04}", vocabulary_size=count, embedding_dim=width, **fields)
         for i, count in enumerate(rows)
@@ -106,13 +111,14 @@ def compiled_step(
     def bags(length):
         shape = (batch * length,) if ragged else (batch, length)
         ids, weights = split(shape, np.int32), split(shape, np.float32) if weighted else None
+        ids = snx.Keys(ids, ids) if is_keyed else ids
         offsets = split((batch + 1,), np.int32, ())
         return snx.RaggedBags(ids, offsets, weights) if ragged else snx.Bags(ids, weights)
 
     both = [tpu_target.placed(x, mesh, x.partition_specs()) for x in jax.eval_shape(init)]
     ids = {table.name: bags(length) for table, length in zip(tables, lengths, strict=True)}
     d_out = {table.name: split((batch, width), np.float32) for table in tables}
-    return tpu_target.compile_for(mesh, step, *both, ids, d_out)
+    return tpu_target.compile_for(mesh, keyed_step if is_keyed else step, *both, ids, d_out)
 
 
 def compiled_dlrm(backend, copies=1, devices=1, shrink=2, **options):
@@ -246,3 +252,10 @@ if __name__ == "__main__":
     print(
         markdown(["on 8 cards", "launches", "temporary MiB", "products during an exchange"], rows)
     )
+    rows = []
+    for devices in (8, 64):
+        steps = (compiled_dlrm("cuda", devices=devices, shrink=1, keyed=x) for x in (False, True))
+        rows.append(
+            [devices, *(f"{x.memory_analysis().temp_size_in_bytes / 2**20:.0f}" for x in steps)]
+        )
+    print(markdown(["cards", "temporary MiB, plain", "keyed"], rows))

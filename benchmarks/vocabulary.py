@@ -50,14 +50,17 @@ def finding():
             yield "That / FBGEMM's `zero_collision_hash`", times[0] / times[1]
 
 
-def training(distribution, new):
-    """The share `new` of each step's keys is new, so there are more batches than steps."""
+def training(distribution, new, is_full, eviction="lru"):
+    """The share `new` of each step's keys is new, so there are more batches than steps.
+
+    A full table holds the known keys, and others that never come again.
+    """
     known = int(FULL * CAPACITY)
     workload, rng = Workload(64, 4096, (20,), distribution, (known,)), np.random.default_rng(0)
     options = {"optimizer": SPECS["adagrad"], "combiner": "sum", "rngs": nnx.Rngs(0)}
-    keyed, plain = snx.KeyedEmbed(CAPACITY, 64, **options), snx.Embed(CAPACITY, 64, **options)
-    vocabulary = keyed.vocabulary.get_value()
-    for numbers in np.array_split(np.arange(known), 100):
+    keyed = snx.KeyedEmbed(CAPACITY, 64, eviction=eviction, **options)
+    plain, vocabulary = snx.Embed(CAPACITY, 64, **options), keyed.vocabulary.get_value()
+    for numbers in np.arange(CAPACITY if is_full else known)[::-1].reshape(-1, 10**5):
         vocabulary, _, _ = admit(vocabulary, snx.as_keys(key_of(numbers)))
     keyed.vocabulary.set_value(vocabulary)
     batches = [(x[0].ids, jnp.asarray(y[0])) for x, y in workload.batches()]
@@ -74,24 +77,27 @@ def training(distribution, new):
         optimizer.update(model, gradient)
         return both, loss
 
-    fresh = [
-        with_new_keys(*x)
-        for x in itertools.islice(itertools.cycle(batches), 1000 if new < 0.1 else 110)
-    ]
+    count = 1000 if new < 0.1 else 110
+    fresh = [with_new_keys(*x) for x in itertools.islice(itertools.cycle(batches), count)]
     steps = [
         stepping(step, (model, snx.Optimizer(model, optax.sgd(0.1))), own)
         for model, own in ((keyed, fresh), (plain, jax.device_put(batches)))
     ]
-    times = in_turns(*steps, turn=0.2 if new < 0.1 else 0.1)
+    # Only some steps evict, so a timing spans enough of them to include its share.
+    together = 50 if new < 0.1 else 5
+    runs = [lambda once=once: [once()[1] for _ in range(together)] for once in steps]
+    times = in_turns(*runs, turn=1e-3)
+    kind = f"{distribution}, {f'full, {eviction}' if is_full else 'with room'}"
     yield (
-        f"A `KeyedEmbed` step with {new:.0%} new keys / an `Embed` step, {distribution}",
+        f"A `KeyedEmbed` step with {new:.0%} new keys / an `Embed` step, {kind}",
         times[0] / times[1],
     )
 
 
 def main(_):
-    cases = itertools.product(("uniform", "zipf"), (0.01, 0.2))
-    steps = [figure for case in cases for figure in training(*case)]
+    tables = [(False,), (True, "lru"), (True, "lfu")]
+    cases = itertools.product(("uniform", "zipf"), (0.01, 0.2), tables)
+    steps = [figure for *case, table in cases for figure in training(*case, *table)]
     print(report.figures([*filling(), *finding(), *steps]))
 
 

@@ -19,6 +19,7 @@ COMPUTE_DTYPE = jnp.float32
 
 Combiner: TypeAlias = Literal["sum", "mean", "sqrtn", "max", "none"]
 InvalidIds: TypeAlias = Literal["nan", "pad"]
+Eviction: TypeAlias = Literal["lru", "lfu"]
 Memory: TypeAlias = Literal["device", "host"]
 BackendName: TypeAlias = Literal[
     "auto", "xla", "cpu", "cuda", "tpu", "tpu_vector", "sparsecore", "interpret"

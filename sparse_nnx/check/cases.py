@@ -1,6 +1,5 @@
 """The checks that every backend's kernels pass, against NumPy."""
 
-import dataclasses
 import types
 from collections.abc import Sequence
 from typing import Any, TypeAlias, cast
@@ -350,8 +349,7 @@ def check_sort_pairs(backend: Backend, bits: int, count: int) -> None:
 
 def check_probe(backend: Backend) -> None:
     """Keys in their first bucket, in their second, and in neither. Low halves repeat."""
-    rng, storage = np.random.default_rng(0), Storage.of_width(buckets.WIDTH)
-    storage = dataclasses.replace(storage, dtype=np.dtype(np.int32))
+    rng = np.random.default_rng(0)
     content = np.zeros((8, 4, buckets.CELLS), np.int32)  # Low, high, state and time.
     content[:, 0] = rng.integers(0, 3, content[:, 0].shape)
     content[:, 1] = rng.permutation(content[:, 1].size).reshape(8, -1)
@@ -361,11 +359,8 @@ def check_probe(backend: Backend) -> None:
     rows = np.choose(np.arange(90) % 3, [[bucket, other], [other, bucket], [other, other * 0 - 1]])
     low, high, states, _ = content[bucket, :, slot].T
     states = np.where(np.arange(90) % 3 < 2, states, 0)
-    probe = jax.jit(
-        lambda x, rows, keys: backend.probe(x, storage, rows, keys, jnp.full(90, 7, jnp.int32))
-    )
-    stamped, found = probe(
-        content.reshape(storage.shape(8)).copy(), rows.T.astype(np.int32), Keys(low, high)
-    )
+    cells = np.where(states != 0, slot + buckets.CELLS * (np.arange(90) % 3), -1)
+    probe = jax.jit(lambda *operands: backend.probe(*operands, jnp.full(90, 7, jnp.int32)))
+    stamped, found = probe(content.reshape(2, -1).copy(), rows.T.astype(np.int32), Keys(low, high))
     content[bucket[states != 0], 3, slot[states != 0]] = 7
-    assert_close((found, stamped), (states, content.reshape(storage.shape(8))), 0)
+    assert_close((*found, stamped), (states, cells, content.reshape(2, -1)), 0)

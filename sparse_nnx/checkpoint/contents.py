@@ -114,6 +114,7 @@ class Contents:
         counters = Counters.of(cast(jax.Array, np.asarray(keys.arrays.counters)))._asdict()
         return {
             "capacity": keys.space.entries[index].capacity,
+            "eviction": keys.space.entries[index].eviction,
             "counters": {name: x[..., index].tolist() for name, x in counters.items()},
             BUCKETS: self._rows(keys.stored_buckets, keys.space.buckets.tables[index]),
         }

@@ -132,7 +132,7 @@ class FitChecker:
             kept = (
                 "its keys keep their rows"
                 if capacity > saved
-                else "the most recently seen keys stay"
+                else "the keys that it would evict last stay"
             )
             self.misfit(problem, kept)
         return record["keys"]

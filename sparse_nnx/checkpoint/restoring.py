@@ -51,7 +51,7 @@ def _open(folder: files.Path, manifest: Record, items: Sequence[Item]) -> tuple[
         if manifest["version"] == 2:
             manifest = upgrades.with_keys_in_their_tables(manifest, reader)
     if manifest["version"] < 4:
-        manifest = upgrades.with_ledgers(manifest)
+        manifest = upgrades.with_keys_to_rehash(upgrades.with_ledgers(manifest))
     if files.DELTA not in manifest:
         manifest = with_dense_tables(manifest, items, reader)
     return reader, manifest

@@ -6,6 +6,7 @@ from sparse_nnx.checkpoint.contents import Reader
 from sparse_nnx.checkpoint.files import Record
 from sparse_nnx.tables.ledger import fields_from_counters
 from sparse_nnx.vocabulary.key_map import BUCKETS
+from sparse_nnx.vocabulary.space import Counters
 
 
 def with_keys_in_their_tables(manifest: Record, reader: Reader) -> Record:
@@ -51,4 +52,18 @@ def with_ledgers(manifest: Record) -> Record:
         else x | {"ledger": fields_from_counters(x, manifest["version"])}
         for x in manifest["tables"]
     ]
+    return manifest | {"tables": tables}
+
+
+def with_keys_to_rehash(manifest: Record) -> Record:
+    """Formats 2 and 3 store a bucket to a row, and hash keys to other buckets than today's.
+
+    Without a policy of eviction, no vocabulary is like the saved one, so each inserts its keys.
+    """
+
+    def upgraded(keys: Record) -> Record:
+        counters = dict.fromkeys(Counters._fields, 0) | keys["counters"]
+        return keys | {"eviction": None, "counters": counters}
+
+    tables = [x | {"keys": upgraded(x["keys"])} if "keys" in x else x for x in manifest["tables"]]
     return manifest | {"tables": tables}

@@ -3,10 +3,9 @@
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -14,22 +13,28 @@ from sparse_nnx._arrays import over_members
 from sparse_nnx.checkpoint import contents
 from sparse_nnx.checkpoint.files import Record
 from sparse_nnx.inputs.keys import Keys
-from sparse_nnx.kernels.buckets import CELLS
+from sparse_nnx.kernels.buckets import CELLS, STATE
 from sparse_nnx.ops.parts import Builder, Part, on_every_device
 from sparse_nnx.vocabulary import free_rows, operations
+from sparse_nnx.vocabulary.assigning import NewCells
+from sparse_nnx.vocabulary.groups import MOST_USES, USE_BITS
 from sparse_nnx.vocabulary.key_map import BUCKETS, KeyMap
-from sparse_nnx.vocabulary.placing import Arrivals
-from sparse_nnx.vocabulary.space import Counters, KeyArrays
+from sparse_nnx.vocabulary.space import GROUP_WIDTH, Counters, KeyArrays
 
 _INSERTED_TOGETHER = 2**16
 Moves: TypeAlias = Sequence[tuple[np.ndarray, np.ndarray]]
 """For each member of an ensemble, the rows that must move for a smaller capacity, and where to."""
 
 
-def _occupied(buckets: np.ndarray) -> np.ndarray:
-    """`[n, 4]`: the low half, high half, state and time of each cell that holds a key."""
-    cells = buckets.reshape(-1, 4, CELLS).swapaxes(1, 2).reshape(-1, 4)
-    return cells[cells[:, 2] != 0]
+def _occupied(rows: np.ndarray) -> np.ndarray:
+    """`[n, 5]`: the low half, high half, state, time and uses of each cell that holds a key."""
+    fields = rows[:, :GROUP_WIDTH].reshape(-1, 4, CELLS)
+    bucket, cell = np.nonzero(fields[:, STATE])
+    if rows.shape[1] > GROUP_WIDTH:
+        uses = rows[:, GROUP_WIDTH:].reshape(-1, CELLS)[bucket, cell].view(np.uint32)
+    else:
+        uses = np.full(len(cell), 1 << USE_BITS)
+    return np.column_stack([fields[bucket, :, cell], np.minimum(uses, MOST_USES).astype(np.int32)])
 
 
 class SavedKeys:
@@ -45,8 +50,8 @@ class SavedKeys:
     def cells_for(self, capacity: int) -> tuple[list[np.ndarray], Moves]:
         """Each member's cells, with those that have rows first, and the moves that they imply.
 
-        If there are too many keys, those that were seen most recently stay. A key keeps its row if
-        the new capacity has it.
+        If there are too many keys, those stay that were used most often, and then most recently. A
+        key keeps its row if the new capacity has it.
         """
         found: list[list[np.ndarray]] = [[] for _ in range(self._members)]
         for part in self.parts():
@@ -55,7 +60,9 @@ class SavedKeys:
         for parts, now in zip(found, np.ravel(self.record["counters"]["now"]), strict=True):
             cells = np.concatenate(parts)
             ages = (np.int32(now) - cells[:, 3]).view(np.uint32)
-            cells = cells[np.lexsort((cells[:, 0], cells[:, 1], ages, cells[:, 2] < 0))]
+            cells = cells[
+                np.lexsort((cells[:, 0], cells[:, 1], ages, -cells[:, 4], cells[:, 2] < 0))
+            ]
             owners, counted = cells[cells[:, 2] > 0][:capacity], cells[cells[:, 2] < 0]
             is_outside = owners[:, 2] > capacity
             sources = owners[is_outside, 2] - 1
@@ -72,14 +79,10 @@ class SavedKeys:
 def _insert(keys: KeyMap, index: Array, cells: Array) -> KeyMap:
     if keys.batch_shape:
         return jax.vmap(_insert, (0, None, 0))(keys, index, cells)
-    low, high, state, time = cells.T
-    arrivals = Arrivals(
-        (state != 0).sum(dtype=jnp.int32), jnp.full_like(state, index), Keys(low, high), state, time
-    )
-    return KeyMap(
-        keys.space,
-        KeyArrays(*operations.insert(keys.space.buckets, keys.arrays, arrivals, space=keys.space)),
-    )
+    low, high, *rest = cells.T
+    new, space = NewCells(Keys(low, high), *rest), keys.space
+    arrays = operations.insert(space.buckets, keys.arrays, index, new, space=space)
+    return KeyMap(space, KeyArrays(*arrays))
 
 
 def with_cells(keys: KeyMap, cells_by_index: Mapping[int, Sequence[np.ndarray]]) -> KeyMap:
@@ -89,7 +92,14 @@ def with_cells(keys: KeyMap, cells_by_index: Mapping[int, Sequence[np.ndarray]])
         for start in range(0, max(map(len, cells)), size):
             parts = [x[start : start + size] for x in cells]
             padded = [np.pad(x, ((0, size - len(x)), (0, 0))) for x in parts]
-            keys = _insert(keys, np.int32(index), np.reshape(padded, (*keys.batch_shape, size, 4)))
+            keys = _insert(keys, np.int32(index), np.reshape(padded, (*keys.batch_shape, size, -1)))
+        sizes = Counters.of(cast(Array, np.asarray(keys.arrays.counters))).size[..., index]
+        lost = sum((x[:, 2] > 0).sum() for x in cells) - sizes.sum()
+        if lost:
+            raise ValueError(
+                f"{lost} keys of {keys.space.entries[index].name!r} hash to buckets that are full "
+                "at this capacity. Restore with strict=False into a slightly larger one."
+            )
     return keys
 
 
@@ -102,7 +112,7 @@ def read_key_map(
       start: has the vocabularies that were not saved, if there are any. Without it they are empty.
 
     Returns:
-      The map, and the cells that `with_cells` must still insert for capacities that changed.
+      The map, and the cells that `with_cells` must still insert where the layout has changed.
     """
     space, batch = like.space, like.batch_shape
     stacks, members = (space.buckets, space.row_keys), math.prod(batch)
@@ -126,8 +136,10 @@ def read_key_map(
             buckets.clear(bucket_table)
             row_keys.clear(key_table)
         values = dict(own.record["counters"])
-        if own.record["capacity"] != key_table.rows:
-            rehashed[index], values["size"] = own.cells_for(key_table.rows)[0], 0
+        entry = space.entries[index]
+        if (own.record["capacity"], own.record["eviction"]) != (entry.capacity, entry.eviction):
+            rehashed[index] = own.cells_for(entry.capacity)[0]
+            values |= {"size": 0, "hand": 0}
         for i, name in enumerate(Counters._fields):
             counters[..., i, index] = values[name]
         for member, cells in enumerate(rehashed.get(index, ())):

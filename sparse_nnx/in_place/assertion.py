@@ -17,7 +17,7 @@ from sparse_nnx.ops.update import joint_update
 from sparse_nnx.storage.stack import StoredArray
 from sparse_nnx.tables.data import Facade, stored_arrays
 from sparse_nnx.vocabulary.key_map import KeyMap
-from sparse_nnx.vocabulary.operations import admit, assign
+from sparse_nnx.vocabulary.operations import admit, assign, evict
 from sparse_nnx.vocabulary.vocabulary import Vocabulary
 
 
@@ -26,7 +26,8 @@ def _stored(tree: PyTree) -> Iterator[StoredArray]:
         if isinstance(x, Facade | Vocabulary):
             yield from stored_arrays(x) if isinstance(x, Facade) else ()
             nodes = jax.tree.leaves(x, is_leaf=lambda x: isinstance(x, KeyMap))
-            yield from (keys.stored_buckets for keys in nodes if isinstance(keys, KeyMap))
+            for keys in (x for x in nodes if isinstance(x, KeyMap)):
+                yield from (keys.stored_buckets, keys.stored_row_keys)
 
 
 def assert_in_place(
@@ -65,12 +66,15 @@ def assert_in_place(
             "No argument of the step holds tables, so none can be updated in place. Pass them in "
             "and donate them, instead of closing over them."
         )
-    writers = [x.primitive for x in (scatter, write_rows, set_by_id, admit, assign)]
+    writers = [x.primitive for x in (scatter, write_rows, set_by_id)]
+    key_writers = [x.primitive for x in (admit, evict, assign)]
     stacks = {eqn.params["stack"] for eqn in eqns if eqn.primitive in writers}
     stacks |= {stack for eqn in eqns for stack, _ in joint_update.calls_in(eqn)}
     stacks |= {
         stack for eqn in eqns if eqn.params.get("reset") for stack in eqn.params["reset"].stacks
     }
+    for space in (eqn.params["space"] for eqn in eqns if eqn.primitive in key_writers):
+        stacks |= {space.buckets, space.row_keys}
     keys = {stack.without_rule for stack in stacks}
     written = [x for x in arrays if x.stack.without_rule in keys]
     problems = [

@@ -9,7 +9,7 @@ from sparse_nnx.ops.lookup import lookup, scatter
 from sparse_nnx.ops.rows import write_rows
 from sparse_nnx.ops.update import joint_update
 from sparse_nnx.storage.stack import WEIGHTS, Stack, StoredArray
-from sparse_nnx.vocabulary.key_map import BUCKETS
+from sparse_nnx.vocabulary.key_map import BUCKETS, ROW_KEYS
 
 _XLA_TYPES = {"float32": "f32", "bfloat16": "bf16", "int32": "s32", "uint32": "u32"}
 
@@ -20,7 +20,7 @@ def _name(stack: Stack) -> str:
 
 
 def describe_array(array: StoredArray) -> str:
-    if array.name == BUCKETS and array.stack.optimizer is None:
+    if array.name in (BUCKETS, ROW_KEYS) and array.stack.optimizer is None:
         return "a vocabulary"
     return _name(array.stack) if array.name == WEIGHTS else f"the slots of {_name(array.stack)}"
 

@@ -28,6 +28,8 @@ from sparse_nnx._types import (
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.kernels import buckets, cells
+from sparse_nnx.kernels.buckets import Found, Pairs
+from sparse_nnx.kernels.cells import CellRequest, Placed
 from sparse_nnx.kernels.entries import (
     SortedEntries,
     distinct_rows,
@@ -283,27 +285,43 @@ class Backend(abc.ABC):
         return hash_rows(storage, self.read_packed(stored, storage, rows), width)
 
     def probe(
-        self, stored: Stored, storage: Storage, rows: Array, keys: Keys, now: Array | None = None
-    ) -> tuple[Stored, Array]:
-        """Seeks each key in its two `rows` of a vocabulary's buckets, of which -1 is none.
+        self, stored: Stored, pairs: Pairs, keys: Keys, now: Array | None = None
+    ) -> tuple[Stored, Found]:
+        """Seeks each key in its pair of a vocabulary's buckets.
 
-        Returns the buckets and the keys' states. If `now` is given, which has a time for each key,
-        the cells that are found get those times.
+        If `now` is given, which has a time for each key, the cells that are found get those times.
         """
-        states, index = self.finished(
-            rows,
-            lambda: buckets.search(self.read_packed(stored, storage, rows.ravel()), rows, keys),
-        )
-        return stored if now is None else buckets.stamp(stored, rows, index, now), states
+        found = self.finished(pairs, lambda: buckets.search(stored, pairs, keys))
+        if now is not None:
+            stored = buckets.write(stored, pairs, found.cell, {buckets.TIME: now})
+        return stored, found
 
-    def choose_cells(
-        self, stored: Stored, storage: Storage, rows: Array, keys: Keys, request: cells.CellRequest
-    ) -> cells.Choice:
-        """Chooses a cell for each key in its two `rows` of a vocabulary's buckets."""
-        return self.finished(
-            rows,
-            lambda: cells.choose(self.read_packed(stored, storage, rows.ravel()), keys, request),
-        )
+    def place(
+        self, stored: Stored, pairs: Pairs, keys: Keys, request: CellRequest
+    ) -> tuple[Stored, Placed]:
+        """Stores distinct keys in their pairs of buckets, as if one after another.
+
+        In each turn, those go that are the first of the waiting ones in both their buckets.
+        """
+        nowhere = stored.size // buckets.WIDTH
+
+        def turn(state: tuple[Stored, Array, Placed]) -> tuple[Stored, Array, Placed]:
+            stored, is_waiting, placed = state
+            wanted = jnp.where(is_waiting[:, None], pairs, nowhere).ravel().astype(jnp.uint32)
+            (wanted,), order, _ = self.sort_pairs([wanted], [nowhere.bit_length()], ())
+            is_first = self.move(run_starts(wanted).astype(jnp.int32), order).reshape(-1, 2) > 0
+            goes = is_waiting & is_first.all(axis=1)
+            own, new = self.finished(
+                pairs, lambda: cells.choose(buckets.Cells.read(stored, pairs), keys, request)
+            )
+            stored = cells.write(stored, pairs, keys, request.time, own, new, goes)
+            placed = jax.tree.map(functools.partial(jnp.where, goes), new, placed)
+            return stored, is_waiting & ~goes, placed
+
+        zeros = jnp.zeros_like(request.state)
+        start = stored, pairs[:, 0] >= 0, Placed(zeros - 1, zeros, zeros)
+        stored, _, placed = jax.lax.while_loop(lambda state: state[1].any(), turn, start)
+        return stored, placed
 
     def best_rows(self, stored: Stored, storage: Storage, search: Search) -> Best:
         """The scores and the rows that a search finds."""

@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 
 from sparse_nnx._docstrings import documented_as
-from sparse_nnx._types import ArrayInput
+from sparse_nnx._types import ArrayInput, Eviction
 from sparse_nnx.inputs.bags import Ids
 from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.nn.embed import Embed
@@ -59,6 +59,7 @@ class KeyedEmbed(Embed):
       capacity: the number of rows.
       features: the number of columns.
       min_count: how often a key must be seen before it gets a row.
+      eviction: `"lru"` or `"lfu"`, as for `TableSpec`.
       optimizer, rngs, **options: as for `Embed`. `embedding_init` also draws each row that is given
         to a key.
 
@@ -77,11 +78,12 @@ class KeyedEmbed(Embed):
         features: int,
         *,
         min_count: int = 1,
+        eviction: Eviction = "lru",
         optimizer: TableRule = FOLLOWS_TX,
         rngs: nnx.Rngs,
         **options: Any,
     ) -> None:
-        self.capacity, self.min_count = capacity, min_count
+        self.capacity, self.min_count, self.eviction = capacity, min_count, eviction
         super().__init__(capacity, features, optimizer=optimizer, rngs=rngs, **options)
         tables, seed = data_of(self.tables), jax.random.bits(rngs.params(), dtype=jnp.uint32)
         keys = cast(KeyMap, tables.keys)
@@ -90,7 +92,7 @@ class KeyedEmbed(Embed):
 
     @property
     def vocabulary(self) -> LiveVocabulary:
-        """Its `Vocabulary`, with the counters `size`, `evicted` and `refused`."""
+        """Its `Vocabulary`, with the counters `size`, `evicted`, `refused` and `forgotten`."""
         return LiveVocabulary(self.embedding, self._name)
 
     @documented_as(EmbeddingTables.find)
@@ -106,4 +108,4 @@ class KeyedEmbed(Embed):
         self._edit(editing.assign, self._name, ids, keys)
 
     def _more_table_fields(self) -> dict[str, object]:
-        return {"keyed": True, "min_count": self.min_count}
+        return {"keyed": True, "min_count": self.min_count, "eviction": self.eviction}

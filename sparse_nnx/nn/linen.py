@@ -20,6 +20,7 @@ from sparse_nnx._types import (
     AxisNames,
     BackendName,
     Combiner,
+    Eviction,
     InvalidIds,
     Key,
     Memory,
@@ -59,8 +60,8 @@ class Embed(linen.Module):
       param_dtype: the type that is stored.
       embedding_init: a JAX initializer, or an array of pretrained weights.
       promote_dtype: as for `flax.linen.Embed`.
-      track_changes, invalid_ids, exchange_dtype, slot_dtype, keyed, min_count, memory: as for
-        `TableSpec`.
+      track_changes, invalid_ids, exchange_dtype, slot_dtype, keyed, min_count, memory, eviction: as
+        for `TableSpec`.
 
     >>> embed, ids = snx.linen.Embed(9, 4, snx.SGDOptimizerSpec()), jnp.array([1, 2])
     >>> embed.apply(embed.init(jax.random.key(0), ids), ids).shape
@@ -85,6 +86,7 @@ class Embed(linen.Module):
     keyed: bool = False
     min_count: int = 1
     memory: Memory = "device"
+    eviction: Eviction = "lru"
 
     def setup(self) -> None:
         def make() -> EmbeddingTables:
@@ -107,6 +109,7 @@ class Embed(linen.Module):
                 memory=self.memory,
                 keyed=self.keyed,
                 min_count=self.min_count,
+                eviction=self.eviction,
             )
 
         # Unlike `param`, `variable` does not trace the initializer again on every call.
@@ -128,7 +131,7 @@ class Embed(linen.Module):
         )
         if (spec.vocabulary_size, spec.embedding_dim) != (self.num_embeddings, self.features):
             raise ValueError(problem)
-        for field in ("invalid_ids", "keyed", "min_count"):
+        for field in ("invalid_ids", "keyed", "min_count", "eviction"):
             if (given := getattr(spec, field)) != getattr(self, field):
                 raise ValueError(
                     f"This Embed has {field}={getattr(self, field)!r}, but its parameter was made "

@@ -7,7 +7,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from sparse_nnx import _checks
-from sparse_nnx._types import ArrayInput, Bounds, Combiner, InvalidIds, Memory
+from sparse_nnx._types import ArrayInput, Bounds, Combiner, Eviction, InvalidIds, Memory
 from sparse_nnx.optim.base import OptimizerSpec
 from sparse_nnx.optim.traced import FOLLOWS_TX, as_spec
 from sparse_nnx.specs.initializers import Pretrained, ScaledNormal, is_sliceable
@@ -131,6 +131,9 @@ class TableSpec:
       keyed: whether its features take keys, as `as_keys` gives, in place of row numbers. The table
         then has a vocabulary, which gives up to `vocabulary_size` keys a row each.
       min_count: how often a keyed table must see a key before it gives it a row.
+      eviction: which keys a full keyed table gives up: with `"lru"` those that were seen least
+        recently, and with `"lfu"` those that were seen least often. Its counts fade as keys are
+        evicted, so that former favourites can leave.
       track_changes: record when each row last changed, for `changed_rows`. It costs 8 bytes a row.
       invalid_ids: what becomes, under `jit`, of an id that is neither -1 nor in the table. With
         `"nan"` its row or its bag reads as NaN, and its step changes nothing but the counter
@@ -162,6 +165,7 @@ class TableSpec:
     min_count: int = 1
     track_changes: bool = False
     invalid_ids: InvalidIds = "nan"
+    eviction: Eviction = "lru"
     # `dataclasses.replace` passes no `InitVar` on, so it gives an unstacked spec, not a stale one.
     _stacked_as: dataclasses.InitVar[tuple[TableSettingInStack, StackedTableSpec] | None] = None
     _stacking: tuple[TableSettingInStack, StackedTableSpec] | None = dataclasses.field(
@@ -189,6 +193,10 @@ class TableSpec:
             )
         if self.min_count != 1 and not self.keyed:
             raise ValueError(f"{owner}: min_count counts keys, so it needs keyed=True.")
+        if self.eviction not in get_args(Eviction):
+            raise ValueError(f"{owner}: eviction must be 'lru' or 'lfu', got {self.eviction!r}.")
+        if self.eviction != "lru" and not self.keyed:
+            raise ValueError(f"{owner}: eviction chooses among keys, so it needs keyed=True.")
         if self.invalid_ids not in get_args(InvalidIds):
             raise ValueError(
                 f"{owner}: invalid_ids must be 'nan' or 'pad', got {self.invalid_ids!r}."

@@ -239,7 +239,6 @@ def admit(
     new, stored, _ = old.admit(vocabularies, given, reset, stored, scalars, consumes)
 
     has_admitted = new.counters.size != old.counters.size
-    has_admitted |= new.counters.evicted != old.counters.evicted
     contents = _checksum(([*map(keys_in_use, given)], seeds))
     for i, (weights, slots) in zip(indices, stored, strict=True):
         flags = for_stack(layout, i, has_admitted)

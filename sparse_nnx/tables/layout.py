@@ -172,7 +172,7 @@ class Layout:
         drawers = tuple(fingerprint(self.initializer(name)) for name in self._places)
         self._readers = readers
         entries = [
-            Entry(name, table.rows, spec.min_count, table.rotation)
+            Entry(name, table.rows, spec.min_count, spec.eviction, table.rotation)
             for name, (_, table) in sorted(self._places.items())
             if (spec := self._specs[name]).keyed
         ]
@@ -304,8 +304,8 @@ class Layout:
         if drawers:
             readers += f"; initializers {drawers}"
         if self.key_space is not None:
-            counts = {entry.name: entry.min_count for entry in self.key_space.entries}
-            readers += f"; keyed, with min_count {counts}"
+            counts = {x.name: (x.min_count, x.eviction) for x in self.key_space.entries}
+            readers += f"; keyed, with min_count and eviction {counts}"
         return f"Layout({stacks}; features {readers}; backend {self.backend}{mesh})"
 
 

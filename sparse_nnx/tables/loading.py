@@ -110,11 +110,12 @@ def adopt_tables(own: Layout, tables: EmbeddingTables) -> EmbeddingTables:
 
 
 def adopt_keys(own: Layout, keys: KeyMap | None, source: object) -> KeyMap | None:
-    """The keys of `source` for tables with the layout `own`, if they have the same capacities."""
+    """The keys of `source` for tables with the layout `own`, if they are laid out alike."""
 
     def arrangement(space: KeySpace | None) -> object:
         return space and (
             space.buckets.shards,
+            [x.eviction for x in space.entries],
             [(len(space.entries) == 1 or x.name, x.capacity, x.rotation) for x in space.entries],
         )
 

@@ -13,7 +13,7 @@ from jax import Array
 from jax.extend import core
 from jaxtyping import Bool, Int32, UInt32
 
-from sparse_nnx._arrays import align, once_if
+from sparse_nnx._arrays import align
 from sparse_nnx._functions import fingerprint
 from sparse_nnx._types import COMPUTE_DTYPE, Count, Key, PyTree, Rows, Stored
 from sparse_nnx.exchange.context import Context
@@ -28,9 +28,8 @@ from sparse_nnx.storage.stack import Stack, Table
 from sparse_nnx.tables.initialize import draw
 from sparse_nnx.tables.layout import Layout
 from sparse_nnx.tables.ledger import slot_of_new_row
-from sparse_nnx.vocabulary import placing
-from sparse_nnx.vocabulary.placing import GivenRows
-from sparse_nnx.vocabulary.space import Counters, KeyArrays, KeySpace
+from sparse_nnx.vocabulary.admission import GivenRows
+from sparse_nnx.vocabulary.space import KeySpace
 
 _MOST_VALUES_DRAWN_WHOLE = 2**24
 
@@ -284,23 +283,22 @@ class TableReset:
         self,
         context: Context,
         space: KeySpace,
-        stored: PyTree,
         scalars: ResetScalars,
-        keys: KeyArrays,
+        now: Array,
+        stored: PyTree,
         given: GivenRows,
     ) -> PyTree:
-        times = mix(Counters.of(keys.counters).now.view(np.uint32) + 1)
+        times, (index, ids, keys) = mix(now.view(np.uint32) + 1), given
 
-        def reset_stack(stack: Stack, arrays: PyTree, index: Array, ids: Array) -> PyTree:
+        def reset_stack(stack: Stack, arrays: PyTree) -> PyTree:
             # A row's values depend on its table's random key, on the time and on its number.
             words = scalars.keys[index] ^ times[index][:, None]
             first = mix(words[:, 0] + ids.view(np.uint32))
             row_keys = jnp.stack([first, mix(words[:, 1] ^ first)], axis=1)
             tables = [table for table in stack.tables if table.name in self.names]
             positions = {table.name: stack.tables.index(table) for table in tables}
-            position = jnp.array([positions.get(x.name, -1) for x in space.entries], jnp.int32)[
-                index
-            ]
+            by_vocabulary = [positions.get(entry.name, -1) for entry in space.entries]
+            position = jnp.array(by_vocabulary, jnp.int32)[index]
             own = context.for_stack(stack)
             ids_here = jnp.where(position < 0, -1, ids)
             rows = stack.placements(position).rows_in(own.index(stack.axes), ids_here)
@@ -313,20 +311,8 @@ class TableReset:
                 trained = own.for_stack(layout.stacks[self.layout.stacks.index(stack)])
                 values = new._replace(context=trained).slots(weights, scalars.step)
                 if trained.stack.keeps_owners:
-                    values[OWNER] = read_owners(own, space.row_keys, keys.row_keys, position, rows)
+                    values[OWNER] = owners_of(~jnp.stack([keys.low, keys.high], axis=1))
                 slots.append(assign_slots(trained, old, jnp.where(flags[index], rows, -1), values))
             return own.kernels.assign(arrays[0], stack.storage, rows, weights), slots
 
-        def reset(size: int, part: Count, stored: PyTree) -> PyTree:
-            index, ids = (jax.lax.dynamic_slice_in_dim(x, part * size, size) for x in given[1:])
-            return [reset_stack(*x, index, ids) for x in zip(self.stacks, stored, strict=True)]
-
-        # A row that two parts share gets the same values twice. Quarters keep the buffers small.
-        *_, larger, smallest = [len(given.rows), *placing.tiers(len(given.rows))]
-        is_few = (given.length <= smallest) & (smallest < larger)
-        parts = jnp.where(is_few, 0, -(-given.length // larger))
-        stored = jax.lax.fori_loop(jnp.int32(0), parts, functools.partial(reset, larger), stored)
-        if smallest < larger:
-            is_due = is_few & (given.length > 0)
-            stored = once_if(is_due, functools.partial(reset, smallest, jnp.int32(0)), stored)
-        return stored
+        return [reset_stack(*x) for x in zip(self.stacks, stored, strict=True)]

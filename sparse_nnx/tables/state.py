@@ -241,8 +241,8 @@ class OptimizerState(Facade[StateData]):
         """Gives rows to the new keys of a batch, and starts those rows and their slots afresh.
 
         Call it in the training step, before the lookup. A key gets a row once it has been seen
-        `min_count` times. Where there is no room, the key that was seen least recently among up to
-        32 candidates loses its row, but never one that was admitted since the last update.
+        `min_count` times. It takes only free rows. In a full table, each update that is applied
+        evicts enough keys to leave room for the next step's.
 
         Args:
           tables: those that the state was made for.

@@ -6,6 +6,7 @@ import types
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, cast
 
+import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
@@ -25,7 +26,7 @@ from sparse_nnx.optim.base import OptimizerSpec
 from sparse_nnx.optim.scaling import scaled_hyperparameters
 from sparse_nnx.storage.array import BFLOAT16
 from sparse_nnx.storage.rounding import seed_of
-from sparse_nnx.storage.row_optimizer import Bookkeeping
+from sparse_nnx.storage.row_optimizer import LAST_CHANGE, OWNER, Bookkeeping
 from sparse_nnx.storage.stack import Stack, Table
 from sparse_nnx.tables import ledger as ledgers
 from sparse_nnx.tables import settling
@@ -36,6 +37,9 @@ from sparse_nnx.tables.lookups import lacks_keys
 from sparse_nnx.tracing.rows import RowStep, TracedRule
 from sparse_nnx.tracing.totals import GradientTotals, SetGradient
 from sparse_nnx.tracing.transform import own_transform
+from sparse_nnx.vocabulary.key_map import KeyMap
+from sparse_nnx.vocabulary.operations import evict
+from sparse_nnx.vocabulary.space import Counters
 
 Where: TypeAlias = Flag | Mapping[str, Flag]
 RateScale: TypeAlias = ArrayLike | Mapping[str, ArrayLike]
@@ -273,6 +277,35 @@ def _with_own_transforms(
     return state.replace(optax_states=optax_states), steps
 
 
+def _with_room_for_keys(
+    tables: TablesData, state: StateData, trains: Mapping[str, Array], taken: Array, token: Token
+) -> tuple[TablesData, StateData]:
+    """Evicts keys from the tables that this step `trains`, so that the next step's find free rows.
+
+    Since `admit` evicts nothing, a step that is skipped loses no key, and no row changes hands
+    while a gradient for it is still to be applied.
+    """
+    keys, stacks = cast(KeyMap, tables.keys), state.layout.stacks
+    arrays = keys.arrays
+    if any(stack.has_keys and stack.optimizer is not None for stack in stacks):
+        may_evict = jnp.stack([taken & trains.get(x.name, False) for x in keys.space.entries])
+        tracked = [i for i, x in enumerate(stacks) if x.has_keys and LAST_CHANGE in state.slots[i]]
+        changes = [state.slots[i][LAST_CHANGE] for i in tracked]
+        # Settling reads the rows' keys. XLA would copy those, unless this waits for its result.
+        owners = [slots[OWNER] for slots in state.slots if OWNER in slots]
+        static = {"space": keys.space, "tracked": tuple(stacks[i] for i in tracked)}
+        found = evict(
+            keys.space.buckets, arrays, changes, state.step + 1, may_evict, token, owners, **static
+        )
+        arrays, changes = jax.tree.unflatten(jax.tree.structure((arrays, changes)), found)
+        for i, x in zip(tracked, changes, strict=True):
+            state = state.with_stack(i, {LAST_CHANGE: x}, state.bookmarks[i])
+    counters = Counters.of(arrays.counters)
+    last_update = jnp.where(taken, counters.now, counters.last_update)
+    arrays = arrays.with_counters(last_update=last_update, wanted=jnp.zeros_like(last_update))
+    return tables.replace(keys=KeyMap(keys.space, arrays)), state
+
+
 def update(
     state: StateData,
     tables: TablesData,
@@ -302,13 +335,16 @@ def update(
     invalid_ids = saturating_add(state.invalid_ids, saturating_add(faults.fatal, others))
 
     state, steps = _with_own_transforms(state, terms, steps, taken, where)
-    due = {}
+    due, trains = {}, {}
     for i, stack in enumerate(state.layout.stacks):
         own = terms.of(stack.tables)
         scales = [_checked_scale(_for_table(rate_scale, table, 1.0)) for table in stack.tables]
         flags = [
             _for_table(where, x, True) & steps.get(x.name, RowStep()).enabled for x in stack.tables
         ]
+        if stack.has_keys and stack.optimizer is not None:
+            for table, flag, scale in zip(stack.tables, flags, scales, strict=True):
+                trains[table.name] = flag & (scale != 0)
         tables, state = settling.settle(tables, state, i, taken, scales, flags)
         contents = _hash_of_update(stack, own, step, scales, steps) + ledgers.hash_text(path)
         ledger, is_trained = tables.ledgers[i], stack.optimizer is not None
@@ -328,8 +364,6 @@ def update(
         tables = tables.with_stack(i, weights, tables.ledgers[i])
         named = dict(zip(due[i].stack.slot_storages, slots, strict=True))
         state = state.with_stack(i, named, state.bookmarks[i])
-    if tables.keys is not None:  # The keys that were admitted for this step may be evicted again.
-        counters = tables.keys.counters
-        last_update = jnp.where(taken, counters.now, counters.last_update)
-        tables = tables.replace(keys=tables.keys.with_counters(last_update=last_update))
+    if tables.keys is not None:
+        tables, state = _with_room_for_keys(tables, state, trains, taken, token)
     return tables, state.replace(step=next_step(step, taken), invalid_ids=invalid_ids)

@@ -1,7 +1,6 @@
-"""Hashes keys to their buckets, and seeks them there. Everything here runs on one device.
+"""Seeks keys in their buckets. Everything here runs on one device.
 
-On a mesh each key goes only to the owners of its two buckets, so a device's work shrinks as
-devices are added. Checkpoints depend on the hash.
+On a mesh each key goes only to the owner of its group.
 """
 
 from collections.abc import Sequence
@@ -18,41 +17,50 @@ from sparse_nnx.exchange.distinct import windows
 from sparse_nnx.exchange.plan import window_for
 from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.kernels.entries import range_of_row, run_numbers, run_starts
-from sparse_nnx.storage.hashes import mix
+from sparse_nnx.vocabulary import groups
+from sparse_nnx.vocabulary.space import BUCKETS_A_GROUP, GROUP_WIDTH
 
 
-def buckets_of(count: int | Int32[Array, " n"], keys: Keys) -> Int32[Array, "2 n"]:
-    """Two different buckets for each key, among `count`, and -1 for padding."""
-    low, high, limit = keys.low.view(np.uint32), keys.high.view(np.uint32), jnp.uint32(count)
-    first = mix(low ^ mix(high + np.uint32(0x9E3779B9))) % limit
-    second = first + 1 + mix(high ^ mix(low + np.uint32(0x7F4A7C15))) % (limit - 1)
-    both = jnp.stack([first, jnp.where(second < limit, second, second - limit)])
-    return jnp.where(keys.is_padding[None], -1, both.astype(jnp.int32))
+def _counts_uses(stored: Stored, now: Array | None) -> bool:
+    return now is not None and stored.shape[1] > GROUP_WIDTH
+
+
+def _probe(
+    context: Context,
+    stored: Stored,
+    lines: Array,
+    keys: Keys,
+    times: Array | None,
+    sightings: Array | int = 1,
+) -> tuple[Stored, Array]:
+    """The states of keys whose groups are those lines. With `times`, the keys count as seen."""
+    pairs = groups.pairs_in(stored, lines, keys)
+    stored, found = context.kernels.probe(stored, pairs, keys, times)
+    if _counts_uses(stored, times):
+        uses = groups.Uses.of(stored, pairs, jnp.where(found.state > 0, found.cell, -1))
+        stored = uses.add(context, stored, sightings)
+    return stored, found.state
 
 
 def _probe_at_owners(
-    context: Context, stored: Stored, addresses: UInt32[Array, "2 n"], keys: Keys, now: Array | None
+    context: Context, stored: Stored, addresses: UInt32[Array, " n"], keys: Keys, now: Array | None
 ) -> tuple[Stored, Array]:
-    """Looks each key up in its two buckets, by sending it to the shards that own them.
-
-    An address is `shard * shard_rows + row`. Returns the buckets, with last-seen times updated if
-    `now` is given, and each key's cell state, which is 0 if the key is absent.
-    """
+    """`_probe` for keys anywhere. A group's address is `shard * shard_rows + line`."""
     stack, kernels, count = context.stack, context.kernels, addresses.size
-    asked = [jnp.tile(keys.low, 2), jnp.tile(keys.high, 2)]
-    bits = (stack.shards * stack.shard_rows).bit_length()
-    (addresses,), order, asked = kernels.sort_pairs([addresses.ravel()], [bits], asked)
-    # A popular key is asked for once, or as often as other keys of its bucket come between.
-    is_first = run_starts(addresses, *asked)
+    # Sorted by bucket, a popular key is asked for once, or as often as others come between.
+    buckets = addresses * BUCKETS_A_GROUP + groups.places_of(keys)[:, 0].view(np.uint32)
+    bits = ((stack.shards * stack.shard_rows + 1) * BUCKETS_A_GROUP).bit_length()
+    (buckets,), order, asked = kernels.sort_pairs([buckets], [bits], [keys.low, keys.high])
+    addresses, is_first = buckets // BUCKETS_A_GROUP, run_starts(buckets, *asked)
     number = run_numbers(is_first)
     targets = jnp.where(is_first, number, count)
-    requests = [
-        kernels.move(x, targets) for x in ((addresses % stack.shard_rows).astype(jnp.int32), *asked)
-    ]
+    lines = (addresses % stack.shard_rows).astype(jnp.int32)
+    requests = [kernels.move(x, targets) for x in (lines, *asked)]
+    if _counts_uses(stored, now):
+        requests.append(jax.ops.segment_sum(jnp.ones_like(number), number, count, True))
     limits = np.arange(stack.shards + 1, dtype=np.uint32) * stack.shard_rows
-    starts = jnp.append(number, number[-1] + 1)[
-        jnp.searchsorted(addresses, limits, method="scan_unrolled")
-    ]
+    firsts = jnp.searchsorted(addresses, limits, method="scan_unrolled")
+    starts = jnp.append(number, number[-1] + 1)[firsts]
     window = window_for(stack, count, count)
     owners = (addresses // stack.shard_rows).astype(jnp.int32)
     rounds = -(-context.over(jax.lax.pmax, jnp.diff(starts).max(), context.axes) // window)
@@ -61,16 +69,14 @@ def _probe_at_owners(
         cursors = starts[:-1] + i * window
         is_sent = (starts[1:] - cursors)[:, None] > jnp.arange(window, dtype=jnp.int32)[None]
         sent = jnp.stack([jnp.where(is_sent, windows(x, cursors, window), -1) for x in requests], 1)
-        rows, low, high = jnp.moveaxis(context.swap(sent), 1, 0).reshape(3, -1)
-        times = None if now is None else now[range_of_row([t.offset for t in stack.tables], rows)]
-        pairs = jnp.stack([rows, jnp.full_like(rows, -1)], axis=1)
-        stored, states = kernels.probe(state[0], stack.storage, pairs, Keys(low, high), times)
+        received = jnp.moveaxis(context.swap(sent), 1, 0).reshape(len(requests), -1)
+        lines, low, high, *sightings = received
+        times = None if now is None else now[range_of_row([t.offset for t in stack.tables], lines)]
+        stored, states = _probe(context, state[0], lines, Keys(low, high), times, *sightings)
         rank = number - cursors.at[owners].get(mode="clip")
-        answers = (
-            context.swap(states.reshape(stack.shards, window)).at[owners, rank].get(mode="clip")
-        )
+        answers = context.swap(states.reshape(stack.shards, window))
         is_answered = (owners < stack.shards) & (rank >= 0) & (rank < window)
-        return stored, jnp.where(is_answered, answers, state[1])
+        return stored, jnp.where(is_answered, answers.at[owners, rank].get(mode="clip"), state[1])
 
     state = one_round(jnp.int32(0), (stored, jnp.zeros(count, jnp.int32)))
     if now is None:  # The buckets stay out of the loop, which could copy them.
@@ -79,7 +85,7 @@ def _probe_at_owners(
         )
     else:
         stored, states = jax.lax.fori_loop(jnp.int32(1), rounds, one_round, state)
-    return stored, kernels.move(states, order).reshape(2, -1).sum(axis=0, dtype=jnp.int32)
+    return stored, kernels.move(states, order)
 
 
 def find_states(
@@ -101,20 +107,16 @@ def find_states(
       The buckets, and the states of all the keys, one array after another.
     """
     stack, addresses = context.stack, []
+    nowhere = -1 if stack.shards == 1 else stack.shards * stack.shard_rows
     for index, own in zip(indices, keys, strict=True):
         placement = stack.placement(stack.tables[index])
-        buckets = buckets_of(placement.rows, own)
-        address = placement.shard_of(buckets) * stack.shard_rows + placement.row_of(buckets)
-        addresses.append(
-            jnp.where(
-                buckets < 0, -1 if stack.shards == 1 else stack.shards * stack.shard_rows, address
-            )
-        )
-    joined, address = Keys.concatenate(keys), jnp.concatenate(addresses, axis=1)
+        group = groups.group_of(placement.rows, own)
+        address = placement.shard_of(group) * stack.shard_rows + placement.row_of(group)
+        addresses.append(jnp.where(group < 0, nowhere, address))
+    joined, address = Keys.concatenate(keys), jnp.concatenate(addresses)
     if stack.shards > 1:
         return _probe_at_owners(context, stored, address.astype(jnp.uint32), joined, now)
     if now is not None:
-        now = jnp.concatenate(
-            [jnp.full(x.shape, now[i]) for i, x in zip(indices, keys, strict=True)]
-        )
-    return context.kernels.probe(stored, stack.storage, address.T, joined, now)
+        times = [jnp.full(x.shape, now[i]) for i, x in zip(indices, keys, strict=True)]
+        now = jnp.concatenate(times)
+    return _probe(context, stored, address, joined, now)

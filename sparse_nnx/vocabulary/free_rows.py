@@ -1,8 +1,11 @@
 """Finds the rows that have no key, in time that does not grow with the capacity.
 
-The array `free` has a bit for each row, and under those the running count of set bits, word by
-word. `admit` gives out the lowest free rows first, and does not write the array: a vocabulary's
-free rows are its last `capacity - size` set bits. Only what frees a row writes it.
+The array `free` has a bit for each row, and under those a running count of the set bits, word by
+word. A vocabulary's count starts at the number of its first bit, so the counts rise through the
+whole array, and yet each vocabulary's can be rewritten alone.
+
+`admit` gives out the lowest free rows first, and does not write the array: a vocabulary's free rows
+are its last `capacity - size` set bits. Only what frees a row writes it.
 """
 
 from collections.abc import Sequence
@@ -13,30 +16,43 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Int32, UInt32
 
+from sparse_nnx.exchange.context import Context
+from sparse_nnx.kernels.entries import range_of_row
 from sparse_nnx.vocabulary.space import KeySpace
 
 _BITS = np.arange(32, dtype=np.uint32)[None]
+_WORDS_TOGETHER = 2**16
 
 
-def packed(words: UInt32[Array, " words"]) -> Int32[Array, "2 words"]:
-    """Builds the array `free`: the bitmap `words`, stacked on its running count of set bits."""
+def packed(words: UInt32[Array, " words"], start: Array | int = 0) -> Int32[Array, "2 words"]:
+    """The bitmap `words`, stacked on its running count of set bits, which goes on from `start`."""
     totals = jnp.cumsum(jax.lax.population_count(words).astype(jnp.int32), dtype=jnp.int32)
-    return jnp.stack([words.view(jnp.int32), totals])
+    return jnp.stack([words.view(jnp.int32), start + totals])
 
 
 def packed_on_host(are_free: Sequence[Bool[np.ndarray, " capacity"]]) -> np.ndarray:
     """Builds the array `free` with NumPy, from a mask of each vocabulary's free rows."""
-    padded = [np.pad(x, (0, -len(x) % 32)) for x in are_free]
-    words = np.packbits(np.concatenate(padded), bitorder="little").view("<u4")
-    return np.stack([words.view(np.int32), np.cumsum(np.bitwise_count(words), dtype=np.int32)])
+    parts, start = [], 0
+    for mask in are_free:
+        words = np.packbits(np.pad(mask, (0, -len(mask) % 32)), bitorder="little").view("<u4")
+        totals = start + np.cumsum(np.bitwise_count(words), dtype=np.int32)
+        parts.append(np.stack([words.view(np.int32), totals]))
+        start += 32 * len(words)
+    return np.concatenate(parts, axis=1)
 
 
 def all_free(space: KeySpace) -> Int32[Array, "2 words"]:
-    def words_of(capacity: int) -> Array:
-        full = jnp.full(-(-capacity // 32), 2**32 - 1, jnp.uint32)
-        return full.at[-1].set(np.uint32(2 ** ((capacity - 1) % 32 + 1) - 1))
+    positions = jnp.arange(space.first_words[-1], dtype=jnp.int32)
+    ends = jnp.asarray(32 * space.first_words[:-1] + space.capacities)
+    end = ends[range_of_row(space.first_words[:-1].tolist(), positions)]
+    words = ~_from_bit(jnp.full(len(positions), 2**32 - 1, jnp.uint32), end - 32 * positions)
+    return jnp.stack([words.view(jnp.int32), jnp.minimum(32 * positions + 32, end)])
 
-    return packed(jnp.concatenate([words_of(entry.capacity) for entry in space.entries]))
+
+def _from_bit(words: UInt32[Array, " words"], first: Array) -> UInt32[Array, " words"]:
+    """Each word with its bits below `first` cleared."""
+    cleared = jnp.clip(first, 0, 32).astype(jnp.uint32)
+    return jnp.where(cleared == 32, 0, words >> cleared << cleared)
 
 
 def nth_set_bit(free: Int32[Array, "2 words"], ranks: Int32[Array, "*n"]) -> Int32[Array, "*n"]:
@@ -65,27 +81,71 @@ def nth_free_row(
     return nth_set_bit(free, first[index] + ranks) - 32 * first_words[index]
 
 
+def _lowest_free_row(space: KeySpace, free: Array, sizes: Array, index: Array | int) -> Array:
+    capacity = jnp.asarray(space.capacities)[index]
+    return jnp.where(sizes[index] == capacity, capacity, nth_free_row(space, free, sizes, index, 0))
+
+
 def current_words(
     space: KeySpace, free: Array, sizes: Array, index: int
 ) -> UInt32[Array, " words"]:
     """The bitmap of one vocabulary's free rows, with the rows that `admit` gave out cleared."""
     words = free[0, space.first_words[index] : space.first_words[index + 1]].view(jnp.uint32)
-    is_full = sizes[index] == space.entries[index].capacity
-    first = jnp.where(is_full, 32 * len(words), nth_free_row(space, free, sizes, index, 0))
-    taken = jnp.clip(first - 32 * jnp.arange(len(words), dtype=jnp.int32), 0, 32).astype(jnp.uint32)
-    return jnp.where(taken == 32, 0, words >> taken << taken)
+    lowest = _lowest_free_row(space, free, sizes, index)
+    return _from_bit(words, lowest - 32 * jnp.arange(len(words), dtype=jnp.int32))
 
 
 def with_words(space: KeySpace, free: Array, index: int, words: UInt32[Array, " words"]) -> Array:
     """The array `free`, with one vocabulary's bits replaced."""
     start = int(space.first_words[index])
-    return packed(jax.lax.dynamic_update_slice_in_dim(free[0].view(jnp.uint32), words, start, 0))
+    return jax.lax.dynamic_update_slice_in_dim(free, packed(words, 32 * start), start, 1)
+
+
+def with_freed(
+    context: Context, space: KeySpace, free: Array, sizes: Array, counts: Array, freed: Array
+) -> Array:
+    """The array `free` once more rows are free. It rewrites only the vocabularies that have any.
+
+    Args:
+      sizes: the vocabularies', before.
+      counts: how many rows of each were freed.
+      freed: a bitmap of those that this shard freed.
+    """
+    first_words = jnp.asarray(space.first_words)
+    size = min(_WORDS_TOGETHER, int(np.diff(space.first_words).max()))
+    lowest = _lowest_free_row(space, free, sizes, jnp.arange(len(sizes)))
+
+    def one_vocabulary(index: Array, free: Array) -> Array:
+        first, end = first_words[index], first_words[index + 1]
+
+        def one_part(part: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            free, total = state
+            start = jnp.minimum(first + part * size, free.shape[1] - size)
+            positions = start + jnp.arange(size, dtype=jnp.int32)
+            is_due = (positions >= first + part * size) & (positions < end)
+            old = jax.lax.dynamic_slice_in_dim(free, start, size, axis=1)
+            more = jax.lax.dynamic_slice_in_dim(freed, start, size)
+            words = _from_bit(old[0].view(jnp.uint32), lowest[index] - 32 * (positions - first))
+            words |= context.over(jax.lax.psum, more, space.axes)
+            new = packed(jnp.where(is_due, words, 0), total)
+            merged = context.kernels.finished(positions, lambda: jnp.where(is_due[None], new, old))
+            return jax.lax.dynamic_update_slice_in_dim(free, merged, start, 1), new[1, -1]
+
+        parts = jnp.where(counts[index] > 0, -(-(end - first) // size), 0)
+        return jax.lax.fori_loop(jnp.int32(0), parts, one_part, (free, 32 * first))[0]
+
+    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(len(sizes)), one_vocabulary, free)
+
+
+def with_bits(words: UInt32[Array, " words"], bits: Int32[Array, " n"]) -> UInt32[Array, " words"]:
+    """The bitmap `words` with some distinct `bits` set, which were clear. -1 is skipped."""
+    values = np.uint32(1) << (bits % 32).astype(jnp.uint32)
+    return words.at[jnp.where(bits < 0, len(words), bits // 32)].add(values, mode="drop")
 
 
 def flipped(words: UInt32[Array, " words"], rows: Int32[Array, " n"]) -> UInt32[Array, " words"]:
     """The bitmap `words` with the bit of each of the distinct `rows` toggled. -1 is skipped."""
-    bits = jnp.where(rows < 0, 0, np.uint32(1) << (rows % 32).astype(jnp.uint32))
-    return words ^ jnp.zeros_like(words).at[jnp.maximum(rows, 0) // 32].add(bits)
+    return words ^ with_bits(jnp.zeros_like(words), rows)
 
 
 def are_owned(words: UInt32[Array, " words"], capacity: int) -> Bool[Array, " capacity"]:

@@ -24,10 +24,10 @@ from sparse_nnx.ops.row_order import constant_array, replicated_zeros
 from sparse_nnx.storage.stack import StoredArray
 from sparse_nnx.vocabulary import forms, free_rows, operations
 from sparse_nnx.vocabulary.operations import RowReset
-from sparse_nnx.vocabulary.space import Counters, KeyArrays, KeySpace
+from sparse_nnx.vocabulary.space import GROUP_WIDTH, Counters, KeyArrays, KeySpace
 
-BUCKETS = "buckets"
-_LINES_A_PART = 2**15
+BUCKETS, ROW_KEYS = "buckets", "keys"
+_GROUPS_A_PART = 2**10
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -69,12 +69,10 @@ class KeyMap:
     @property
     def stored_row_keys(self) -> StoredArray:
         stack = self.space.row_keys
-        return StoredArray(stack, "keys", stack.storage, self.arrays.row_keys)
+        return StoredArray(stack, ROW_KEYS, stack.storage, self.arrays.row_keys)
 
     def with_counters(self, **changes: Array) -> "KeyMap":
-        return KeyMap(
-            self.space, self.arrays._replace(counters=self.counters._replace(**changes).packed())
-        )
+        return KeyMap(self.space, self.arrays.with_counters(**changes))
 
     def find(self, indices: Sequence[int], given: Sequence[Ids]) -> list[Ids]:
         """The rows of keys in any form, in the same forms, with -1 for a key that has none."""
@@ -156,28 +154,16 @@ class KeyMap:
 
     def stale_rows(self, index: int, older_than: int) -> np.ndarray:
         """The sorted rows whose keys were not seen in the last `older_than` calls of `admit`."""
-        stack, now = self.space.buckets, np.asarray(self.counters.now)[index]
-        table, found = stack.tables[index], [np.zeros(0, np.int32)]
-        first, last = (
-            x // stack.storage.rows_per_line
-            for x in (table.offset, table.offset + table.shard_rows)
-        )
+        table, now = self.space.buckets.tables[index], np.asarray(self.counters.now)[index]
+        shards = jnp.asarray(self.arrays.buckets).addressable_shards
+        found, end = [np.zeros(0, np.int32)], table.offset + table.shard_rows
         with jax.set_mesh(None):
-            for shard in (
-                x.data
-                for x in jnp.asarray(self.arrays.buckets).addressable_shards
-                if x.replica_id == 0
-            ):
-                for start in range(first, last, _LINES_A_PART):
-                    part = np.asarray(shard[start : min(start + _LINES_A_PART, last)])
+            for shard in (x.data for x in shards if x.replica_id == 0):
+                for start in range(table.offset, end, _GROUPS_A_PART):
+                    part = np.asarray(shard[start : min(start + _GROUPS_A_PART, end), :GROUP_WIDTH])
                     _, _, states, times = part.reshape(-1, 4, CELLS).swapaxes(0, 1)
-                    found.append(
-                        states[
-                            (states > 0)
-                            & ((now - times).view(np.uint32) >= min(older_than, 2**32 - 1))
-                        ]
-                        - 1
-                    )
+                    is_old = (now - times).view(np.uint32) >= min(older_than, 2**32 - 1)
+                    found.append(states[(states > 0) & is_old] - 1)
         return ids_of_all_hosts(np.concatenate(found), self.arrays.buckets)
 
     def partition_specs(self) -> "KeyMap":

@@ -1,9 +1,8 @@
-"""The JAX primitives that find, admit, assign and insert keys.
+"""The JAX primitives that find, admit, evict, assign and insert keys.
 
 The `stack` argument of each is the stack of hash buckets, `KeySpace.buckets`.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -17,17 +16,19 @@ from jaxtyping import Bool
 
 from sparse_nnx import _meshes
 from sparse_nnx._arrays import pad_to, round_up
-from sparse_nnx._types import PADDING, Aval, PyTree, Stored
+from sparse_nnx._types import PADDING, Aval, PyTree, Stored, Token
 from sparse_nnx.exchange import direct
 from sparse_nnx.exchange.context import Context
 from sparse_nnx.exchange.messages import send_together
 from sparse_nnx.inputs.keys import Keys
-from sparse_nnx.kernels.entries import run_starts
+from sparse_nnx.kernels.backend import token_from_elements
 from sparse_nnx.ops.operation import Operation, array_type
+from sparse_nnx.ops.ordering import always_true
 from sparse_nnx.storage.stack import Stack
-from sparse_nnx.vocabulary import free_rows, placing
+from sparse_nnx.vocabulary import admission, assigning, eviction
+from sparse_nnx.vocabulary.admission import GivenRows
+from sparse_nnx.vocabulary.assigning import NewCells
 from sparse_nnx.vocabulary.finding import find_states
-from sparse_nnx.vocabulary.placing import Arrivals, GivenRows
 from sparse_nnx.vocabulary.space import Counters, KeyArrays, KeySpace
 
 _EVERYWHERE = PartitionSpec()
@@ -40,14 +41,14 @@ class RowReset(Protocol):
         self,
         context: Context,
         space: KeySpace,
-        stored: PyTree,
         scalars: PyTree,
-        keys: KeyArrays,
+        now: Array,
+        stored: PyTree,
         given: GivenRows,
     ) -> PyTree:
-        """The new shards of the `stored` arrays, once `keys` has the new keys.
+        """The new shards of the `stored` arrays.
 
-        `scalars` are the same on every device.
+        `scalars`, and each vocabulary's time `now`, are the same on every device.
         """
 
 
@@ -82,65 +83,6 @@ def _lower_find(
     return [*map(_shaped_as, keys, found)]
 
 
-def _masked(keys: Keys, keep: Array) -> Keys:
-    return jax.tree.map(lambda x: jnp.where(keep, x, PADDING), keys)
-
-
-def _is_last(*sorted_by: Array) -> Bool[Array, " n"]:
-    return jnp.roll(run_starts(*sorted_by), -1)
-
-
-def _sorted(
-    context: Context, keys: Keys, first: Array, first_bits: int, payload: PyTree = ()
-) -> tuple[Array, Keys, PyTree]:
-    """Sorts `first`, `keys` and `payload` together, by `first` and then by key."""
-    columns = [x.view(np.uint32) for x in (first, keys.high, keys.low)]
-    (first, high, low), _, payload = context.kernels.sort_pairs(
-        columns, [first_bits, 32, 32], payload
-    )
-    return first.view(np.int32), Keys(low.view(np.int32), high.view(np.int32)), payload
-
-
-def _new_keys(
-    context: Context,
-    vocabularies: int,
-    size: int,
-    index: Array,
-    keys: Keys,
-    is_new: Array,
-    totals: Array,
-    now: Array,
-) -> Arrivals:
-    """The distinct new keys of all devices, each with minus the number of times that it came.
-
-    Args:
-      size: no device has more new keys.
-      is_new, totals: which of this device's `keys` are new, and the running count of those.
-    """
-    full, kernels = len(totals), context.kernels
-    targets = jnp.where(is_new, totals - 1, full)
-    order = kernels.move(jnp.arange(full, dtype=jnp.int32), targets)[:size]
-    own = (
-        jnp.where(jnp.arange(size) < totals[-1], index[order], vocabularies),
-        keys.low[order],
-        keys.high[order],
-    )
-    index, low, high = context.from_shards(jnp.stack(own, axis=1)).T
-    index, keys, _ = _sorted(context, Keys(low, high), index, vocabularies.bit_length())
-    position = jnp.arange(len(index), dtype=jnp.int32)
-    is_last = _is_last(index, keys.low, keys.high) & (index < vocabularies)
-    count, (index, keys, ends) = placing.at_front(kernels, is_last, (index, keys, position))
-    arrays = (
-        index,
-        keys,
-        jnp.where(position > 0, ends[position - 1], -1) - ends,
-        now.at[index].get(mode="clip"),
-    )
-    return Arrivals(
-        count, *jax.tree.map(lambda x: pad_to(x, (full * context.stack.shards,)), arrays)
-    )
-
-
 def _lower_admit(
     context: Context,
     arrays: KeyArrays,
@@ -159,23 +101,27 @@ def _lower_admit(
         counters = Counters.of(arrays.counters)
         counters = counters._replace(now=counters.now + np.isin(range(len(space.entries)), indices))
         buckets, states = find_states(context, arrays.buckets, indices, keys, counters.now)
-        index = jnp.concatenate(
-            [jnp.full(x.shape, i, jnp.int32) for i, x in zip(indices, keys, strict=True)]
-        )
-        joined = Keys.concatenate(keys)
-        is_new = (states <= 0) & ~joined.is_padding
-        totals = jnp.cumsum(is_new, dtype=jnp.int32)
-        sizes = placing.tiers(len(totals))[::-1]
-        most = context.over(jax.lax.pmax, totals[-1], space.axes)
-        branches = [
-            functools.partial(_new_keys, context, len(space.entries), size) for size in sizes
-        ]
-        branch = (most > np.array(sizes[:-1], np.int32)).sum(dtype=jnp.int32)
-        arrivals = jax.lax.switch(branch, branches, index, joined, is_new, totals, counters.now)
         arrays = arrays._replace(buckets=buckets, counters=counters.packed())
-        arrays, given = placing.place(context, space, arrays, arrivals, admits=True)
-        if reset is not None:
-            stored = reset(context, space, stored, scalars, arrays, given)
+        is_new = (states <= 0) & ~Keys.concatenate(keys).is_padding
+
+        def on_given(stored: PyTree, given: GivenRows) -> PyTree:
+            if reset is None:
+                return stored
+            return reset(context, space, scalars, counters.now, stored, given)
+
+        def make_room(arrays: KeyArrays, counts: Array) -> KeyArrays:
+            return eviction.evict(context, space, (arrays, ()), counts)[0]
+
+        arrays, stored = admission.admit(
+            context,
+            space,
+            (arrays, stored),
+            indices,
+            keys,
+            is_new,
+            on_given,
+            make_room if reset is None else None,
+        )
         known = jax.lax.split(states > 0, [x.low.size for x in keys])
         return (
             arrays,
@@ -193,43 +139,49 @@ def _lower_admit(
     return arrays, stored, [*map(_shaped_as, keys, known)]
 
 
+def _lower_evict(
+    context: Context,
+    arrays: KeyArrays,
+    last_changes: Sequence[Stored],
+    step: Array,
+    may_evict: Bool[Array, " vocabularies"],
+    token: Token,
+    earlier: Sequence[Stored],
+    space: KeySpace,
+    tracked: Sequence[Stack],
+) -> tuple[KeyArrays, Sequence[Stored]]:
+    names = [entry.name for entry in space.entries]
+
+    def on_device(
+        arrays: KeyArrays, last_changes: PyTree, earlier: PyTree, step: Array, counts: Array
+    ) -> PyTree:
+        def on_freed(last_changes: Sequence[Stored], index: Array, ids: Array) -> list[Stored]:
+            noted = []
+            for stack, x in zip(tracked, last_changes, strict=True):
+                positions = {table.name: i for i, table in enumerate(stack.tables)}
+                position = jnp.array([positions.get(name, -1) for name in names], np.int32)[index]
+                rows = stack.placements(position).rows_in(context.index(stack.axes), ids)
+                rows = jnp.where((rows < 0) | (position < 0), len(x), rows)
+                noted.append(x.at[rows].set(step, mode="drop"))
+            return noted
+
+        counts = jnp.where(always_true(token_from_elements(earlier)), counts, 0)
+        return eviction.evict(context, space, (arrays, list(last_changes)), counts, on_freed)
+
+    counts = eviction.rows_to_free(space, Counters.of(arrays.counters))
+    counts = jnp.where(may_evict & always_true(token), counts, 0)
+    specs = KeyArrays.specs(space), context.stored_spec
+    evict = context.per_device(on_device, (*specs, specs[1], _EVERYWHERE, _EVERYWHERE), specs)
+    return evict(arrays, last_changes, earlier, step, counts)
+
+
 def _lower_assign(
     context: Context, arrays: KeyArrays, keys: Keys, ids: Array, space: KeySpace, index: int
 ) -> tuple[KeyArrays, Array]:
-    table, storage = space.row_keys.tables[index], space.row_keys.storage
-
     def on_device(arrays: KeyArrays, own_keys: Keys, own_ids: Array) -> tuple[KeyArrays, Array]:
         keys, ids = direct.from_everyone(context, (own_keys, own_ids))
-        # Of pairs that share a row or a key, the last wins.
-        ids = jnp.where((ids >= 0) & (ids < table.rows), ids, table.rows).astype(jnp.uint32)
-        (in_order,), order, _ = context.kernels.sort_pairs([ids], [table.rows.bit_length()], ())
-        wins = (context.kernels.move(_is_last(in_order).astype(jnp.int32), order) > 0) & (
-            ids < table.rows
-        )
-        ids, indices = (
-            jnp.where(wins, ids.astype(jnp.int32), -1),
-            jnp.full(len(ids), index, jnp.int32),
-        )
-        _, keys, targets = _sorted(context, _masked(keys, wins), indices * 0, 1, ids)
-        keys = _masked(keys, _is_last(keys.low, keys.high))
-
-        counters, reader = Counters.of(arrays.counters), context.for_stack(space.row_keys)
-        words = free_rows.current_words(space, arrays.free, counters.size, index)
-        owners = context.kernels.finished(
-            ids, lambda: ~direct.read(reader, table, storage, arrays.row_keys, ids)
-        )
-        arrays, emptied = placing.remove(context, space, arrays, index, Keys(*owners.T))
-        arrays, left = placing.remove(context, space, arrays, index, keys)
-        count, (keys, states) = placing.at_front(
-            context.kernels, ~keys.is_padding, (keys, targets + 1)
-        )
-        arrivals = Arrivals(count, indices, keys, states, jnp.full_like(ids, counters.now[index]))
-        arrays, given = placing.place(context, space, arrays, arrivals, admits=False)
-        words = functools.reduce(free_rows.flipped, (emptied, left, given.rows), words)
-        rows = jnp.stack([ids, left], axis=1)
-        is_free = words[rows // 32] >> (rows % 32).astype(jnp.uint32) & 1 > 0
-        freed = direct.own_part(context, jnp.where(is_free, rows, -1), len(own_ids))
-        return arrays._replace(free=free_rows.with_words(space, arrays.free, index, words)), freed
+        arrays, freed = assigning.assign(context, space, arrays, index, keys, ids)
+        return arrays, direct.own_part(context, freed, len(own_ids))
 
     specs = KeyArrays.specs(space)
     assign = context.per_device(on_device, (specs, _EVERYWHERE, _EVERYWHERE), (specs, _EVERYWHERE))
@@ -238,13 +190,15 @@ def _lower_assign(
 
 
 def _lower_insert(
-    context: Context, arrays: KeyArrays, arrivals: Arrivals, space: KeySpace
+    context: Context, arrays: KeyArrays, index: Array, new: NewCells, space: KeySpace
 ) -> KeyArrays:
-    def on_device(arrays: KeyArrays, arrivals: Arrivals) -> KeyArrays:
-        return placing.place(context, space, arrays, arrivals, admits=False)[0]
+    def on_device(arrays: KeyArrays, index: Array, new: NewCells) -> KeyArrays:
+        return assigning.insert(context, space, arrays, index, new)[0]
 
     specs = KeyArrays.specs(space)
-    return context.per_device(on_device, (specs, _EVERYWHERE), specs)(arrays, arrivals)
+    return context.per_device(on_device, (specs, _EVERYWHERE, _EVERYWHERE), specs)(
+        arrays, index, new
+    )
 
 
 def _admit_types(
@@ -266,12 +220,19 @@ empty, in the vocabulary with its index."""
 
 admit = Operation("admit", _admit_types, _lower_admit)
 """`admit(stack, arrays, stored, scalars, keys, space=..., indices=..., reset=...)`: the new
-`KeyArrays`, the leaves of `stored` as the `RowReset` left them, and whether each key had a row."""
+`KeyArrays`, the leaves of `stored` as the `RowReset` left them, and whether each key had a row.
+
+With a `reset`, it takes only free rows, and `evict` makes room later. Without, it evicts itself."""
+
+evict = Operation("evict", lambda _, arrays, changes, *__, **___: [*arrays, *changes], _lower_evict)
+"""`evict(stack, arrays, last_changes, step, may_evict, token, earlier, space=..., tracked=...)`:
+the `KeyArrays` with room for the next step's keys. Then the slot `LAST_CHANGE` of each of the
+`tracked` stacks, with `step` in the rows that were freed. It waits for the `earlier` slots."""
 
 assign = Operation("assign", _assign_types, _lower_assign)
 """`assign(stack, arrays, keys, ids, space=..., index=...)`: the new `KeyArrays`, and then the rows
 that were left without a key, padded with -1."""
 
 insert = Operation("insert", lambda _, arrays, *__, **___: list(arrays), _lower_insert)
-"""`insert(stack, arrays, arrivals, space=...)`: the `KeyArrays` with cells for keys that they do
+"""`insert(stack, arrays, index, new, space=...)`: the `KeyArrays` with cells for keys that they do
 not have yet. It leaves `free` to the caller."""

@@ -2,9 +2,8 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,13 +13,27 @@ from jaxtyping import Int32
 
 from sparse_nnx._arrays import round_up
 from sparse_nnx._meshes import mesh_for_pickle, unpickled_mesh
-from sparse_nnx._types import AnyMesh, BackendName, Stored
-from sparse_nnx.kernels.buckets import WIDTH
+from sparse_nnx._types import AnyMesh, BackendName, Eviction, Stored
+from sparse_nnx.kernels.buckets import CELLS, WIDTH
 from sparse_nnx.storage.stack import MAX_ROWS, Stack, Table, count_shards
 
-ROWS_A_BUCKET = 11
-"""Of 16 cells. The others keep keys from being turned away, and count those not yet admitted.
-Checkpoints depend on it."""
+BUCKETS_A_GROUP = 64
+"""A key hashes to a group, and to two buckets in it. A group is one row of `KeySpace.buckets`, so
+one device holds all the cells that a key may take."""
+
+ROWS_A_GROUP = 11 * BUCKETS_A_GROUP
+"""11 for every 16 cells. The spare cells keep keys from being turned away, and count those that are
+not yet admitted. Checkpoints depend on it."""
+
+GROUP_WIDTH = BUCKETS_A_GROUP * WIDTH
+"""The words of a group's buckets. Under `"lfu"`, a count of uses for each cell follows them."""
+
+USES_WIDTH = BUCKETS_A_GROUP * CELLS
+
+
+def check_eviction(owner: str, eviction: object) -> None:
+    if eviction not in get_args(Eviction):
+        raise ValueError(f"{owner}: eviction must be 'lru' or 'lfu', got {eviction!r}.")
 
 
 class Entry(NamedTuple):
@@ -29,25 +42,35 @@ class Entry(NamedTuple):
     Attributes:
       capacity: the number of rows that it gives out.
       min_count: how often a key must be seen before it gets one.
+      eviction: which keys go first once it is full.
       rotation: that of its table, so that a row and its key lie on one shard.
     """
 
     name: str
     capacity: int
     min_count: int
+    eviction: Eviction
     rotation: int = 0
 
+    @property
+    def groups(self) -> int:
+        return -(-self.capacity // ROWS_A_GROUP)
 
-def _stack(space: "KeySpace", name: str, rows: Sequence[int], width: int) -> Stack:
-    shards = count_shards(space.mesh, space.axes)
-    sizes = [round_up(count, 8 * shards) // shards for count in rows]
-    each = zip(space.entries, rows, itertools.accumulate(sizes, initial=0), sizes, strict=False)
-    tables = tuple(
-        Table(x.name, n, width, offset, size, x.rotation, None) for x, n, offset, size in each
-    )
+    @property
+    def group_width(self) -> int:
+        return GROUP_WIDTH + USES_WIDTH if self.eviction == "lfu" else GROUP_WIDTH
+
+
+def _stack(space: "KeySpace", name: str, shapes: Sequence[tuple[int, int]], multiple: int) -> Stack:
+    """A table of integers for each vocabulary, whose rows in a shard are padded to a `multiple`."""
+    shards, offset, tables = count_shards(space.mesh, space.axes), 0, []
+    for entry, (rows, width) in zip(space.entries, shapes, strict=True):
+        size = round_up(rows, multiple * shards) // shards
+        tables.append(Table(entry.name, rows, width, offset, size, entry.rotation, None))
+        offset += size
     return Stack(
         name,
-        tables,
+        tuple(tables),
         None,
         space.backend,
         mesh=space.mesh,
@@ -84,14 +107,13 @@ class KeySpace:
 
     @functools.cached_property
     def buckets(self) -> Stack:
-        """The hash buckets, as tables of integers. `kernels.buckets` describes a row of them."""
-        counts = [max(2, -(-x.capacity // ROWS_A_BUCKET)) for x in self.entries]
-        return _stack(self, "vocabulary", counts, WIDTH)
+        """The hash buckets, with a group to a row. `kernels.buckets` describes a bucket."""
+        return _stack(self, "vocabulary", [(x.groups, x.group_width) for x in self.entries], 1)
 
     @functools.cached_property
     def row_keys(self) -> Stack:
         """For each row, the two halves of its key, with every bit flipped: zeros are no key."""
-        return _stack(self, "keys", [x.capacity for x in self.entries], 2)
+        return _stack(self, "keys", [(x.capacity, 2) for x in self.entries], 8)
 
     @functools.cached_property
     def first_words(self) -> np.ndarray:
@@ -101,6 +123,11 @@ class KeySpace:
     @property
     def capacities(self) -> np.ndarray:
         return np.array([x.capacity for x in self.entries], np.int32)
+
+    @property
+    def counts_uses(self) -> bool:
+        """Whether the groups have counts of uses, as all do if any vocabulary needs them."""
+        return any(x.eviction == "lfu" for x in self.entries)
 
     def __reduce__(self) -> tuple[object, ...]:
         return _unpickle, (self.entries, mesh_for_pickle(self.mesh), self.axes, self.backend)
@@ -116,24 +143,29 @@ class Counters(NamedTuple):
     """A number for each vocabulary.
 
     Attributes:
-      size, evicted, refused: as for `Vocabulary`.
+      size, evicted, refused, forgotten: as for `Vocabulary`.
       now: how many calls of `admit` there have been. It may wrap, since only differences count.
-      last_update: `now` at the last update. No key that was seen later is evicted.
+      last_update: `now` at the last update. The next one evicts no key that was seen later.
+      wanted: how many keys have asked for a row since the last update, skipped ones included.
+      hand: the group in which eviction goes on.
       seed: from which a module draws its new rows.
     """
 
     size: Int32[Array, " vocabularies"]
     evicted: Int32[Array, " vocabularies"]
     refused: Int32[Array, " vocabularies"]
+    forgotten: Int32[Array, " vocabularies"]
     now: Int32[Array, " vocabularies"]
     last_update: Int32[Array, " vocabularies"]
+    wanted: Int32[Array, " vocabularies"]
+    hand: Int32[Array, " vocabularies"]
     seed: Int32[Array, " vocabularies"]
 
     @classmethod
-    def of(cls, packed: Int32[Array, "*batch 6 vocabularies"]) -> "Counters":
+    def of(cls, packed: Int32[Array, "*batch fields vocabularies"]) -> "Counters":
         return cls(*(packed[..., i, :] for i in range(len(cls._fields))))
 
-    def packed(self) -> Int32[Array, "*batch 6 vocabularies"]:
+    def packed(self) -> Int32[Array, "*batch fields vocabularies"]:
         return jnp.stack(self, axis=-2)
 
 
@@ -148,7 +180,7 @@ class KeyArrays(NamedTuple):
 
     buckets: Stored
     row_keys: Stored
-    counters: Int32[Array, "6 vocabularies"]
+    counters: Int32[Array, "fields vocabularies"]
     free: Int32[Array, "2 words"]
 
     @classmethod
@@ -157,3 +189,6 @@ class KeyArrays(NamedTuple):
         split: Any = space.buckets.batched_spec(batch_axes)
         whole: Any = PartitionSpec()
         return cls(split, split, whole, whole)
+
+    def with_counters(self, **changes: Array) -> "KeyArrays":
+        return self._replace(counters=Counters.of(self.counters)._replace(**changes).packed())

@@ -10,12 +10,12 @@ from jax import Array
 
 from sparse_nnx import _checks
 from sparse_nnx._meshes import table_axes
-from sparse_nnx._types import PADDING, AnyMesh, ArrayInput, AxisNames, Count
+from sparse_nnx._types import PADDING, AnyMesh, ArrayInput, AxisNames, Count, Eviction
 from sparse_nnx.inputs.bags import Ids
 from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.vocabulary import forms
 from sparse_nnx.vocabulary.key_map import KeyMap
-from sparse_nnx.vocabulary.space import Entry, KeyArrays, KeySpace
+from sparse_nnx.vocabulary.space import Entry, KeyArrays, KeySpace, check_eviction
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -41,14 +41,16 @@ class Vocabulary:
         capacity: int,
         *,
         min_count: int = 1,
+        eviction: Eviction = "lru",
         mesh: AnyMesh | None = None,
         axis_name: AxisNames = None,
     ) -> "Vocabulary":
-        """Makes an empty vocabulary, which takes 31.5 bytes for each row.
+        """Makes an empty vocabulary, which takes 31.5 bytes for each row, or 37.3 with `"lfu"`.
 
         Args:
           capacity: the number of rows.
           min_count: how often a key must be seen before it gets one.
+          eviction: as for `TableSpec`.
           mesh, axis_name: as for `EmbeddingTables.init`. The rows don't depend on them.
 
         Returns:
@@ -58,8 +60,10 @@ class Vocabulary:
           ValueError: unless `capacity` and `min_count` are positive, and the capacity is below
             2^31.
         """
-        sizes = {"capacity": capacity, "min_count": min_count}
-        entry = Entry("vocabulary", *(_checks.integer("Vocabulary", *x) for x in sizes.items()))
+        capacity = _checks.integer("Vocabulary", "capacity", capacity)
+        min_count = _checks.integer("Vocabulary", "min_count", min_count)
+        check_eviction("Vocabulary", eviction)
+        entry = Entry("vocabulary", capacity, min_count, eviction)
         space = KeySpace.of([entry], mesh, table_axes(mesh, axis_name), "auto")
         return cls(KeyMap.empty(space, jnp.zeros(1, jnp.int32)), 0)
 
@@ -75,13 +79,18 @@ class Vocabulary:
 
     @property
     def evicted(self) -> Count:
-        """How many keys have lost their row to another."""
+        """How many keys have lost their rows, to make room for others."""
         return self._keys.counters.evicted[..., self._index]
 
     @property
     def refused(self) -> Count:
         """How many keys reached `min_count` but got no row, summed over the calls of `admit`."""
         return self._keys.counters.refused[..., self._index]
+
+    @property
+    def forgotten(self) -> Count:
+        """How many counts of keys below `min_count` were dropped, for lack of spare cells."""
+        return self._keys.counters.forgotten[..., self._index]
 
     def find(self, keys: Ids) -> Ids:
         """Looks keys up, without admitting any.
@@ -97,8 +106,8 @@ class Vocabulary:
     def admit(self, keys: Ids) -> tuple["Vocabulary", Ids, Array]:
         """Gives a row to each key that has now been seen `min_count` times, repeats included.
 
-        Where there is no room, the key that was seen least recently among up to 32 candidates loses
-        its row, but never one of this batch. It works in place under a `jit` that donates it.
+        Where there is no room, other keys lose their rows as `eviction` says, but never one of this
+        batch. It works in place under a `jit` that donates it.
 
         Args:
           keys: an array of keys, or bags of them.
@@ -150,8 +159,9 @@ class Vocabulary:
     def __repr__(self) -> str:
         space = self._keys.space
         mesh = "" if space.mesh is None else f", split over {space.axes}"
-        min_count = space.entries[self._index].min_count
-        return f"Vocabulary(capacity={self.capacity}, min_count={min_count}{mesh})"
+        entry = space.entries[self._index]
+        settings = f"min_count={entry.min_count}, eviction={entry.eviction!r}"
+        return f"Vocabulary(capacity={self.capacity}, {settings}{mesh})"
 
     def tree_flatten(self) -> tuple[tuple[KeyMap], int]:
         return (self._keys,), self._index
@@ -172,7 +182,7 @@ def key_map_of(vocabulary: Vocabulary) -> tuple[KeyMap, int]:
 def _to_state_dict(vocabulary: Vocabulary) -> dict[str, Array]:
     """The arrays, under names that tell how they are laid out."""
     keys, entries = vocabulary._keys, vocabulary._keys.space.entries
-    sizes = [(entry.capacity, entry.rotation) for entry in entries]
+    sizes = [(entry.capacity, entry.eviction, entry.rotation) for entry in entries]
     layout = f"{keys.space.buckets.shards}x{sizes}[{vocabulary._index}]"
     return {f"{name}@{layout}": x for name, x in keys.arrays._asdict().items()}
 

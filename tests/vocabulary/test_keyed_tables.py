@@ -22,9 +22,9 @@ def keyed(name="t", rows=20, width=1, optimizer=RULE, **fields):
     return feature(name, rows, width, optimizer, keyed=True, **{"initializer": SEVENS} | fields)
 
 
-def collection(capacity, mesh):
+def collection(capacity, mesh, eviction):
     """Two features of one keyed table, another keyed table in the same stack, and a plain one."""
-    first = keyed("a", capacity, track_changes=True)
+    first = keyed("a", capacity, track_changes=True, eviction=eviction)
     second = snx.FeatureSpec(name="b", table_spec=first.table_spec)
     return init(keyed("other", 9, track_changes=True), first, second, feature("plain"), mesh=mesh)
 
@@ -41,16 +41,31 @@ def update(tables, state, inputs):
     )
 
 
-@pytest.mark.parametrize("shards", [None, pytest.param(3, marks=pytest.mark.once)])
-def test_any_sequence_of_operations_matches_a_dict(shards, tmp_path):
+@jax.jit
+def update_twice(tables, state, first, second, trains):
+    """One update from two micro-batches. A plain id outside its table makes every gradient NaN."""
+
+    def loss(tables, inputs):
+        out = tables(inputs)
+        return sum(x.sum() for x in out.values()) * (1 + 0 * out["plain"].sum())
+
+    grads = snx.sum_grads([snx.grad(loss)(tables, x) for x in (first, second)])
+    return state.update(tables, grads, {"a": trains})
+
+
+@pytest.mark.parametrize(
+    "shards, eviction",
+    [(None, "lfu"), *(pytest.param(x, "lru", marks=pytest.mark.once) for x in (None, 3))],
+)
+def test_any_sequence_of_operations_matches_a_dict(shards, eviction, tmp_path):
     mesh, reached = shards and mesh_of(shards), set()
     batches = strategies.lists(strategies.integers(-1, 60), min_size=8, max_size=8)
-    fresh = {capacity: collection(capacity, mesh) for capacity in (6, 13)}
+    fresh = {capacity: collection(capacity, mesh, eviction) for capacity in (6, 13)}
 
-    def inputs_of(numbers):
+    def inputs_of(numbers, plain=1):
         raw = np.where(np.array(numbers) < 0, -1, np.array(numbers) * WIDE)
         keys = snx.as_keys(raw)
-        return raw, {"a": keys[:5], "b": keys[5:], "other": keys[:2], "plain": np.arange(2)}
+        return raw, {"a": keys[:5], "b": keys[5:], "other": keys[:2], "plain": np.array([0, plain])}
 
     class Machine(stateful.RuleBasedStateMachine):
         """`owners` has each key's row, weight and accumulator, and `seen` when it last came."""
@@ -71,23 +86,39 @@ def test_any_sequence_of_operations_matches_a_dict(shards, tmp_path):
             self.both, self.now = admit(*self.both, inputs), self.now + 1
             after, rows, batch = self.both[0].vocabulary("a"), self.rows(), set(raw.tolist()) - {-1}
             self.seen |= dict.fromkeys(batch, self.now)
-            lost, refused = set(self.owners) - set(rows), batch - set(rows)
-            assert set(rows) <= set(self.owners) | batch
-            assert all(self.seen[key] <= self.last_update for key in lost)
-            assert not (lost or refused) or len(rows) == self.capacity
-            assert (after.evicted - before.evicted, after.refused - before.refused) == (
-                len(lost),
-                len(refused),
-            )
-            reached.update(["evicted"] * bool(lost) + ["refused"] * bool(refused))
+            refused = batch - set(rows)
+            assert set(self.owners) <= set(rows) <= set(self.owners) | batch
+            assert not refused or len(rows) == self.capacity
+            assert (after.evicted, after.refused) == (before.evicted, before.refused + len(refused))
+            if refused:
+                reached.add("refused")
             self.owners = {key: self.owners.get(key, (row, 7.0, 0.0)) for key, row in rows.items()}
 
-        @stateful.precondition(lambda self: self.now)
-        @stateful.rule(numbers=batches)
-        def train(self, numbers):
-            raw, inputs = inputs_of(numbers)
-            self.both, self.last_update = update(*self.both, inputs), self.now
-            for key in set(raw.tolist()) & set(self.owners):
+        @stateful.rule(
+            first=batches,
+            second=batches,
+            kind=strategies.sampled_from(["applied", "applied", "skipped", "frozen"]),
+        )
+        def train(self, first, second, kind):
+            self.admit([0, *first[1:]])
+            self.admit(second)
+            (one, first), (two, second) = (
+                inputs_of(first),
+                inputs_of(second, 99 if kind == "skipped" else 1),
+            )
+            before, step = self.both[0].vocabulary("a").evicted, self.both[1].step
+            self.both = update_twice(*self.both, first, second, kind != "frozen")
+            raw, lost = np.r_[one, two], set(self.owners) - set(self.rows())
+            assert self.both[0].vocabulary("a").evicted - before == len(lost)
+            assert self.both[1].step == step + (kind != "skipped")
+            assert not lost or kind == "applied"
+            assert all(self.seen[key] <= self.last_update for key in lost)
+            freed = {self.owners.pop(key)[0] for key in lost}
+            assert freed <= set(self.both[1].changed_rows("a", since=step).tolist())
+            reached.update({kind, "evicted"} if lost else {kind})
+            if kind != "skipped":
+                self.last_update = self.now
+            for key in set(raw.tolist()) & set(self.owners) if kind == "applied" else ():
                 (row, weight, total), g = self.owners[key], (raw == key).sum()
                 self.owners[key] = row, weight - g / np.sqrt(total + g * g), total + g * g
 
@@ -106,7 +137,8 @@ def test_any_sequence_of_operations_matches_a_dict(shards, tmp_path):
             rows = self.rows()
             assert len(rows) == min(len(old), capacity)
             if dropped := set(old) - set(rows):
-                assert max(self.seen[x] for x in dropped) <= min(self.seen[x] for x in rows)
+                oldest = min(self.seen[x] for x in rows)
+                assert eviction == "lfu" or max(self.seen[x] for x in dropped) <= oldest
                 reached.add("shrunk")
             assert all(rows[key] == old[key][0] for key in rows if old[key][0] < capacity)
             self.owners = {key: (row, *old[key][1:]) for key, row in rows.items()}
@@ -127,7 +159,7 @@ def test_any_sequence_of_operations_matches_a_dict(shards, tmp_path):
 
     settings = hypothesis.settings(max_examples=6, stateful_step_count=30)
     stateful.run_state_machine_as_test(Machine, settings=settings)
-    assert reached == {"evicted", "refused", "shrunk"}
+    assert reached == {"evicted", "refused", "shrunk", "applied", "skipped", "frozen"}
 
 
 @pytest.mark.once

@@ -14,7 +14,8 @@ from sparse_nnx._types import COMPUTE_DTYPE, Arrays, Count, Packed, PyTree, RowI
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.kernels.backend import Backend, SortedPairs, sort_in_passes
-from sparse_nnx.kernels.cells import CellRequest, Choice
+from sparse_nnx.kernels.buckets import Found, Pairs
+from sparse_nnx.kernels.cells import CellRequest, Placed
 from sparse_nnx.kernels.cpu.assemble import assemble
 from sparse_nnx.kernels.native import COMBINERS
 from sparse_nnx.kernels.program import Program
@@ -185,25 +186,25 @@ class CpuBackend(Backend):
         return call(stored, rows, jnp.int32(width), **_format(storage))
 
     def probe(
-        self, stored: Stored, storage: Storage, rows: Array, keys: Keys, now: Array | None = None
-    ) -> tuple[Stored, Array]:
-        states, operands = jax.ShapeDtypeStruct(keys.shape, jnp.int32), (rows, keys.low, keys.high)
+        self, stored: Stored, pairs: Pairs, keys: Keys, now: Array | None = None
+    ) -> tuple[Stored, Found]:
+        types = [jax.ShapeDtypeStruct(keys.shape, jnp.int32)] * len(Found._fields)
+        operands = stored, pairs, keys.low, keys.high
         if now is None:
-            return stored, jax.ffi.ffi_call("sparse_nnx_probe", states)(stored, *operands)
-        results = states, jax.ShapeDtypeStruct(stored.shape, stored.dtype)
-        call = jax.ffi.ffi_call("sparse_nnx_probe", results, input_output_aliases={0: 1})
-        found, stored = call(stored, *operands, now)
-        return stored, found
+            return stored, Found(*jax.ffi.ffi_call("sparse_nnx_probe", types)(*operands))
+        types.append(jax.ShapeDtypeStruct(stored.shape, stored.dtype))
+        call = jax.ffi.ffi_call("sparse_nnx_probe", types, input_output_aliases={0: 2})
+        *found, stored = call(*operands, now)
+        return stored, Found(*found)
 
-    def choose_cells(
-        self, stored: Stored, storage: Storage, rows: Array, keys: Keys, request: CellRequest
-    ) -> Choice:
-        types = [jax.ShapeDtypeStruct(keys.shape, jnp.int32)] * len(Choice._fields)
-        return Choice(
-            *jax.ffi.ffi_call("sparse_nnx_choose", types)(
-                stored, rows, keys.low, keys.high, *request
-            )
-        )
+    def place(
+        self, stored: Stored, pairs: Pairs, keys: Keys, request: CellRequest
+    ) -> tuple[Stored, Placed]:
+        types = [jax.ShapeDtypeStruct(keys.shape, jnp.int32)] * len(Placed._fields)
+        types.append(jax.ShapeDtypeStruct(stored.shape, stored.dtype))
+        call = jax.ffi.ffi_call("sparse_nnx_place", types, input_output_aliases={0: 3})
+        *placed, stored = call(stored, pairs, keys.low, keys.high, *request)
+        return stored, Placed(*placed)
 
     def merge(self, gradient: Gradient) -> tuple[Array, Array]:
         operands, counts = _gradient_operands(gradient)

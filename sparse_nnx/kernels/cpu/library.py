@@ -7,7 +7,7 @@ import jax
 
 from sparse_nnx.kernels import native
 
-_INTERFACE = 9  # Equals kInterface in src/handlers.cc.
+_INTERFACE = 10  # Equals kInterface in src/handlers.cc.
 
 
 @functools.cache
@@ -24,7 +24,7 @@ def _load() -> ctypes.CDLL | str:
         "Norms",
         "Copy",
         "Probe",
-        "Choose",
+        "Place",
         "Hash",
         "Dots",
         "TopK",

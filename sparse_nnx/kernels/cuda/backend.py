@@ -24,6 +24,7 @@ from sparse_nnx._types import (
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.kernels.backend import Backend, SortedPairs, sort_in_passes
+from sparse_nnx.kernels.buckets import WIDTH, Found, Pairs
 from sparse_nnx.kernels.cuda import launcher, nvrtc, source
 from sparse_nnx.kernels.cuda.features import Features
 from sparse_nnx.kernels.cuda.host_rows import HostRows
@@ -217,19 +218,16 @@ class CudaBackend(Backend):
         return sums.sum(axis=1), distinct.sum(axis=1, dtype=jnp.int32)
 
     def probe(
-        self, stored: Stored, storage: Storage, rows: Array, keys: Keys, now: Array | None = None
-    ) -> tuple[Stored, Array]:
-        count, states = keys.low.size, jax.ShapeDtypeStruct(keys.shape, jnp.int32)
-        fields: list[Field] = [
-            stored if now is None else InPlace(stored),
-            rows,
-            keys.low,
-            keys.high,
-        ]
-        fields += [now, states, count, storage.rows_of(stored)]
+        self, stored: Stored, pairs: Pairs, keys: Keys, now: Array | None = None
+    ) -> tuple[Stored, Found]:
+        count, result = keys.low.size, jax.ShapeDtypeStruct(keys.shape, jnp.int32)
+        fields: list[Field] = [stored if now is None else InPlace(stored), pairs]
+        fields += [keys.low, keys.high, now, result, result, count, stored.size // WIDTH]
         blocks = -(-count * _LANES_A_KEY // _THREADS)
-        *written, found = self._launch(source.plain("probe.cu"), "probe", blocks, _THREADS, fields)
-        return written[0] if written else stored, found
+        *written, states, cells = self._launch(
+            source.plain("probe.cu"), "probe", blocks, _THREADS, fields
+        )
+        return written[0] if written else stored, Found(states, cells)
 
 
 def _longest_first(batches: Sequence[Batch]) -> list[int]:

@@ -1,4 +1,4 @@
-// Chooses the cell in which a vocabulary keeps a new key, as kernels/cells.py does.
+// Puts new keys into the cells of a vocabulary's buckets. kernels/cells.py explains the choices.
 #ifndef SPARSE_NNX_CELLS_H_
 #define SPARSE_NNX_CELLS_H_
 
@@ -9,76 +9,90 @@
 
 namespace sparse_nnx {
 
-// The arrays of `CellRequest` and of `Choice`.
-struct ChooseJob {
-  const Bucket* buckets;
-  const int32_t *rows, *low, *high;
-  const int32_t *wanted_state, *min_count, *now, *protected_age, *is_full;
-  int32_t *own, *cell, *state, *outcome;
+// After the keys come the arrays of a `CellRequest`, and those of a `Placed`.
+struct PlaceJob {
+  Bucket* buckets;
+  const int32_t *pairs, *low, *high;
+  const int32_t *wanted_state, *min_count, *time;
+  int32_t *cell, *state, *forgets;
 };
 
-// The first cell with the greatest score, or -1 if none is above zero.
-struct BestCell {
-  int32_t cell = -1;
-  uint32_t score = 0;
+inline uint32_t Staleness(const Bucket& bucket, int cell, uint32_t now) {
+  constexpr uint32_t kGolden = 0x9E3779B9;
+  const uint32_t low = bucket.low[cell], high = bucket.high[cell], seen = bucket.time[cell];
+  const bool lasts = (((low * kGolden) ^ high) + seen * seen) * kGolden >> 29 == 0 || bucket.state[cell] < -1;
+  const uint32_t age = std::min(now - seen, uint32_t{1} << 26);
+  return lasts ? age : age << 5;
+}
 
-  void Offer(int32_t candidate, uint32_t its_score) {
-    cell = its_score > score ? candidate : cell;
-    score = std::max(score, its_score);
-  }
-};
+inline void PlaceOne(const PlaceJob& job, int64_t i) {
+  job.cell[i] = -1, job.state[i] = 0, job.forgets[i] = 0;
+  if (job.pairs[2 * i] < 0 || job.pairs[2 * i + 1] < 0) return;
+  Bucket* const two[2] = {job.buckets + job.pairs[2 * i], job.buckets + job.pairs[2 * i + 1]};
+  auto state_at = [&](int cell) -> int32_t& { return two[cell / kCells]->state[cell % kCells]; };
+  const int32_t min_count = job.min_count[i], time = job.time[i];
 
-inline void ChooseOne(const ChooseJob& job, int64_t i) {
-  const Bucket* const two[2] = {job.buckets + std::max(job.rows[2 * i], 0), job.buckets + std::max(job.rows[2 * i + 1], 0)};
-  auto state_at = [&](int cell) { return two[cell / kCells]->state[cell % kCells]; };
-  auto age_at = [&](int cell) { return static_cast<uint32_t>(job.now[i]) - two[cell / kCells]->time[cell % kCells]; };
-
-  int32_t own = -1;
+  int own = -1;
   for (uint32_t left = two[0]->Candidates(job.low[i]) | two[1]->Candidates(job.low[i]) << kCells; left != 0; left &= left - 1) {
     const int cell = __builtin_ctz(left);
     if (two[cell / kCells]->high[cell % kCells] == job.high[i] && state_at(cell) != 0) own = cell;
   }
-  const bool is_admitted = job.min_count[i] > 0;
   int64_t state = job.wanted_state[i];
-  if (is_admitted && own >= 0) state = std::max<int64_t>(state + state_at(own), -INT32_MAX);
-  const bool needs_row = is_admitted ? -state >= job.min_count[i] : state > 0;
+  if (min_count > 0 && own >= 0) state = std::max<int64_t>(state + state_at(own), -INT32_MAX);
+  const bool needs_row = min_count > 0 ? -state >= min_count : state > 0;
 
-  int loads[2] = {0, 0};
+  uint32_t held = 0, empty = 0;  // A bit for each of the 32 cells.
   for (int which = 0; which < 2; ++which) {
-    int held = 0, used = 0;
-    for (int32_t x : two[which]->state) held += x > 0, used += x != 0;
-    loads[which] = needs_row ? held : used * (kCells + 1) + held;
+    const Bucket& bucket = *two[which];
+    const int32_t waits_from = min_count > 0 ? -min_count : INT32_MIN;
+    uint32_t is_held = 0, is_empty = 0;
+    for (int cell = 0; cell < kCells; ++cell) {
+      const int32_t x = bucket.state[cell];
+      is_held |= static_cast<uint32_t>((x > 0) | ((x <= waits_from) & (bucket.time[cell] == time))) << cell;
+      is_empty |= static_cast<uint32_t>(x == 0) << cell;
+    }
+    held |= is_held << (which * kCells), empty |= is_empty << (which * kCells);
   }
-  const int first = loads[1] < loads[0] ? kCells : 0;  // Of the emptier bucket.
-  BestCell best;
-  if (own >= 0 && (own - own % kCells == first || !needs_row)) {
-    best.cell = own;
+  const uint32_t own_bit = own < 0 ? 0 : uint32_t{1} << own;
+  held &= ~own_bit;
+  const int surplus = __builtin_popcount(held >> kCells) - __builtin_popcount(held & 0xFFFF);
+  const uint32_t emptier = surplus < 0 || (surplus == 0 && own >= kCells) ? 0xFFFF0000 : 0xFFFF;
+  const uint32_t allowed = ~held & (needs_row ? emptier : 0xFFFFFFFF);
+
+  int chosen = -1;
+  if (allowed & own_bit) {
+    chosen = own;
+  } else if (allowed & empty) {
+    chosen = __builtin_ctz(empty & emptier ? empty & emptier : empty);
   } else {
-    for (int cell = first; cell < first + kCells && best.score < UINT32_MAX - 1; ++cell) {
-      const int32_t x = state_at(cell);
-      if (x <= 0) best.Offer(cell, x == 0 ? UINT32_MAX - 1 : std::min(age_at(cell), UINT32_MAX - 3) + needs_row);
+    uint32_t best = 0;
+    for (uint32_t left = allowed; left != 0; left &= left - 1) {
+      const int cell = __builtin_ctz(left);
+      const uint32_t score = Staleness(*two[cell / kCells], cell % kCells, time) + needs_row;
+      if (score > best) best = score, chosen = cell;
     }
   }
-  const bool evicts = is_admitted && needs_row && (best.cell < 0 || job.is_full[i] > 0);
-  if (evicts) {
-    best = {};
-    for (int cell = 0; cell < 2 * kCells; ++cell) {
-      if (state_at(cell) > 0 && age_at(cell) >= static_cast<uint32_t>(job.protected_age[i])) best.Offer(cell, age_at(cell));
-    }
-    state = state_at(std::max(best.cell, 0));
+  job.state[i] = static_cast<int32_t>(state);
+  if (chosen < 0 || state == 0) {
+    job.forgets[i] = state < 0 && !needs_row;
+    return;
   }
-  job.own[i] = own, job.cell[i] = best.cell, job.state[i] = static_cast<int32_t>(state), job.outcome[i] = needs_row + evicts;
+  job.cell[i] = chosen;
+  job.forgets[i] = chosen != own && state_at(chosen) < 0 && state_at(chosen) > -min_count;
+  if (own >= 0) state_at(own) = 0;
+  Bucket& bucket = *two[chosen / kCells];
+  const int cell = chosen % kCells;
+  bucket.low[cell] = job.low[i], bucket.high[cell] = job.high[i], bucket.state[cell] = job.state[i], bucket.time[cell] = time;
 }
 
-inline void ChooseCells(const ChooseJob& job, int64_t first, int64_t last) {
-  constexpr int64_t kAhead = 8;
-  for (int64_t i = first; i < last; ++i) {
-    for (int which = 0; which < 2 && i + kAhead < last; ++which) {
-      const Bucket& coming = job.buckets[std::max(job.rows[2 * (i + kAhead) + which], 0)];
-      __builtin_prefetch(coming.low);
-      __builtin_prefetch(coming.state);
+inline void PlaceKeys(const PlaceJob& job, int64_t count) {
+  constexpr int64_t kAhead = 4;
+  for (int64_t i = 0; i < count; ++i) {
+    for (int which = 0; which < 2 && i + kAhead < count; ++which) {
+      const Bucket& coming = job.buckets[std::max(job.pairs[2 * (i + kAhead) + which], 0)];
+      for (const int32_t* field : {coming.low, coming.high, coming.state, coming.time}) __builtin_prefetch(field);
     }
-    ChooseOne(job, i);
+    PlaceOne(job, i);
   }
 }
 

@@ -17,7 +17,7 @@
 #pragma GCC visibility push(default)
 extern "C" {
 XLA_FFI_Handler SparseNnxGather, SparseNnxCount, SparseNnxSort, SparseNnxUpdate, SparseNnxMerge, SparseNnxNorms,
-    SparseNnxCopy, SparseNnxProbe, SparseNnxChoose, SparseNnxHash, SparseNnxDots, SparseNnxTopK;
+    SparseNnxCopy, SparseNnxProbe, SparseNnxPlace, SparseNnxHash, SparseNnxDots, SparseNnxTopK;
 int SparseNnxInterface();
 int SparseNnxFfiVersion();
 const char* SparseNnxOpcodes();
@@ -27,7 +27,7 @@ const char* SparseNnxOpcodes();
 namespace sparse_nnx {
 namespace {
 
-constexpr int kInterface = 9;                // Raise it, here and in library.py, with any change.
+constexpr int kInterface = 10;               // Raise it, here and in library.py, with any change.
 constexpr int64_t kWorkPerThread = 1 << 16;  // Floats moved that make one more thread worthwhile.
 
 int64_t UsefulThreads(int64_t entries, int64_t padded_width) {
@@ -281,7 +281,7 @@ ffi::Error Hash(ffi::ThreadPool pool, ffi::AnyBuffer table, ffi::Buffer<ffi::S32
   });
 }
 
-// Results: each key's state. With one more operand, a time for each key, also the buckets, which are aliased.
+// Results: each key's state and cell. With one more operand, a time for each key, also the buckets, which are aliased.
 ffi::Error Find(ffi::ThreadPool pool, ffi::Buffer<ffi::S32> buckets, ffi::AnyBuffer rows, ffi::AnyBuffer low,
                 ffi::AnyBuffer high, ffi::RemainingArgs args, ffi::RemainingRets results) {
   return Guarded([&] {
@@ -290,9 +290,9 @@ ffi::Error Find(ffi::ThreadPool pool, ffi::Buffer<ffi::S32> buckets, ffi::AnyBuf
     const ProbeJob job{reinterpret_cast<Bucket*>(buckets.typed_data()), Data<int32_t>(rows, ffi::S32, 2 * count),
                        Data<int32_t>(low, ffi::S32, count), Data<int32_t>(high, ffi::S32, count),
                        args.size() > 0 ? Data<int32_t>(Argument(args, 0), ffi::S32, count) : nullptr,
-                       Data<int32_t>(Result(results, 0), ffi::S32, count)};
+                       Data<int32_t>(Result(results, 0), ffi::S32, count), Data<int32_t>(Result(results, 1), ffi::S32, count)};
     Require(limit > 0, "there are no buckets");
-    Require(job.now == nullptr || Result(results, 1).untyped_data() == job.buckets, "an array is not aliased");
+    Require(job.now == nullptr || Result(results, 2).untyped_data() == job.buckets, "an array is not aliased");
     Team team(pool, count / kGrain);
     UseHugePages(job.buckets, buckets.size_bytes());
     team.Run((count + kGrain - 1) / kGrain, [&](int64_t i) {
@@ -305,18 +305,16 @@ ffi::Error Find(ffi::ThreadPool pool, ffi::Buffer<ffi::S32> buckets, ffi::AnyBuf
   });
 }
 
-// Operands: two rows for each key, its two halves, and the arrays of a `CellRequest`. Results: a `Choice`.
-ffi::Error Choose(ffi::ThreadPool pool, ffi::Buffer<ffi::S32> buckets, ffi::RemainingArgs args, ffi::RemainingRets results) {
+// Operands: the pairs, the keys' halves and a `CellRequest`. Results: a `Placed`, and the buckets, which are aliased.
+ffi::Error Place(ffi::Buffer<ffi::S32> buckets, ffi::RemainingArgs args, ffi::RemainingRets results) {
   return Guarded([&] {
-    constexpr int64_t kGrain = 1024;
     const int64_t count = Argument(args, 1).element_count(), limit = buckets.size_bytes() / sizeof(Bucket);
     auto in = [&](size_t i) { return Data<int32_t>(Argument(args, i), ffi::S32, i == 0 ? 2 * count : count); };
     auto out = [&](size_t i) { return Data<int32_t>(Result(results, i), ffi::S32, count); };
-    const ChooseJob job{reinterpret_cast<const Bucket*>(buckets.typed_data()), in(0), in(1), in(2), in(3), in(4), in(5), in(6), in(7),
-                        out(0), out(1), out(2), out(3)};
-    Require(limit > 0 && std::all_of(job.rows, job.rows + 2 * count, [&](int32_t r) { return r < limit; }), "a row is outside the table");
-    Team team(pool, count / kGrain);
-    team.Run((count + kGrain - 1) / kGrain, [&](int64_t i) { ChooseCells(job, i * kGrain, std::min((i + 1) * kGrain, count)); });
+    const PlaceJob job{reinterpret_cast<Bucket*>(buckets.typed_data()), in(0), in(1), in(2), in(3), in(4), in(5), out(0), out(1), out(2)};
+    Require(Result(results, 3).untyped_data() == job.buckets, "an array is not aliased");
+    Require(limit > 0 && std::all_of(job.pairs, job.pairs + 2 * count, [&](int32_t r) { return r < limit; }), "a row is outside the table");
+    PlaceKeys(job, count);
   });
 }
 
@@ -386,8 +384,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(SparseNnxProbe, sparse_nnx::Find,
                                   .RemainingRets());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    SparseNnxChoose, sparse_nnx::Choose,
-    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<ffi::Buffer<ffi::S32>>().RemainingArgs().RemainingRets());
+    SparseNnxPlace, sparse_nnx::Place,
+    ffi::Ffi::Bind().Arg<ffi::Buffer<ffi::S32>>().RemainingArgs().RemainingRets());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(SparseNnxHash, sparse_nnx::Hash,
                               ffi::Ffi::Bind()

@@ -27,7 +27,7 @@ struct ProbeJob {
   Bucket* buckets;
   const int32_t *rows, *low, *high;  // Two rows for each key, of which -1 is none.
   const int32_t* now;                // A time for each key, or null if nothing is to be written.
-  int32_t* states;
+  int32_t *states, *cells;
 };
 
 // Each key waits for memory twice: for the low halves of both buckets, and then for the rest of
@@ -38,19 +38,19 @@ inline void Probe(const ProbeJob job, int64_t first, int64_t last) {
   auto bucket = [&](int64_t i, int which) { return job.buckets + std::max(job.rows[2 * i + which], 0); };
   for (int64_t i = first - 2 * kAhead; i < last; ++i) {
     if (i >= first) {
-      int32_t state = 0;
+      int32_t state = 0, own = -1;
       for (uint32_t left = candidates[i % kAhead]; left != 0; left &= left - 1) {
         const int index = __builtin_ctz(left), cell = index % kCells;
         Bucket& found = *bucket(i, index / kCells);
         if (found.high[cell] != job.high[i] || found.state[cell] == 0) continue;
-        state = found.state[cell];
+        state = found.state[cell], own = index;
         // Threads that have the same key write the same value. Reading first keeps the line shared.
         if (job.now != nullptr && __atomic_load_n(found.time + cell, __ATOMIC_RELAXED) != job.now[i]) {
           __atomic_store_n(found.time + cell, job.now[i], __ATOMIC_RELAXED);
         }
         break;
       }
-      job.states[i] = state;
+      job.states[i] = state, job.cells[i] = own;
     }
     if (const int64_t next = i + kAhead; next >= first && next < last) {
       const uint32_t one = job.rows[2 * next] < 0 ? 0 : bucket(next, 0)->Candidates(job.low[next]);
