@@ -53,6 +53,11 @@ def label(owner: str, value: object) -> None:
     """Raises unless `value` can serve as a name."""
     if not isinstance(value, str) or not value:
         raise ValueError(f"{owner}: name must be a non-empty string, got {value!r}.")
+    if any("\ud800" <= letter <= "\udfff" for letter in value):
+        raise ValueError(
+            f"{owner}: the name {value!r} has a lone surrogate, which UTF-8 can't encode. Decode "
+            "the text that it came from with the right encoding."
+        )
 
 
 def accepts(function: Callable[..., object], count: int) -> bool:

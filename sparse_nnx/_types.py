@@ -14,6 +14,9 @@ PADDING = -1
 INVALID = -2
 """What an id that is outside its table becomes, where it can't raise."""
 
+UNKNOWN = -3
+"""What a key without a row becomes in a `Batch`. It reads as padding, but `stats` can count it."""
+
 COMPUTE_DTYPE = jnp.float32
 """The type of lookups' results, of gradients and of rules, however a table is stored."""
 

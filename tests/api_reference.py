@@ -44,6 +44,8 @@ def members(cls):
         if (name in ("__call__", "replaces_rows") or not name.startswith(hooks))
         and name not in getattr(cls, "__dataclass_fields__", ())
         and isinstance(x, property | classmethod | staticmethod | type(public))
+        # `nnx.tabulate` leaves copies of Flax's own methods in the classes that it has shown.
+        and not getattr(x, "__module__", "").startswith("flax")
         and not (
             cls is not snx.OptimizerSpec
             and issubclass(cls, snx.OptimizerSpec)

@@ -10,17 +10,18 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from sparse_nnx._types import Aval, PyTree, Token
+from sparse_nnx._types import Aval, PyTree
 from sparse_nnx.autodiff import arguments
 from sparse_nnx.autodiff.arguments import Argnums
 from sparse_nnx.autodiff.interpreter import Interpreter
 from sparse_nnx.autodiff.tracking import track
 from sparse_nnx.autodiff.values import Value, as_sum, build
+from sparse_nnx.autodiff.verdict import Verdict
 from sparse_nnx.inputs.terms import Terms
 from sparse_nnx.ops import ordering
 from sparse_nnx.storage.stack import Stack
 from sparse_nnx.tables.data import data_of, stored_arrays
-from sparse_nnx.tables.grad import SparseGrad, layout_of, make_grad, terms_of
+from sparse_nnx.tables.grad import layout_of, make_grad, terms_of
 from sparse_nnx.tables.lookups import lacks_keys
 from sparse_nnx.tables.tables import EmbeddingTables
 from sparse_nnx.tables.trees import is_tables
@@ -41,7 +42,7 @@ def _built(x: PyTree) -> PyTree:
     return build(x.value, x.aval) if isinstance(x, _Result) else x
 
 
-def _sparse_grad(tables: EmbeddingTables, token: Token) -> SparseGrad:
+def _terms(tables: EmbeddingTables) -> Terms:
     """The gradient, from tables whose leaves are results of the interpreter."""
     terms = Terms()
     for stack, _, _, leaf in stored_arrays(tables):
@@ -58,14 +59,19 @@ def _sparse_grad(tables: EmbeddingTables, token: Token) -> SparseGrad:
                 "rows that a lookup returns, and not to the tables' leaves.",
                 stacklevel=1,
             )
-    return make_grad(layout_of(tables), terms, jnp.broadcast_to(token, result.aval.shape[:-2]))
+    return terms
 
 
-def _evaluate(function: Callable[[], PyTree]) -> tuple[PyTree, list[jax.Array]]:
+def _batch_shape(tables: EmbeddingTables) -> tuple[int, ...]:
+    weights: Any = data_of(tables).weights[0]
+    return (weights.aval if isinstance(weights, _Result) else weights).shape[:-2]
+
+
+def _evaluate(function: Callable[[], PyTree]) -> tuple[PyTree, Interpreter]:
     """Traces and interprets a function whose last result holds the gradients.
 
     Returns:
-      Its results, with a `_Result` for each array that it computed, and the interpreter's reads.
+      Its results, with a `_Result` for each array that it computed, and the interpreter.
     """
     traced: list[PyTree] = []
 
@@ -88,20 +94,37 @@ def _evaluate(function: Callable[[], PyTree]) -> tuple[PyTree, list[jax.Array]]:
     computed: list[Value] = interpreter.evaluate(tracked, [])
     for result, value in zip(results, computed, strict=True):
         result.value = value
-    return outputs, interpreter.reads
+    return outputs, interpreter
 
 
-def _unless_keys_lack(loss: PyTree, primals: PyTree, grads: PyTree) -> PyTree:
-    """Under `jit`, the loss is NaN if it trains a keyed table that has never admitted a key."""
+def _lacks_keys(primals: PyTree, grads: PyTree) -> list[jax.Array]:
+    """Under `jit`, flags for whether a trained keyed table has never admitted a key."""
     if not any(is_tables(x) and layout_of(x).key_space for x in jax.tree.leaves(grads, is_tables)):
-        return loss
-    sets = arguments.tables_by_path(primals)
+        return []
+    sets, flags = arguments.tables_by_path(primals), []
     for path, grad in arguments.tables_by_path(grads).items():
         names = [term.table.name for term in terms_of(grad).sparse]
-        is_empty = lacks_keys(data_of(sets[path]), names, refuse=False)
-        if is_empty is not None:
-            loss = jnp.where(is_empty, jnp.nan, loss)
-    return loss
+        flags.append(lacks_keys(data_of(sets[path]), names, refuse=False))
+    return [flag for flag in flags if flag is not None]
+
+
+def _finish(
+    loss: jax.Array, grads: PyTree, interpreter: Interpreter, primals: PyTree
+) -> tuple[PyTree, Verdict]:
+    """The gradients, from a tree of the interpreter's results, and whether they are spoiled."""
+    leaves: list[Any]
+    leaves, structure = jax.tree.flatten(grads, is_leaf=is_tables)
+    sets = {i: x for i, x in enumerate(leaves) if isinstance(x, EmbeddingTables)}
+    leaves = [None if i in sets else _built(x) for i, x in enumerate(leaves)]
+    trained = {i: (layout_of(x), _terms(x)) for i, x in sets.items() if not layout_of(x).is_integer}
+    by_path = arguments.tables_by_path(primals)
+    verdict = Verdict.of(interpreter, list(trained.values()), (loss, leaves), by_path)
+    token_for = functools.cache(functools.partial(ordering.token_after, [loss, *interpreter.reads]))
+    for i, (layout, terms) in trained.items():
+        shape = _batch_shape(sets[i])
+        token = jnp.broadcast_to(token_for(layout.backend), shape)
+        leaves[i] = make_grad(layout, terms, token, verdict.findings(shape, i == min(trained)))
+    return jax.tree.unflatten(structure, leaves), verdict
 
 
 def value_and_grad(
@@ -117,6 +140,9 @@ def value_and_grad(
 
     It also takes plain pytrees and Equinox models that hold `EmbeddingTables`. Like `jit`, it
     traces `f`, which therefore can't branch in Python on the values that it computes.
+
+    If the NaN of an invalid id reaches the loss or a gradient, the loss is NaN, the update is
+    skipped, and what `f` did to the model's floats, such as batch statistics, is undone.
 
     Args:
       f: returns a scalar loss or, with `has_aux`, `(loss, aux)`. Without it, this is a decorator.
@@ -161,22 +187,18 @@ def value_and_grad(
             static.extend((new_graphdef, skeleton))
             return plain, new_state, grads
 
-        (plain, new_state, grads), reads = _evaluate(differentiate)
+        (plain, new_state, grads), interpreter = _evaluate(differentiate)
         plain, new_state = jax.tree.map(_built, (plain, new_state))
+        primals = arguments.differentiated(argnums, args)
+        grads, verdict = _finish(plain[0], grads, interpreter, primals)
+        if 0 in new_state:  # It has the arguments' state first, and then that of any results.
+            new_state[0] = verdict.undo(new_state[0], state)
         with nnx.merge_context(_TAG, False) as merger:
             _, returned = merger.merge(static[0], new_state)
         value = static[1].join(returned, plain)
-        ordered = [value[0] if has_aux else value, *reads]
-        token_for = functools.cache(functools.partial(ordering.token_after, ordered))
-
-        def finish(x: PyTree) -> PyTree:
-            if not isinstance(x, EmbeddingTables):
-                return _built(x)
-            layout = layout_of(x)
-            return None if layout.is_integer else _sparse_grad(x, token_for(layout.backend))
-
-        grads = jax.tree.map(finish, grads, is_leaf=is_tables)
-        loss = _unless_keys_lack(ordered[0], arguments.differentiated(argnums, args), grads)
+        loss = value[0] if has_aux else value
+        for flag in (verdict.is_spoiled, *_lacks_keys(primals, grads)):
+            loss = jnp.where(flag, jnp.nan, loss)
         return (loss, value[1]) if has_aux else loss, grads
 
     return wrapper

@@ -4,6 +4,7 @@ JAX does the differentiating. An equation without a rule here gets its operands 
 so the result is right whatever the model does.
 """
 
+import collections
 import itertools
 from collections.abc import Callable, Sequence
 
@@ -13,9 +14,10 @@ from jax.extend import core, source_info_util
 from sparse_nnx.autodiff import control_flow, loops, rules
 from sparse_nnx.autodiff.tracking import CALLS, Tracked, equations
 from sparse_nnx.autodiff.values import ZERO, BroadcastTable, StandIn, Value, build
+from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.ops.dots import dots
-from sparse_nnx.ops.lookup import joint_lookup, lookup
-from sparse_nnx.storage.stack import Stack
+from sparse_nnx.ops.lookup import joint_lookup, lookup, scatter
+from sparse_nnx.storage.stack import Stack, Table
 
 _NESTED: dict[str, Callable[..., list[Value]]] = {
     "scan": loops.scan,
@@ -46,15 +48,51 @@ def _describe(eqn: core.JaxprEqn) -> str:
     return f"{name}, at {source_info_util.summarize(eqn.source_info)}"
 
 
+def _ids_in(eqn: core.JaxprEqn, operands: Sequence[object]) -> list[tuple[Value, Batch]]:
+    """The batches whose invalid ids this equation reads as NaN, each with its stack's weights."""
+    if not eqn.params.get("primal"):
+        return []
+    if eqn.primitive is dots.primitive:
+        stored, batch, _ = eqn.params["tree"].unflatten(operands)
+        calls = [(stored, [batch])]
+    else:
+        calls = eqn.params["tree"].unflatten(operands)
+        calls = calls if eqn.primitive is joint_lookup.primitive else [calls]
+    return [(x, batch) for x, own in calls for batch in own if batch.table.invalid_ids == "nan"]
+
+
+def _is_recomputation(eqn: core.JaxprEqn) -> bool:
+    return bool(eqn.params.get("differentiated"))
+
+
+def _lookups_less_terms(eqn: core.JaxprEqn) -> collections.Counter[Table]:
+    """For each table, how often the jaxprs in an equation look it up, less their terms for it."""
+    counts = collections.Counter[Table]()
+    for inner in (x for jaxpr in core.jaxprs_in_params(eqn.params) for x in jaxpr.eqns):
+        counts.update(batch.table for _, batch in _ids_in(inner, inner.invars))
+        counts.update(_lookups_less_terms(inner))
+        if inner.primitive is scatter.primitive:
+            counts.subtract(x.table for x in inner.params["tree"].unflatten(inner.invars)[1])
+    if _is_recomputation(eqn):  # Its lookups were counted the first time.
+        for inner in (x for jaxpr in core.jaxprs_in_params(eqn.params) for x in equations(jaxpr)):
+            counts.subtract(batch.table for _, batch in _ids_in(inner, inner.invars))
+    return counts
+
+
 class Interpreter:
     """Evaluates jaxprs on arrays and symbolic arrays.
 
     Attributes:
       reads: results that exist only once the lookups evaluated so far are done.
+      lookups: the batches whose invalid ids read as NaN, each with the weights that it read.
+      hidden: how many more such batches of each table are in loops and branches, where their ids
+        are out of reach, than there are terms that bring ids out.
     """
 
     def __init__(self) -> None:
         self.reads: list[Array] = []
+        self.lookups: list[tuple[Value, Batch]] = []
+        self.hidden = collections.Counter[Table]()
 
     def evaluate(self, tracked: Tracked, args: Sequence[Value]) -> list[Value]:
         env: dict[core.Var, Value] = {}
@@ -94,9 +132,21 @@ class Interpreter:
         args: list[Value],
     ) -> list[Value]:
         name, only_arrays = eqn.primitive.name, all(map(_is_an_array, args, eqn.invars))
-        if inner and (any(stacks) or not only_arrays or any(x.makes_arrays for x in inner)):
-            if name in CALLS:
-                return control_flow.call(self.evaluate, eqn, args, *inner)
+        if name in CALLS and (
+            any(stacks) or not only_arrays or inner[0].makes_arrays or _reads_table(eqn)
+        ):
+            earlier = len(self.lookups)
+            results = control_flow.call(self.evaluate, eqn, args, *inner)
+            if _is_recomputation(eqn):
+                del self.lookups[earlier:]
+            return results
+        self.hidden.update(_lookups_less_terms(eqn))
+        self.lookups += [(getattr(x, "array", x), batch) for x, batch in _ids_in(eqn, args)]
+        if (
+            name in _NESTED
+            and inner
+            and (any(stacks) or not only_arrays or any(x.makes_arrays for x in inner))
+        ):
             results = _NESTED[name](_evaluate_nested, eqn, args, *inner)
         elif eqn.primitive is lookup.primitive and isinstance(args[0], BroadcastTable):
             results = [*rules.look_up(eqn, args[0], *map(_built, args[1:], eqn.invars[1:]))]

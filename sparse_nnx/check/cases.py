@@ -1,5 +1,6 @@
 """The checks that every backend's kernels pass, against NumPy."""
 
+import functools
 import types
 from collections.abc import Sequence
 from typing import Any, TypeAlias, cast
@@ -360,7 +361,7 @@ def check_probe(backend: Backend) -> None:
     low, high, states, _ = content[bucket, :, slot].T
     states = np.where(np.arange(90) % 3 < 2, states, 0)
     cells = np.where(states != 0, slot + buckets.CELLS * (np.arange(90) % 3), -1)
-    probe = jax.jit(lambda *operands: backend.probe(*operands, jnp.full(90, 7, jnp.int32)))
+    probe = jax.jit(functools.partial(backend.probe, now=jnp.full(90, 7, jnp.int32)))
     stamped, found = probe(content.reshape(2, -1).copy(), rows.T.astype(np.int32), Keys(low, high))
     content[bucket[states != 0], 3, slot[states != 0]] = 7
     assert_close((*found, stamped), (states, cells, content.reshape(2, -1)), 0)

@@ -218,8 +218,13 @@ class CopyTables(Plan):
         data, packed = data_of(like), tuple(map(place, self.ledgers))
         if self.item.kind == "state":
             step, invalid = map(place, self.counters)
+            none = place(np.zeros(data.last_invalid.shape, np.uint32))
             data = data.replace(
-                slots=tuple(arrays), step=step, invalid_ids=invalid, bookmarks=packed
+                slots=tuple(arrays),
+                step=step,
+                invalid_ids=invalid,
+                last_invalid=none,
+                bookmarks=packed,
             )
             return type(like)(data.replace(optax_states=jax.tree.map(place, self.optax_states)))
         for index, (own, history) in enumerate(zip(arrays, packed, strict=True)):

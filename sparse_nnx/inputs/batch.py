@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import AbstractMesh
-from jaxtyping import Bool, Float32, Int32
+from jaxtyping import Bool, Float32, Int32, UInt32
 
 from sparse_nnx import _meshes
 from sparse_nnx._arrays import align, sum_segments
-from sparse_nnx._types import COMPUTE_DTYPE, INVALID, PADDING, AxisSpec, Combiner, Count
+from sparse_nnx._types import COMPUTE_DTYPE, INVALID, PADDING, UNKNOWN, AxisSpec, Combiner, Count
 from sparse_nnx.storage.array import FLOAT32
 from sparse_nnx.storage.stack import MAX_ROWS, Table
 
@@ -72,6 +72,8 @@ class Batch:
         bag are padding. If the offsets decrease or leave the buffer, all its ids are invalid.
       combiner: how a bag is pooled. A lookup does not take `"max"`: see `inputs.maximum`.
       dtype: the type of a lookup's result, float32 or bfloat16. Bags are always summed in float32.
+      is_of_keys: whether the ids were found for keys, and so may be `UNKNOWN`. No kernel sees
+        those.
     """
 
     ids: Int32[Array, "*leading n"]
@@ -80,6 +82,7 @@ class Batch:
     table: Table = dataclasses.field(metadata={"static": True})
     combiner: Combiner = dataclasses.field(default="sum", metadata={"static": True})
     dtype: np.dtype = dataclasses.field(default=FLOAT32, metadata={"static": True})
+    is_of_keys: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @classmethod
     def of_rows(cls, rows: Int32[Array, "*n"], limit: int, width: int) -> "Batch":
@@ -113,8 +116,14 @@ class Batch:
         """Whether each bag is one id without a weight, so that its result is a row."""
         return self.offsets is None and self.ids.shape[-1] == 1 and self.weights is None
 
-    def replace(self, **changes: Array | Table | Combiner | np.dtype | None) -> "Batch":
+    def replace(self, **changes: Array | Table | Combiner | np.dtype | bool | None) -> "Batch":
         return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
+
+    def without_unknown(self) -> "Batch":
+        """The same bags, with padding for the keys that had no row."""
+        if not self.is_of_keys:
+            return self
+        return self.replace(ids=jnp.where(self.ids == UNKNOWN, PADDING, self.ids), is_of_keys=False)
 
     def without_nan(self) -> "Batch":
         """The same ids, of which invalid ones read as padding. A lookup of these is linear."""
@@ -145,8 +154,18 @@ class Batch:
 
     def count_invalid(self) -> Count:
         """How many ids are neither a row nor padding."""
-        ids = self.effective_ids()
+        ids = self.without_unknown().effective_ids()
         return _count(ids < PADDING, ids >= self.table.rows)
+
+    def count_unknown(self) -> Count:
+        """How many keys had no row."""
+        return ((self.effective_ids() == UNKNOWN) & self.is_of_keys).sum(dtype=jnp.int32)
+
+    def an_invalid_id(self) -> UInt32[Array, ""]:
+        """The bits of one invalid id, or 0 if there is none. Every table has a row 0."""
+        ids = self.without_unknown().effective_ids()
+        is_invalid = (ids < PADDING) | (ids >= self.table.rows)
+        return jnp.where(is_invalid, ids, 0).astype(np.uint32).max(initial=0)
 
     def count_valid(self) -> Count:
         ids = self.effective_ids()
@@ -209,13 +228,14 @@ class Batch:
     def unpooled(self, weights: Float32[Array, "*leading n"] | None = None) -> "Batch":
         """A bag for each id, with those weights."""
         ids, weights = jax.tree.map(lambda x: x[..., None], (self.effective_ids(), weights))
-        return Batch(ids, weights, None, self.table)
+        return Batch(ids, weights, None, self.table, is_of_keys=self.is_of_keys)
 
     def mark_invalid(self, pooled: Float32[Array, "*pooled d"]) -> Float32[Array, "*pooled d"]:
         """NaN in place of each bag that has an invalid id, if the table asks for that."""
         if self.table.invalid_ids == "pad":
             return pooled
-        is_invalid = (self.ids < PADDING) | (self.ids >= self.table.rows)
+        ids = self.without_unknown().ids
+        is_invalid = (ids < PADDING) | (ids >= self.table.rows)
         if self.offsets is None:
             return jnp.where(is_invalid.any(axis=-1, keepdims=True), np.nan, pooled)
 

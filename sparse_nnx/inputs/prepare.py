@@ -123,10 +123,15 @@ def _ragged(owner: str, table: Table, bags: RaggedBags, strict: bool) -> Batch:
 
 
 def make_batch(
-    feature: str, table: Table, combiner: Combiner, given: Ids, strict: bool = True
+    feature: str,
+    table: Table,
+    combiner: Combiner,
+    given: Ids,
+    strict: bool = True,
+    is_of_keys: bool = False,
 ) -> Batch:
     """The batch for a feature's ids, in any form. If `strict`, known invalid ids raise."""
-    owner = f"Feature {feature!r}"
+    owner, strict = f"Feature {feature!r}", strict and not is_of_keys
     if isinstance(given, RaggedBags):
         batch = _ragged(owner, table, given, strict)
         if combiner == "none":
@@ -142,7 +147,7 @@ def make_batch(
     if combiner == "max" and batch.weights is not None:
         raise ValueError(f"{owner}: 'max' takes no weights. Drop them, or use 'sum'.")
     is_sum = combiner == "none" or (batch.is_unpooled and combiner != "max")
-    return batch.replace(combiner="sum" if is_sum else combiner)
+    return batch.replace(combiner="sum" if is_sum else combiner, is_of_keys=is_of_keys)
 
 
 def term_of_rows(table: Table, ids: ArrayInput, values: ArrayInput) -> SparseTerm:

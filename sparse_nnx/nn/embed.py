@@ -34,6 +34,7 @@ from sparse_nnx.optim.traced import FOLLOWS_TX, TableRule
 from sparse_nnx.specs.initializers import is_sliceable
 from sparse_nnx.storage.slots import Initializer
 from sparse_nnx.tables import editing
+from sparse_nnx.tables.layout import UNNAMED
 from sparse_nnx.tables.tables import EmbeddingTables
 
 
@@ -90,7 +91,7 @@ class Embed(TablesModule):
             mesh,
             axis_name,
             backend,
-            name=single.UNNAMED if name is None else name,
+            name=UNNAMED if name is None else name,
             vocabulary_size=num_embeddings,
             embedding_dim=features,
             initializer=embedding_init,
@@ -179,7 +180,7 @@ class Embed(TablesModule):
           out_sharding: how to split the result over Explicit axes.
 
         Returns:
-          `[..., K]`, or `[..., V]`.
+          `[..., K]`, or `[..., V]`. Padding, unknown keys and rows without a key score -1e9.
 
         Raises:
           ValueError: if the shapes don't fit.

@@ -32,6 +32,7 @@ from sparse_nnx.nn import single
 from sparse_nnx.optim.traced import FOLLOWS_TX, TableRule, as_spec
 from sparse_nnx.storage.slots import Initializer
 from sparse_nnx.tables.grad import layout_of
+from sparse_nnx.tables.layout import UNNAMED
 from sparse_nnx.tables.tables import EmbeddingTables
 
 
@@ -96,7 +97,7 @@ class Embed(linen.Module):
                 self.mesh,
                 self.axis_name,
                 self.backend,
-                name="/".join(self.path) or single.UNNAMED,
+                name="/".join(self.path) or UNNAMED,
                 vocabulary_size=self.num_embeddings,
                 embedding_dim=self.features,
                 initializer=self.embedding_init,
@@ -172,7 +173,7 @@ class Embed(linen.Module):
             row is scored, and the gradient is dense.
 
         Returns:
-          `[..., K]`, or `[..., V]`.
+          `[..., K]`, or `[..., V]`. Padding, unknown keys and rows without a key score -1e9.
         """
         (query,) = self.promote_dtype(query, dtype=self.dtype or COMPUTE_DTYPE)
         return single.attend(self.embedding, query, ids)

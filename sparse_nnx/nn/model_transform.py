@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import optax
 
 from sparse_nnx._types import PyTree
-from sparse_nnx.nn import names, shims
+from sparse_nnx.nn import shims
 from sparse_nnx.optim.traced import OptaxSlot
 from sparse_nnx.storage.stack import Stack, Table
 from sparse_nnx.tables.data import data_of
 from sparse_nnx.tables.grad import layout_of
+from sparse_nnx.tables.layout import UNNAMED
 from sparse_nnx.tables.tables import EmbeddingTables
 from sparse_nnx.tables.trees import is_tables
 from sparse_nnx.tracing.step import Refusal, Step, TableLeaf
@@ -30,7 +31,7 @@ def _leaf(path: str, tables: EmbeddingTables, stack: Stack, table: Table) -> Tab
     role: Any = "has rule" if stack.optimizer else "frozen"
     if stack.is_traced and stack.optimizer.tx is None:  # type: ignore[union-attr]
         role = "follows"
-    name = path.rpartition("/")[0] if table.name == names.UNNAMED else table.name
+    name = path.rpartition("/")[0] if table.name == UNNAMED else table.name
     rows = math.prod(data_of(tables).batch_shape) * table.rows
     return TableLeaf((path, table.name), name or table.name, (rows, table.width), role)
 
@@ -144,9 +145,8 @@ class ModelTransform:
 
 def _lacks_argument(error: BaseException | None) -> bool:
     """Whether an error says that `tx.update` takes other keywords than it was given."""
-    return isinstance(error, KeyError) or (
-        isinstance(error, TypeError) and "argument" in str(error)
-    )
+    # JAX's errors about tracers derive from TypeError, and speak of arguments too.
+    return isinstance(error, KeyError) or (type(error) is TypeError and "argument" in str(error))
 
 
 def transform_for(

@@ -6,8 +6,7 @@ A table goes by its own name. That of an `Embed` without one goes by the module'
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias, TypeVar
 
-from sparse_nnx.nn.single import UNNAMED
-from sparse_nnx.tables.layout import Layout
+from sparse_nnx.tables.layout import Layout, name_in_model
 
 Control = TypeVar("Control")
 Holders: TypeAlias = Sequence[tuple[str, Layout, bool]]
@@ -31,7 +30,7 @@ def _names(holders: Holders) -> dict[str, list[tuple[str, str]]]:
     found: dict[str, list[tuple[str, str]]] = {}
     for path, layout, is_unnamed in holders:
         for own in layout.table_names:
-            name = path.rpartition("/")[0] or UNNAMED if is_unnamed else own
+            name = name_in_model(path) if is_unnamed else own
             found.setdefault(name, []).append((path, own))
     return found
 

@@ -1,7 +1,7 @@
 """The optimizer of an NNX model."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,7 @@ from sparse_nnx.ops.processor import GradientProcessor
 from sparse_nnx.storage.slots import Initializer
 from sparse_nnx.tables import editing, ledger
 from sparse_nnx.tables.data import StateData, TablesData, data_of
+from sparse_nnx.tables.faults import InvalidId
 from sparse_nnx.tables.grad import layout_of
 from sparse_nnx.tables.loading import adopt_state
 from sparse_nnx.tables.state import OptimizerState, checked_step
@@ -139,6 +140,11 @@ class Optimizer(nnx.Pytree):
         """How many ids so far were outside their table, in lookups and in writes."""
         return trainer_of(self).invalid_ids
 
+    @property
+    @documented_as(cast(Any, OptimizerState.last_invalid).fget)
+    def last_invalid(self) -> InvalidId | None:
+        return trainer_of(self).last_invalid
+
     def update(
         self,
         model: PyTree,
@@ -168,7 +174,7 @@ class Optimizer(nnx.Pytree):
         trainer = trainer_of(self, params)
         table_grads, dense_grads = _split(grads, self.wrt, self.graph)
         # Nothing is assigned until everything is computed, so an error leaves all as it was.
-        sets, updates, dense, opt_state, taken = trainer.update(
+        sets, updates, dense, opt_state, taken, _ = trainer.update(
             self.tx,
             nnx.as_pure(self.opt_state),
             nnx.as_pure(nnx.state(model, self.wrt, graph=self.graph)),

@@ -9,9 +9,9 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from sparse_nnx import _meshes
-from sparse_nnx._types import AnyMesh, AxisNames, BackendName, Combiner, Key
+from sparse_nnx._types import PADDING, AnyMesh, AxisNames, BackendName, Combiner, Key
 from sparse_nnx.inputs.bags import Ids, RaggedBags
-from sparse_nnx.serving.attend import attend_all, attend_some
+from sparse_nnx.serving.attend import attend_all, attend_some, lowest_unless
 from sparse_nnx.specs.feature import FeatureSpec
 from sparse_nnx.specs.table import TableSpec
 from sparse_nnx.storage.array import kernel_dtype
@@ -19,7 +19,6 @@ from sparse_nnx.tables import lookups
 from sparse_nnx.tables.data import data_of
 from sparse_nnx.tables.tables import EmbeddingTables
 
-UNNAMED = "embedding"
 _SHARDING_KEYS = ("out_sharding", "sharding_names", "sharding")
 _MESH_KEYS = ("mesh", "sharding_rules")
 
@@ -88,11 +87,19 @@ def attend(tables: EmbeddingTables, query: jax.Array, ids: Ids) -> jax.Array:
     if isinstance(ids, jax.P | jax.sharding.Sharding):
         raise TypeError("attend's second argument is ids. Pass a sharding as out_sharding=.")
     if ids is None:
-        return attend_all(stack, table, stored, query)
+        scores = attend_all(stack, table, stored, query)
+        if not data.layout.is_keyed(name):
+            return scores
+        keys, index = data.vocabulary(name)
+        return lowest_unless(keys.owned_rows(index), scores)
     if isinstance(ids, RaggedBags):
         raise TypeError(
             "attend takes as many ids for each query. Pad them with -1, as snx.Bags.from_lists "
             "does."
         )
     batch = lookups.batches_of(data, {name: ids}, "none")[name]
-    return attend_some(stack, data.weights[0], batch, query)
+    scores = attend_some(stack, data.weights[0], batch, query)
+    ids = batch.without_unknown().ids[..., 0]
+    return lowest_unless(
+        batch.valid()[..., 0] if table.invalid_ids == "pad" else ids != PADDING, scores
+    )

@@ -33,6 +33,9 @@ def _of_tables(grad: SparseGrad) -> dict[str, dict[str, Array]]:
                 "invalid_ids": saturating_sum(invalid),
                 "norm": jnp.sqrt(squares[i]),
             }
+            if layout.is_keyed(table.name):
+                unknown = (batch.count_unknown() for batch in batches[table.name])
+                found[table.name]["unknown_keys"] = saturating_sum(unknown)
     return found
 
 
@@ -44,8 +47,9 @@ def stats(grads: PyTree) -> dict[str, dict[str, Array]]:
 
     Returns:
       For each table by name: `ids`, the valid ids that were looked up; `rows`, the distinct rows
-      that are touched; `invalid_ids`; and `norm`, the gradient's L2 norm. An `Embed` without a name
-      goes by its path in the model.
+      that are touched; `invalid_ids`; and `norm`, the gradient's L2 norm. A keyed table also has
+      `unknown_keys`: how many looked-up keys had no row. An `Embed` without a name goes by its path
+      in the model.
 
     Raises:
       ValueError: if two tables have one name.

@@ -1,7 +1,7 @@
 """A train state for Flax Linen, or for any pytree of parameters."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from sparse_nnx.ops.processor import GradientProcessor
 from sparse_nnx.storage.slots import Initializer
 from sparse_nnx.tables import editing
 from sparse_nnx.tables.data import data_of
+from sparse_nnx.tables.faults import InvalidId, is_new_value
 from sparse_nnx.tables.grad import layout_of
 from sparse_nnx.tables.state import OptimizerState, checked_step
 from sparse_nnx.tables.stepping import RateScale, Where, next_step
@@ -102,6 +103,11 @@ class TrainState(struct.PyTreeNode):
         """How many ids so far were outside their table, in lookups and in writes."""
         return trainer_of(self).invalid_ids
 
+    @property
+    @documented_as(cast(Any, OptimizerState.last_invalid).fget)
+    def last_invalid(self) -> InvalidId | None:
+        return trainer_of(self).last_invalid
+
     def apply_gradients(
         self, *, grads: PyTree, where: Where = True, rate_scale: RateScale = 1.0, **kwargs: Any
     ) -> "TrainState":
@@ -112,7 +118,8 @@ class TrainState(struct.PyTreeNode):
           where: one boolean. If it is false nothing changes. Or a dict of booleans by table, which
             skips those tables only.
           rate_scale: multiplies the tables' learning rates. Or a dict by table.
-          **kwargs: replace fields, even in a step that is skipped.
+          **kwargs: replace fields, such as `batch_stats`, even if `where` is false. In a step that
+            an invalid id has spoiled, their floats keep their old values.
 
         Returns:
           The new state.
@@ -122,7 +129,7 @@ class TrainState(struct.PyTreeNode):
         """
         dense = _split(self.params, self.params)[1]
         table_grads, dense_grads = _split(grads, self.params)
-        sets, _, dense, opt_state, taken = trainer_of(self).update(
+        sets, _, dense, opt_state, taken, is_sound = trainer_of(self).update(
             self.tx,
             self.opt_state,
             _beside_tables(self.params, dense),
@@ -137,7 +144,10 @@ class TrainState(struct.PyTreeNode):
             lambda old, new: old if new is None else new, self.params, dense, is_leaf=is_tables
         )
         new = self.replace(step=next_step(self.step, taken), params=params, opt_state=opt_state)
-        return new._with(sets).replace(**kwargs)
+        fields = {
+            k: _floats_unless(~is_sound, x, getattr(self, k, None)) for k, x in kwargs.items()
+        }
+        return new._with(sets).replace(**fields)
 
     @documented_as(OptimizerState.set_step)
     def set_step(self, step: ArrayInput) -> "TrainState":
@@ -202,6 +212,18 @@ class TrainState(struct.PyTreeNode):
         states = {path: OptimizerState(state) for path, (_, state) in sets.items()}
         params = jax.tree.map_with_path(latest, self.params, is_leaf=is_tables)
         return self.replace(params=params, table_states=self.table_states | states)
+
+
+def _floats_unless(is_spoiled: jax.Array, new: PyTree, old: PyTree) -> PyTree:
+    """`new`, but with the floats of `old` in a spoiled step, if the two are alike."""
+    structure: Any = jax.tree.structure(new, is_leaf=is_tables)
+    if structure != jax.tree.structure(old, is_leaf=is_tables):
+        return new
+
+    def kept(x: Any, y: Any) -> Any:
+        return jnp.where(is_spoiled, y, x) if is_new_value(x, y) else x
+
+    return jax.tree.map(kept, new, old, is_leaf=is_tables)
 
 
 def trainer_of(state: TrainState) -> Trainer:

@@ -16,18 +16,20 @@ from sparse_nnx.inputs.terms import Terms
 from sparse_nnx.nn import names
 from sparse_nnx.nn.model_transform import is_trained, transform_for
 from sparse_nnx.ops.processor import GradientProcessor
-from sparse_nnx.tables import settling, stepping
+from sparse_nnx.tables import faults, settling, stepping
 from sparse_nnx.tables.data import StateData, TablesData, data_of
 from sparse_nnx.tables.grad import (
     SparseGrad,
     as_sparse,
     batch_shape_of,
     check_grad,
+    findings_of,
     layout_of,
     make_grad,
     terms_of,
     token_of,
 )
+from sparse_nnx.tables.layout import UNNAMED, name_in_model
 from sparse_nnx.tables.ledger import PackedFields
 from sparse_nnx.tables.state import OptimizerState, initial_state
 from sparse_nnx.tables.stepping import Faults, RateScale, Where, as_flag
@@ -60,7 +62,7 @@ def _scaled(grad: SparseGrad, factors: Mapping[str, jax.Array]) -> SparseGrad:
         return term if factor is None else dataclasses.replace(term, values=term.values * factor)
 
     terms = Terms(*(tuple(map(scaled, own)) for own in terms_of(grad)))
-    return make_grad(layout_of(grad), terms, token_of(grad)) if factors else grad
+    return make_grad(layout_of(grad), terms, token_of(grad), findings_of(grad)) if factors else grad
 
 
 def start(
@@ -92,6 +94,7 @@ class Stepped(NamedTuple):
     Attributes:
       sets: the new tables and state of each set, by its path.
       taken: whether the step counts.
+      is_sound: false if an invalid id has spoiled it.
     """
 
     sets: dict[str, tuple[TablesData, StateData]]
@@ -99,6 +102,7 @@ class Stepped(NamedTuple):
     dense: PyTree
     opt_state: optax.OptState
     taken: jax.Array
+    is_sound: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,6 +125,10 @@ class Trainer:
     @property
     def invalid_ids(self) -> Count:
         return saturating_sum(state.invalid_ids for state in self.states.values())
+
+    @property
+    def last_invalid(self) -> faults.InvalidId | None:
+        return faults.latest([data_of(state).last_invalid for state in self.states.values()])
 
     def state(self, path: str) -> StateData:
         """The state of a set at the optimizer's step, which a user may have assigned."""
@@ -155,7 +163,7 @@ class Trainer:
         rate_scale: RateScale | None,
         extra: Mapping[str, Any],
     ) -> Stepped:
-        """One step of a whole model. An id that read as NaN, in any table, cancels all of it.
+        """One step of a whole model. An invalid id that spoils any gradient cancels all of it.
 
         Args:
           params: the `dense` weights and the tables together.
@@ -166,12 +174,18 @@ class Trainer:
             names.by_path(self.holders, 1.0 if rate_scale is None else rate_scale),
         )
         given = {k: _checked_grad(k, x, table_grads.get(k)) for k, x in self.tables.items()}
-        faults, is_sound = {}, jnp.bool(True)
+        found = {}
         for path, tables in self.tables.items():
             count = functools.partial(Faults.of, where=wheres[path])
             batch_axes = len(batch_shape_of(tables))
-            faults[path] = over_members(count, batch_axes)(data_of(tables), given[path])
-            is_sound &= ~faults[path].cancels.any()
+            found[path] = over_members(count, batch_axes)(data_of(tables), given[path])
+        is_sound = stepping.is_step_sound([*given.values()], [*found.values()], dense_grads)
+        is_blind = not any(isinstance(x, SparseGrad) for x in table_grads.values())
+        if is_blind and (
+            self.tables or self.watched
+        ):  # No ids came along, so any NaN may be theirs.
+            gradients = [(layout_of(x), terms_of(x)) for x in given.values()]
+            is_sound &= ~faults.is_not_finite(gradients, dense_grads)
         flag = stepping.whole_step_flag(where)
         taken, transform = as_flag(flag) & is_sound, transform_for(tx, params, dense)
         outcome = Outcome([], [], {}, {})
@@ -181,14 +195,14 @@ class Trainer:
             traced = transform.trace(dense_grads, opt_state, extra)
             if rate_scale is None:
                 traced.check_nothing_steers(list(extra))
-            gradients = {
+            by_set = {
                 path: SetGradient(layout_of(x).stacks, terms_of(x), len(batch_shape_of(x)))
                 for path, x in given.items()
             }
-            outcome = traced.run(GradientTotals(gradients))
+            outcome = traced.run(GradientTotals(by_set))
             updates = jax.tree.unflatten(jax.tree.structure(dense), outcome.updates)
             new_state = jax.tree.unflatten(jax.tree.structure(opt_state), outcome.state)
-        sets = {}
+        sets, unnamed = {}, {path for path, _, is_unnamed in self.holders if is_unnamed}
         for path, tables in self.tables.items():
             step = functools.partial(
                 stepping.update,
@@ -197,15 +211,16 @@ class Trainer:
                 rate_scale=scales[path],
                 path=path,
                 steps=_at(path, outcome.steps),
+                names={UNNAMED: name_in_model(path)} if path in unnamed else {},
             )
             grad = _scaled(given[path], _at(path, outcome.factors))
-            operands = self.state(path), data_of(tables), grad, faults[path]
+            operands = self.state(path), data_of(tables), grad, found[path]
             sets[path] = over_members(step, len(batch_shape_of(tables)))(*operands)
         new = updates, optax.apply_updates(dense, updates), new_state
-        if sets or flag is not True:
+        if sets or self.watched or flag is not True:
             old = optax.tree.zeros_like(updates), dense, opt_state
             new = jax.tree.map(functools.partial(jnp.where, taken), new, old)
-        return Stepped(sets, *new, taken)
+        return Stepped(sets, *new, taken, is_sound)
 
 
 def _at(path: str, by_table: Mapping[Any, Any]) -> dict[str, Any]:

@@ -88,6 +88,14 @@ def _holds_ids(x: object) -> bool:
     return isinstance(x, Batch | SparseTerm | Keys)
 
 
+def _is_batch(x: object) -> bool:
+    return isinstance(x, Batch)
+
+
+def _for_kernels(x: Batch | Array) -> Batch | Array:
+    return x.without_unknown() if isinstance(x, Batch) else x
+
+
 def _mesh_and_replicas(stack: Stack, types: PyTree) -> tuple[AbstractMesh, tuple[str, ...]]:
     """The mesh to lower for, and its axes that split the batch but not the table."""
     mesh = jax.sharding.get_abstract_mesh()
@@ -274,7 +282,8 @@ class Operation:
             _refuse_moved(stack)
 
         def run(context: Context, flat: Sequence[Array]) -> list[Array]:
-            return jax.tree.leaves(self._lower(context, *tree.unflatten(flat), **static))
+            operands = jax.tree.map(_for_kernels, tree.unflatten(flat), is_leaf=_is_batch)
+            return jax.tree.leaves(self._lower(context, *operands, **static))
 
         def lower(*flat: Array) -> list[Array]:
             if not (batch := storage.batch_shape(flat[0])):

@@ -5,7 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from sparse_nnx import _meshes
 from sparse_nnx._types import COMPUTE_DTYPE, Stored
@@ -15,6 +15,18 @@ from sparse_nnx.ops.dots import dots
 from sparse_nnx.ops.lookup import lookup
 from sparse_nnx.ops.rows import read_rows
 from sparse_nnx.storage.stack import Stack, Table
+
+_NO_SCORE = -1e9
+"""It loses to any real score. Unlike minus infinity, it keeps a masked loss finite."""
+
+
+def lowest_unless(is_real: Bool[Array, "..."], scores: Array) -> Array:
+    """The scores, with one that never wins where a mask over their last axes is false."""
+    lowest = max(_NO_SCORE, float(jnp.finfo(scores.dtype).min))
+    is_real = jnp.expand_dims(is_real, range(scores.ndim - is_real.ndim))
+    return _meshes.automatic(
+        lambda *x: jnp.where(*x, lowest), _meshes.spec_of(scores), is_real, scores
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -12,6 +12,7 @@ from sparse_nnx._types import Count, PyTree, Stored
 from sparse_nnx.kernels.host_memory import HOST
 from sparse_nnx.ops.processor import GradientProcessor
 from sparse_nnx.storage.stack import WEIGHTS, Stack, StoredArray, Table
+from sparse_nnx.tables.faults import Record
 from sparse_nnx.tables.layout import Layout
 from sparse_nnx.tables.ledger import Ledger, PackedFields
 from sparse_nnx.vocabulary.key_map import KeyMap
@@ -71,7 +72,7 @@ class TablesData(struct.PyTreeNode):
 
 
 class StateData(struct.PyTreeNode):
-    """`OptimizerState`: the slots and the packed `Bookmark` of each stack, and two counters.
+    """`OptimizerState`: the slots and the packed `Bookmark` of each stack, and some counters.
 
     `optax_states` has the stored state of each table whose own rule is an optax transform.
     """
@@ -81,6 +82,7 @@ class StateData(struct.PyTreeNode):
     slots: tuple[dict[str, Stored], ...]
     step: Count
     invalid_ids: Count
+    last_invalid: Record
     bookmarks: tuple[PackedFields, ...]
     optax_states: dict[str, list[jax.Array]]
 

@@ -1,5 +1,6 @@
 """The gradient of a set of tables."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import NoReturn
@@ -9,9 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend import random
 from jax.typing import ArrayLike, DTypeLike
-from jaxtyping import Float32
+from jaxtyping import Float32, UInt32
 
 from sparse_nnx._types import COMPUTE_DTYPE, ArrayInput, Stored, Token
+from sparse_nnx.inputs.counting import MOST
 from sparse_nnx.inputs.prepare import term_of_rows
 from sparse_nnx.inputs.terms import DenseTerm, SparseTerm, Terms
 from sparse_nnx.ops.checks import refuse_integers
@@ -80,6 +82,40 @@ def _(*_: object) -> NoReturn:
     )
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Findings:
+    """What `value_and_grad` found out about invalid ids, for the update. Arrays have batch axes.
+
+    Attributes:
+      is_spoiled: 1 if such an id's NaN reached the loss or any gradient.
+      unlisted: for the lookups that have no terms, as under `stop_gradient`, by their table's
+        name: how many ids were invalid, and the bits of one.
+      is_complete: false once terms have been added that nobody has checked.
+    """
+
+    is_spoiled: UInt32[Array, "*batch"]
+    unlisted: dict[str, tuple[UInt32[Array, "*batch"], UInt32[Array, "*batch"]]]
+    is_complete: bool = dataclasses.field(default=True, metadata={"static": True})
+
+    def plus(self, other: "Findings | None") -> "Findings":
+        if other is None:
+            return dataclasses.replace(self, is_complete=False)
+        unlisted = self.unlisted | other.unlisted
+        for name in self.unlisted.keys() & other.unlisted.keys():
+            (a, one), (b, another) = self.unlisted[name], other.unlisted[name]
+            unlisted[name] = jnp.minimum(a + b, MOST), jnp.maximum(one, another)
+        is_complete = self.is_complete and other.is_complete
+        return Findings(self.is_spoiled | other.is_spoiled, unlisted, is_complete)
+
+    def sum_first_axis(self) -> "Findings":
+        def total(counts: Array) -> Array:
+            return jnp.minimum(counts, MOST // len(counts)).sum(axis=0, dtype=jnp.uint32)
+
+        unlisted = {k: (total(n), bits.max(axis=0)) for k, (n, bits) in self.unlisted.items()}
+        return Findings(self.is_spoiled.max(axis=0), unlisted, self.is_complete)
+
+
 @jax.tree_util.register_pytree_with_keys_class
 class SparseGrad:
     """The gradient of `EmbeddingTables`: ids and their values, and perhaps a dense part.
@@ -105,8 +141,10 @@ class SparseGrad:
         sparse: tuple[SparseTerm, ...],
         dense: tuple[DenseTerm, ...],
         token: Array,
+        findings: Findings | None,
     ) -> None:
-        self._layout, self._sparse, self._dense, self._token = layout, sparse, dense, token
+        self._layout, self._sparse, self._dense = layout, sparse, dense
+        self._token, self._findings = token, findings
 
     @classmethod
     def from_rows(
@@ -139,7 +177,9 @@ class SparseGrad:
         fewer, more = sorted((self, other), key=lambda grad: len(grad._batch_shape))
         check_grad(more, fewer._layout, fewer._batch_shape)
         terms = terms_of(self).plus(terms_of(other))
-        return make_grad(self._layout, terms, token_of(self) | token_of(other))
+        own, others = findings_of(self), findings_of(other)
+        findings = own.plus(others) if own else others and others.plus(None)
+        return make_grad(self._layout, terms, token_of(self) | token_of(other), findings)
 
     def __mul__(self, scalar: ArrayLike) -> "SparseGrad":
         if isinstance(scalar, SparseGrad) or jnp.ndim(scalar):
@@ -171,7 +211,7 @@ class SparseGrad:
         return self._token.shape
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[object, object]], Layout]:
-        names = ("_sparse", "_dense", "_token")
+        names = ("_sparse", "_dense", "_token", "_findings")
         return [(jax.tree_util.GetAttrKey(n), getattr(self, n)) for n in names], self._layout
 
     @classmethod
@@ -189,7 +229,9 @@ def batch_shape_of(x: Facade | SparseGrad) -> tuple[int, ...]:
     return x._batch_shape if isinstance(x, SparseGrad) else data_of(x).batch_shape
 
 
-def make_grad(layout: Layout, terms: Terms, token: Token) -> SparseGrad:
+def make_grad(
+    layout: Layout, terms: Terms, token: Token, findings: Findings | None = None
+) -> SparseGrad:
     """Seals everything but the terms' values. The token's shape gives the batch axes."""
     if terms and layout.is_integer:
         refuse_integers("trained")
@@ -202,7 +244,8 @@ def make_grad(layout: Layout, terms: Terms, token: Token) -> SparseGrad:
         DenseTerm(term.values, _SEAL.close(term.touched.astype(jnp.uint32)), term.table)
         for term in Terms().plus(terms).dense
     )
-    return SparseGrad(layout, tuple(map(sealed, terms.sparse)), tuple(dense), _SEAL.close(token))
+    notes = jax.tree.map(_SEAL.close, (token, findings))
+    return SparseGrad(layout, tuple(map(sealed, terms.sparse)), tuple(dense), *notes)
 
 
 def terms_of(grad: SparseGrad) -> Terms:
@@ -224,6 +267,10 @@ def terms_of(grad: SparseGrad) -> Terms:
 
 def token_of(grad: SparseGrad) -> Token:
     return unseal(grad._token, jnp.uint32)
+
+
+def findings_of(grad: SparseGrad) -> Findings | None:
+    return jax.tree.map(lambda x: unseal(x, jnp.uint32), grad._findings)
 
 
 def check_grad(grad: SparseGrad, layout: Layout, batch_shape: tuple[int, ...] = ()) -> None:

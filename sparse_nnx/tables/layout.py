@@ -25,8 +25,16 @@ from sparse_nnx.specs.table import CAPACITIES, TableSpec
 from sparse_nnx.storage.array import BFLOAT16, FLOAT32, INTEGER_BITS
 from sparse_nnx.storage.rounding import bfloat16_bounds
 from sparse_nnx.storage.slots import Initializer
-from sparse_nnx.storage.stack import MAX_ROWS, MAX_SHARD_ROWS, Stack, Table, count_shards
+from sparse_nnx.storage.stack import MAX_SHARD_ROWS, Stack, Table, count_shards
 from sparse_nnx.vocabulary.space import Entry, KeySpace
+
+UNNAMED = "embedding"
+"""The name of the table of an `Embed` that was given none."""
+
+
+def name_in_model(path: str) -> str:
+    """What a model calls such a table, whose variable is at `path`: by its module's path."""
+    return path.rpartition("/")[0] or UNNAMED
 
 
 def make_stack(
@@ -83,7 +91,7 @@ def make_stack(
                 f"Table {table.name!r}: no bfloat16 number lies within its weight_bounds, "
                 f"{table.bounds}. Widen them, or store the table in float32."
             )
-    if stack.shard_rows > MAX_ROWS:
+    if stack.shard_rows > MAX_SHARD_ROWS:
         raise ValueError(
             f"Stack {stack.name!r} would put {stack.shard_rows:,} rows on one device, more than "
             f"int32 can address: the limit is {MAX_SHARD_ROWS:,}. Shard it over more devices, "

@@ -155,6 +155,7 @@ def adopt_state(
     small = (
         source.step,
         source.invalid_ids,
+        source.last_invalid,
         tuple(source.bookmarks[i] for i in indices),
         optax_states,
     )
@@ -175,7 +176,9 @@ def load_values(own: PyTree, given: PyTree) -> PyTree:
         shapes = [(table.rows, table.width) for stack in layout.stacks for table in stack.tables]
         if not isinstance(own, EmbeddingTables) or shapes != [given.shape] or layout.key_space:
             refuse(layout, f"a plain array of shape {given.shape}")
-        return own.set_table(layout.table_names[0], given)  # The weights of an `nnx.Embed`.
+        return own.set_table(
+            next(iter(layout.table_names)), given
+        )  # The weights of an `nnx.Embed`.
     return given
 
 

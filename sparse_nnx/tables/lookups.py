@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from sparse_nnx._types import ArrayInput, Combiner, Token
+from sparse_nnx._types import UNKNOWN, ArrayInput, Combiner, Token
 from sparse_nnx.inputs.bags import Ids
-from sparse_nnx.inputs.batch import Batch
+from sparse_nnx.inputs.batch import Batch, check_size
 from sparse_nnx.inputs.maximum import pool_maxima
 from sparse_nnx.inputs.prepare import make_batch
 from sparse_nnx.inputs.terms import SparseTerm, Terms
@@ -69,7 +69,7 @@ def batches_of(
     """Checks each feature's ids, and finds the rows of keys. See `make_batch` for `strict`."""
     layout, keyed = tables.layout, keyed_features(tables.layout, ids)
     if keyed and tables.keys is not None:
-        rows = tables.keys.find(list(keyed.values()), [ids[name] for name in keyed])
+        rows = tables.keys.find(list(keyed.values()), [ids[name] for name in keyed], UNKNOWN)
         ids = {**ids, **dict(zip(keyed, rows, strict=True))}
     overrides = combiner if isinstance(combiner, Mapping) else dict.fromkeys(ids, combiner)
     for name in overrides:
@@ -81,7 +81,7 @@ def batches_of(
         chosen = next(choice for choice in choices if choice is not None)
         check_combiner(f"Feature {name!r}", chosen)
         index, table = layout.locate(feature.table_spec.name)
-        batch = make_batch(name, table, chosen, given, strict)
+        batch = make_batch(name, table, chosen, given, strict, is_of_keys=name in keyed)
         batches[name] = batch.replace(dtype=kernel_dtype(feature.dtype))
         checks.check_ids(layout.stacks[index], batch.ids)
     return batches
@@ -97,6 +97,7 @@ def look_up(tables: TablesData, batches: Mapping[str, Batch]) -> Outputs:
     for index, names in groups:
         stack = layout.stacks[index]
         checks.check_stored(stack, stack.storage, tables.weights[index])
+        check_size(sum(batches[name].ids.size for name in names))
         stacks.append(stack)
         operands.append((tables.weights[index], [linear(batches[name]) for name in names]))
     outputs = {}

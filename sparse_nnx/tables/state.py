@@ -19,7 +19,7 @@ from sparse_nnx.ops.processor import GradientProcessor
 from sparse_nnx.optim.traced import OptaxSlot
 from sparse_nnx.storage.row_optimizer import OWNER
 from sparse_nnx.storage.slots import Initializer
-from sparse_nnx.tables import editing, initialize, settling, stepping
+from sparse_nnx.tables import editing, faults, initialize, settling, stepping
 from sparse_nnx.tables import ledger as ledgers
 from sparse_nnx.tables.data import Facade, StateData, TablesData, data_of
 from sparse_nnx.tables.grad import SparseGrad, as_sparse, check_grad
@@ -71,7 +71,11 @@ def initial_state(
     bookmarks = tuple(ledgers.first_bookmark(ledger.history) for ledger in tables.ledgers)
     if layout.mesh is not None:  # Adding zero puts them on the mesh.
         optax_states = jax.tree.map(lambda x: x + step.astype(x.dtype), optax_states)
-    return StateData(layout, processor, tuple(slots), step, invalid_ids, bookmarks, optax_states)
+    last_invalid = row_order.replicated_zeros(
+        layout.mesh, (faults.RECORD_WORDS,), np.dtype(np.uint32)
+    )
+    counters = step, invalid_ids, last_invalid
+    return StateData(layout, processor, tuple(slots), *counters, bookmarks, optax_states)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -115,6 +119,14 @@ class OptimizerState(Facade[StateData]):
         """How many ids, in gradients and in writes, have been outside their table."""
         return self._data.invalid_ids
 
+    @property
+    def last_invalid(self) -> faults.InvalidId | None:
+        """On the host: the `table`, `id` and `step` of an invalid id in the latest step with one.
+
+        It is `None` if no lookup has had one since the state was made or restored.
+        """
+        return faults.latest([self._data.last_invalid])
+
     def update(
         self,
         tables: EmbeddingTables,
@@ -125,8 +137,8 @@ class OptimizerState(Facade[StateData]):
     ) -> tuple[EmbeddingTables, "OptimizerState"]:
         """One step: sums each touched row's gradients and runs its table's rule on it once.
 
-        It works in place under a `jit` that donates `tables` and the state. If the gradient has an
-        invalid id that read as NaN, nothing changes but `invalid_ids`.
+        It works in place under a `jit` that donates `tables` and the state. If an invalid id's NaN
+        has reached the gradient, the step is skipped.
 
         Args:
           tables: those that the state was made for.
@@ -145,8 +157,9 @@ class OptimizerState(Facade[StateData]):
         data, grad = self._own(tables), as_sparse(grads)
         check_grad(grad, data.layout)
         stepping.check_names(data.layout.table_names, where=where, rate_scale=rate_scale)
-        faults = Faults.of(data, grad, where)
-        new = stepping.update(self._data, data, grad, faults, ~faults.cancels, where, rate_scale)
+        found = Faults.of(data, grad, where)
+        is_sound = stepping.is_step_sound([grad], [found], ())
+        new = stepping.update(self._data, data, grad, found, is_sound, where, rate_scale)
         return _public(*new)
 
     def set_step(self, step: ArrayInput) -> "OptimizerState":
@@ -338,7 +351,14 @@ class OptimizerState(Facade[StateData]):
 
     def tree_flatten(self) -> tuple[tuple, _Static]:
         data = self._data
-        children = *data.slots, data.step, data.invalid_ids, data.bookmarks, data.optax_states
+        children = (
+            *data.slots,
+            data.step,
+            data.invalid_ids,
+            data.last_invalid,
+            data.bookmarks,
+            data.optax_states,
+        )
         return children, (data.layout, data.processor)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[object, object]], _Static]:
@@ -347,6 +367,7 @@ class OptimizerState(Facade[StateData]):
             *(stack.key for stack in static[0].stacks),
             "step",
             "invalid_ids",
+            "last_invalid",
             "bookmarks",
             "optax",
         ]
@@ -354,7 +375,7 @@ class OptimizerState(Facade[StateData]):
 
     @classmethod
     def tree_unflatten(cls, static: _Static, children: tuple) -> "OptimizerState":
-        return cls(StateData(*static, tuple(children[:-4]), *children[-4:]))
+        return cls(StateData(*static, tuple(children[:-5]), *children[-5:]))
 
 
 def _public(tables: TablesData, state: StateData) -> tuple[EmbeddingTables, OptimizerState]:

@@ -1,6 +1,7 @@
 """The update of a set of tables, and the controls that a caller has over it."""
 
 import dataclasses
+import functools
 import itertools
 import types
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -14,11 +15,10 @@ from jax.typing import ArrayLike
 from jaxtyping import Bool
 
 from sparse_nnx import _checks, _meshes
-from sparse_nnx._types import COMPUTE_DTYPE, Count, Flag, Stored, Token
+from sparse_nnx._types import COMPUTE_DTYPE, Count, Flag, PyTree, Stored, Token
 from sparse_nnx.inputs.counting import MOST, saturating_add, saturating_sum
 from sparse_nnx.inputs.terms import DenseTerm, SparseTerm, Terms
 from sparse_nnx.ops import checks
-from sparse_nnx.ops.counts import count_ids
 from sparse_nnx.ops.lookup import count_once
 from sparse_nnx.ops.processor import GradientClipConfig, GradientProcessor
 from sparse_nnx.ops.update import Controls, joint_update
@@ -28,10 +28,17 @@ from sparse_nnx.storage.array import BFLOAT16
 from sparse_nnx.storage.rounding import seed_of
 from sparse_nnx.storage.row_optimizer import LAST_CHANGE, OWNER, Bookkeeping
 from sparse_nnx.storage.stack import Stack, Table
+from sparse_nnx.tables import faults, settling
 from sparse_nnx.tables import ledger as ledgers
-from sparse_nnx.tables import settling
 from sparse_nnx.tables.data import StateData, TablesData
-from sparse_nnx.tables.grad import SparseGrad, check_grad, terms_of, token_of
+from sparse_nnx.tables.grad import (
+    SparseGrad,
+    check_grad,
+    findings_of,
+    layout_of,
+    terms_of,
+    token_of,
+)
 from sparse_nnx.tables.ledger import Bookmark, History
 from sparse_nnx.tables.lookups import lacks_keys
 from sparse_nnx.tracing.rows import RowStep, TracedRule
@@ -199,26 +206,50 @@ class Faults(NamedTuple):
     """What is wrong with a gradient.
 
     Attributes:
-      fatal: how many of its ids lay outside their table, and read as NaN.
+      nans: how many of its ids lay outside their table, and read as NaN.
       padded: how many did, and read as padding.
-      cancels: whether the step must be skipped.
+      cancels: whether it is already known that the step must be skipped.
     """
 
-    fatal: Count
+    nans: Count
     padded: Count
     cancels: Bool[Array, ""]
 
     @classmethod
     def of(cls, tables: TablesData, grad: SparseGrad, where: Where) -> "Faults":
-        every, counts = terms_of(grad), []
-        for policy, terms in (("nan", every), ("pad", only_where(every, where))):
-            parts = []
-            for stack in tables.layout.stacks:
-                own = terms.of(x for x in stack.tables if x.invalid_ids == policy)
-                parts += count_ids(stack, [term.batch for term in own.sparse])[1]
-            counts.append(saturating_sum(parts))
-        is_empty = lacks_keys(tables, (term.table.name for term in every.sparse), refuse=True)
-        return cls(*counts, counts[0] > 0 if is_empty is None else (counts[0] > 0) | is_empty)  # type: ignore[call-arg]
+        terms, findings, layout = terms_of(grad), findings_of(grad), tables.layout
+        nans, cancels = faults.count_invalid(layout, terms, "nan"), jnp.bool(False)
+        if findings is not None:
+            unlisted = [count.astype(jnp.int32) for count, _ in findings.unlisted.values()]
+            nans, cancels = saturating_sum([nans, *unlisted]), findings.is_spoiled > 0
+        is_empty = lacks_keys(tables, (term.table.name for term in terms.sparse), refuse=True)
+        padded = faults.count_invalid(layout, only_where(terms, where), "pad")
+        return cls(nans, padded, cancels if is_empty is None else cancels | is_empty)
+
+
+def is_step_sound(
+    grads: Sequence[SparseGrad], found: Sequence[Faults], dense: PyTree
+) -> Bool[Array, ""]:
+    """Whether no invalid id has spoiled a step, given its gradients and the `Faults` of each."""
+    cancels = functools.reduce(jnp.logical_or, [x.cancels.any() for x in found], jnp.bool(False))
+    if all((own := findings_of(x)) and own.is_complete for x in grads):
+        return ~cancels
+    has_nans = jnp.stack([x.nans.any() for x in found]).any()
+    gradients = [(layout_of(x), terms_of(x)) for x in grads]
+    check = functools.partial(faults.is_not_finite, gradients, dense)
+    return ~(cancels | faults.only_if(has_nans, check, jnp.bool(False)))
+
+
+def _last_invalid(
+    state: StateData, grad: SparseGrad, count: Count, names: Mapping[str, str]
+) -> faults.Record:
+    def record() -> faults.Record:
+        findings, ids = findings_of(grad), faults.by_table(terms_of(grad), names)
+        if findings is not None:
+            ids += [(name, bits) for name, (_, bits) in findings.unlisted.items()]
+        return faults.record_of(ids, state.step, state.last_invalid)
+
+    return faults.only_if(count > 0, record, state.last_invalid)
 
 
 def check_belongs(state: StateData, tables: object) -> None:
@@ -310,29 +341,35 @@ def update(
     state: StateData,
     tables: TablesData,
     grad: SparseGrad,
-    faults: Faults,
+    found: Faults,
     is_sound: Bool[Array, ""],
     where: Where,
     rate_scale: RateScale,
     path: str = "",
     steps: Mapping[str, RowStep] = types.MappingProxyType({}),
+    names: Mapping[str, str] = types.MappingProxyType({}),
 ) -> tuple[TablesData, StateData]:
     """One step of a set of tables, as a part of a whole model's.
 
     Args:
-      faults: those of this gradient.
+      found: the faults of this gradient.
       is_sound: whether no gradient of the model cancels the step.
       path: where the set is in its model. It gives look-alike sets different histories.
       steps: what the `tx` of the model's optimizer does to each table.
+      names: what the model calls those tables that have no name of their own.
     """
     check_belongs(state, tables)
     check_grad(grad, tables.layout)
     checks.check_vma()
     taken, token = as_flag(whole_step_flag(where)) & is_sound, token_of(grad)
     terms, step = only_where(terms_of(grad), where), state.step
-    # Ids that cancel a step are counted whatever `where` is, since their NaN may have set it.
-    others = jnp.where(taken, saturating_add(faults.padded, invalid_writes(tables)), 0)
-    invalid_ids = saturating_add(state.invalid_ids, saturating_add(faults.fatal, others))
+    # Ids that read as NaN are counted whatever `where` is, since their NaN may have set it.
+    looked_up = saturating_add(found.nans, jnp.where(taken, found.padded, 0))
+    written = jnp.where(taken, invalid_writes(tables), 0)
+    state = state.replace(
+        invalid_ids=saturating_add(state.invalid_ids, saturating_add(looked_up, written)),
+        last_invalid=_last_invalid(state, grad, looked_up, names),
+    )
 
     state, steps = _with_own_transforms(state, terms, steps, taken, where)
     due, trains = {}, {}
@@ -366,4 +403,4 @@ def update(
         state = state.with_stack(i, named, state.bookmarks[i])
     if tables.keys is not None:
         tables, state = _with_room_for_keys(tables, state, trains, taken, token)
-    return tables, state.replace(step=next_step(step, taken), invalid_ids=invalid_ids)
+    return tables, state.replace(step=next_step(step, taken))

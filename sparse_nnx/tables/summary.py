@@ -11,9 +11,11 @@ from sparse_nnx.exchange.traffic import StackBatches, count_traffic
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.kernels.registry import exchange_traits, platform_of, resolve
 from sparse_nnx.specs.feature import list_features
-from sparse_nnx.storage.array import FLOAT32
+from sparse_nnx.storage.array import FLOAT32, Storage
+from sparse_nnx.storage.slots import SlotSpec
 from sparse_nnx.storage.stack import Stack
 from sparse_nnx.tables.layout import Layout
+from sparse_nnx.vocabulary.traffic import key_traffic
 
 _HOST_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
 
@@ -26,12 +28,13 @@ def format_bytes(count: float) -> str:
 
 def bytes_in_memory(stacks: Sequence[Stack], on_host: bool, with_slots: bool) -> int:
     """What the stacks take of one device's own memory, or of its host's."""
-    return sum(
-        storage.nbytes(stack.shard_rows)
-        for stack in stacks
-        for storage in (stack.storage, *[*stack.slot_storages.values()] * with_slots)
-        if storage.on_host == on_host
-    )
+    total = 0
+    for stack in stacks:
+        ledger = [stack.word_storage] * (stack.keeps_marks + stack.keeps_sources)
+        slots = stack.state_storages.values() if with_slots else ()
+        storages = (x for x in (stack.storage, *ledger, *slots) if x.on_host == on_host)
+        total += sum(x.nbytes(stack.shard_rows) for x in storages)
+    return total
 
 
 def _card_bytes(device: jax.Device) -> float:
@@ -49,9 +52,9 @@ def check_room(layout: Layout, with_slots: bool) -> None:
         devices := jax.local_devices()[:1] if mesh is None else mesh.local_devices
     ):
         return
-    if (needed := bytes_in_memory(layout.stacks, False, with_slots)) > (
-        limit := _card_bytes(devices[0])
-    ):
+    needed, limit = bytes_in_memory(layout.stacks, False, with_slots), _card_bytes(devices[0])
+    needed += layout.key_space.nbytes if layout.key_space else 0
+    if needed > limit:
         raise MemoryError(
             f"These tables need {format_bytes(needed)} on each card for their {what}, and JAX may "
             f'use {format_bytes(limit)}. Give the largest memory="host", shard them over more '
@@ -67,21 +70,31 @@ def check_room(layout: Layout, with_slots: bool) -> None:
 
 
 def _describe(stack: Stack, copies: int) -> str:
-    weights = copies * stack.storage.nbytes(stack.shard_rows)
-    slots = copies * sum(x.nbytes(stack.shard_rows) for x in stack.slot_storages.values())
-    on_card = bytes_in_memory([stack], on_host=False, with_slots=True)
-    where = f", all in host memory but {format_bytes(on_card)}" * stack.on_host
+    def size(*storages: Storage) -> str:
+        return format_bytes(copies * sum(x.nbytes(stack.shard_rows) for x in storages))
+
     storage = stack.storage
     bits, scales = storage.bits or 8 * storage.dtype.itemsize, 64 * (storage.bits > 0)
     used = sum(table.rows * (table.width * bits + scales) for table in stack.tables) / 8
     padding = 1 - used / (storage.nbytes(stack.shard_rows) * stack.shards)
     kind = "" if storage.kind == "float32" else f"{storage.kind} "
     slot_kind = "" if stack.slot_dtype == FLOAT32 else f"{stack.slot_dtype} "
+    parts = [f"{size(storage)} of {kind}weights"]
+    if stack.is_traced:  # Only the optimizer knows how many slots its transform has.
+        each = storage.for_slot(SlotSpec(), stack.slot_dtype)
+        parts.append(f"{size(each)} for each {slot_kind}slot of optax's")
+    else:
+        parts.append(f"{size(*stack.slot_storages.values())} of {slot_kind}slots")
+    words = stack.keeps_marks + stack.keeps_sources + stack.keeps_owners
+    if stack.is_traced:  # The slots that count steps, and the owners of optax's slots.
+        words += len(stack.slot_storages) + (stack.has_keys and not stack.keeps_owners)
+    if words:
+        parts.append(f"{size(*[stack.word_storage] * words)} of ledger")
+    on_card = format_bytes(bytes_in_memory([stack], on_host=False, with_slots=True))
+    where = f", all in host memory but {on_card}" if stack.on_host else ""
     optimizer = stack.optimizer.short_name() if stack.optimizer else "frozen"
-    return (
-        f"stack {stack.name} ({optimizer}): {format_bytes(weights)} of {kind}weights and "
-        f"{format_bytes(slots)} of {slot_kind}slots per device{where}, {padding:.0%} padding"
-    )
+    sizes = f"{', '.join(parts[:-1])} and {parts[-1]}"
+    return f"stack {stack.name} ({optimizer}): {sizes} per device{where}, {padding:.0%} padding"
 
 
 def _platform(layout: Layout) -> str:
@@ -110,6 +123,14 @@ def describe_exchange(layout: Layout, batches: Mapping[str, Batch]) -> str:
     lines += [
         f"    {name}: {x.value}" for name, x in zip(names, itertools.chain(*routes), strict=True)
     ]
+    keys: int = sum(-(-x.ids.size // mesh.size) for x in batches.values() if x.is_of_keys)
+    if layout.key_space is not None and keys:
+        found = key_traffic(layout.key_space, keys, mesh.size)
+        lines.append(
+            f"  keys: each also sends {format_bytes(found.each_step)} ({found.each_step:,} bytes) "
+            f"to admit and find them, and {format_bytes(found.each_round)} ({found.each_round:,} "
+            f"bytes) for each round of up to {found.round_size:,} new ones"
+        )
     return "\n".join(lines)
 
 
@@ -130,4 +151,10 @@ def summarize(layout: Layout, copies: int) -> str:
         for table in stack.tables:
             readers = ", ".join(f.name for f in features if f.table_spec.name == table.name)
             lines.append(f"    {table.name}: {table.rows:,} x {table.width}, read by {readers}")
+    if layout.key_space is not None:
+        lines.append(f"  vocabularies: {format_bytes(copies * layout.key_space.nbytes)} per device")
+        lines += [
+            f"    {x.name}: up to {x.capacity:,} keys, min_count {x.min_count}, {x.eviction}"
+            for x in layout.key_space.entries
+        ]
     return "\n".join(lines)

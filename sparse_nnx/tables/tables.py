@@ -425,7 +425,7 @@ class EmbeddingTables(Facade[TablesData]):
         return type(self)(self._data.specs())
 
     def summary(self, ids: Mapping[str, Ids] | None = None) -> str:
-        """Describes the stacks: their tables, bytes on each device, padding and backend.
+        """Describes the stacks and vocabularies: their bytes on each device, and their settings.
 
         Args:
           ids: a batch, as for a call, or the same with `jax.ShapeDtypeStruct`s for arrays. With it,

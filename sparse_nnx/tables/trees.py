@@ -14,6 +14,7 @@ from sparse_nnx.tables.grad import (
     SparseGrad,
     as_sparse,
     batch_shape_of,
+    findings_of,
     layout_of,
     make_grad,
     terms_of,
@@ -43,7 +44,8 @@ def _sum_first_axis(x: SparseGrad | Array) -> SparseGrad | Array:
     if not isinstance(x, SparseGrad):
         return x.sum(axis=0)
     terms = terms_of(x).sum_over((0,), len(batch_shape))
-    return make_grad(x._layout, terms, token_of(x).sum(axis=0, dtype=jnp.uint32))
+    token, findings = token_of(x).sum(axis=0, dtype=jnp.uint32), findings_of(x)
+    return make_grad(layout_of(x), terms, token, findings and findings.sum_first_axis())
 
 
 def sum_grads(stacked: Tree) -> Tree:

@@ -8,7 +8,7 @@ with it.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -110,9 +110,9 @@ class _Arrivals(NamedTuple):
 
     def merged(self, context: Context, end: int) -> "_Arrivals":
         """The distinct keys in order, with their counts summed, and then padding."""
-        columns = [x.view(np.uint32) for x in self[:3]]
+        words = [x.view(np.uint32) for x in self[:3]]
         columns, _, counts = context.kernels.sort_pairs(
-            columns, [end.bit_length(), 32, 32], self.count
+            words, [end.bit_length(), 32, 32], self.count
         )
         turn, high, low = (x.view(np.int32) for x in columns)
         is_last = jnp.roll(run_starts(turn, high, low), -1) & (turn < end)
@@ -147,7 +147,7 @@ def _arrivals(
     return jax.lax.switch(branch, [functools.partial(of_first, x) for x in (*sizes, full)])
 
 
-def _is_before(a: Sequence[Array], b: Sequence[Array]) -> Array:
+def _is_before(a: Iterable[Array], b: Iterable[Array]) -> Array:
     """Compares tuples of a turn and a key's halves, in the order in which `merged` sorts them."""
     (x, y), *rest = ((x.view(np.uint32), y.view(np.uint32)) for x, y in zip(a, b, strict=True))
     return (x < y) | ((x == y) & _is_before(*zip(*rest, strict=True))) if rest else x < y
@@ -168,7 +168,18 @@ class _Round(NamedTuple):
     is_last: Bool[Array, ""]
 
 
-def _turns_a_round(space: KeySpace, size: int) -> int:
+def round_size(keys: int) -> int:
+    """How many new keys a device with that many keys may send in a round."""
+    return min(keys, max(_SMALLEST_ROUND, keys // _ROUNDS_A_BATCH))
+
+
+def round_window(size: int, shards: int) -> int:
+    """How many of those it may send to one shard."""
+    return min(size, 2 * size // shards + _KEYS_A_TURN)
+
+
+def turns_a_round(space: KeySpace, size: int) -> int:
+    """How many turns a round of that size may span."""
     return sum(entry.groups for entry in space.entries) + max(size, 4096)
 
 
@@ -181,14 +192,14 @@ def _next_round(context: Context, turns: _Turns, ahead: _Arrivals) -> _Round:
     placement = stack.placements(turns.vocabulary(own.turn))
     owners = placement.shard_of(groups.group_of(placement.rows, own.keys))
     by_owner = ByOwner.of(context, jnp.where(own.turn < turns.end, owners, -1))
-    window = min(size, 2 * size // stack.shards + _KEYS_A_TURN)
+    window = round_window(size, stack.shards)
     positions, is_real = by_owner.window(0, window + 1)
 
     # The round ends at the first key that any device has no room for.
     unfit = jnp.where(is_real[:, window], positions[:, window], size).min()
     told = context.from_shards(jnp.stack([ahead.turn[0], *(x[unfit] for x in ahead[:3])])[None])
     first_turn, zero = told[:, 0].min(), jnp.int32(0)
-    furthest = jnp.minimum(first_turn + _turns_a_round(turns.space, size), turns.end)
+    furthest = jnp.minimum(first_turn + turns_a_round(turns.space, size), turns.end)
     limits = jnp.concatenate([told[:, 1:], jnp.stack([furthest, zero, zero])[None]])
     is_beaten = _is_before(limits.T[:, None, :], limits.T[:, :, None]).any(axis=1)
     limit = limits[is_beaten.argmin()]
@@ -235,7 +246,7 @@ def _place(
     queued_before = jnp.cumsum(is_queued, dtype=np.int32) - is_queued
     if context.stack.shards > 1:  # Each turn lies on one shard. Count those of the others too.
         offsets = jnp.where(is_queued, turn - new.first_turn, 0)
-        own = jax.ops.segment_sum(is_queued.astype(np.int32), offsets, _turns_a_round(space, size))
+        own = jax.ops.segment_sum(is_queued.astype(np.int32), offsets, turns_a_round(space, size))
         every, totals = context.over(jax.lax.psum, (own, totals), space.axes)
         queued_before += jnp.cumsum(every - own, dtype=np.int32)[offsets]
     queued, wanted, forgotten = totals
@@ -285,7 +296,7 @@ def admit(
     index = jnp.concatenate(
         [jnp.full(n, i, np.int32) for i, n in zip(indices, lengths, strict=True)]
     )
-    size = min(len(index), max(_SMALLEST_ROUND, len(index) // _ROUNDS_A_BATCH))
+    size = round_size(len(index))
     arrivals = _arrivals(context, turns, index, Keys.concatenate(keys), is_new, size + 1)
 
     def receive(state: tuple[KeyArrays, PyTree], records: Array) -> tuple[KeyArrays, PyTree]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import cast
 
@@ -15,7 +16,7 @@ from sparse_nnx import _meshes
 from sparse_nnx._meshes import ids_of_all_hosts
 from sparse_nnx._types import PADDING, ArrayInput, Count, Key, PyTree
 from sparse_nnx.inputs.bags import Ids
-from sparse_nnx.inputs.batch import Batch, check_size
+from sparse_nnx.inputs.batch import Batch, check_count, check_size
 from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.inputs.prepare import make_batch
 from sparse_nnx.kernels.buckets import CELLS
@@ -74,8 +75,10 @@ class KeyMap:
     def with_counters(self, **changes: Array) -> "KeyMap":
         return KeyMap(self.space, self.arrays.with_counters(**changes))
 
-    def find(self, indices: Sequence[int], given: Sequence[Ids]) -> list[Ids]:
-        """The rows of keys in any form, in the same forms, with -1 for a key that has none."""
+    def find(
+        self, indices: Sequence[int], given: Sequence[Ids], unknown: int = PADDING
+    ) -> list[Ids]:
+        """The rows of keys in any form, in the same forms. A key that has none gives `unknown`."""
         keys = self._checked(given)
         some = [i for i, x in enumerate(keys) if 0 not in x.shape]
         rows = {i: x.low for i, x in enumerate(keys)}
@@ -84,7 +87,12 @@ class KeyMap:
             found = operations.find(
                 self.space.buckets, self.arrays.buckets, [keys[i] for i in some], indices=static
             )
-            rows |= dict(zip(some, found, strict=True))
+            for i, x in zip(some, found, strict=True):
+                rows[i] = (
+                    x
+                    if unknown == PADDING
+                    else jnp.where((x < 0) & ~keys[i].is_padding, unknown, x)
+                )
         return [*map(forms.with_ids, given, rows.values())]
 
     def admit(
@@ -174,8 +182,11 @@ class KeyMap:
         return make_batch(table.name, table, "none", ids)
 
     def _checked(self, given: Sequence[Ids]) -> list[Keys]:
+        counts = [math.prod(getattr(forms.ids_of(x), "shape", ())) for x in given]
+        for count in counts:  # Before any of them is copied.
+            check_count("Keys", count)
+        check_size(sum(counts))
         stack, keys = self.space.buckets, [*map(forms.keys_in_use, given)]
-        check_size(2 * sum(x.low.size for x in keys))
         if getattr(self.arrays.buckets, "dtype", None) != np.int32:
             raise TypeError(
                 "The vocabulary of these tables has been averaged, scaled or cast, which destroys "

@@ -125,6 +125,14 @@ class KeySpace:
         return np.array([x.capacity for x in self.entries], np.int32)
 
     @property
+    def nbytes(self) -> int:
+        """What the vocabularies take on each device."""
+        split = sum(x.storage.nbytes(x.shard_rows) for x in (self.buckets, self.row_keys))
+        return split + 4 * (
+            2 * int(self.first_words[-1]) + len(Counters._fields) * len(self.entries)
+        )
+
+    @property
     def counts_uses(self) -> bool:
         """Whether the groups have counts of uses, as all do if any vocabulary needs them."""
         return any(x.eviction == "lfu" for x in self.entries)

@@ -188,6 +188,26 @@ def test_bytes_follow_the_distinct_rows(pattern):
 
 
 @pytest.mark.once
+def test_summary_counts_the_traffic_of_keys():
+    mesh, keys = (
+        mesh_of(4),
+        {"t": snx.as_keys(np.where(np.arange(2**15) % 64, -1, np.arange(2**15)))},
+    )
+    both = init(feature("t", 10**5, keyed=True, eviction="lfu"), mesh=mesh)
+
+    @jax.jit
+    def step(tables, state, keys):
+        tables, state = state.admit(tables, keys, jax.random.key(0))
+        return tables, state, tables.find("t", keys["t"])
+
+    keys = jax.device_put(keys, jax.NamedSharding(mesh, jax.P("x")))
+    ran, _ = collectives_run(step.lower(*both, keys).compile(), 4, *both, keys)
+    _, each_step, each_round = re.findall(r"\(([\d,]+) bytes", both[0].summary(keys))
+    stated = sum(int(x.replace(",", "")) for x in (each_step, each_round))
+    assert sent_by(ran) == pytest.approx(stated, abs=500)
+
+
+@pytest.mark.once
 @pytest.mark.parametrize(
     "fields, length, expected",
     [

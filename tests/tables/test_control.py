@@ -69,11 +69,11 @@ def test_any_sequence_of_operations_matches_numpy(shards, tmp_path):
 
         @stateful.rule(ids=some_ids, seed=seeds, where=strategies.booleans())
         def train(self, ids, seed, where):
-            d_out = normal(4, WIDTH, seed=seed)
+            d_out = normal(4, WIDTH, seed=seed) * (np.nan if ROWS in ids else 1)
             self.tables, self.state, _ = train(
                 self.tables, self.state, {"t": ids}, {"t": d_out}, where
             )
-            if where and ROWS not in ids:
+            if where and (ROWS not in ids or set(ids) <= {ROWS, -1}):  # Or no row gets the NaN.
                 self.slots["last_step"][self.written] = self.step
                 self.step += 1
                 self.changed[self.written], self.written = self.step, np.zeros(ROWS, bool)

@@ -77,7 +77,7 @@ def test_a_step_with_an_invalid_id_changes_only_the_counter(mesh, guard):
 
     def everything():
         leaves = jax.tree.leaves_with_path(nnx.state((model, optimizer)))
-        return tuple(np.asarray(x) for path, x in leaves if "invalid_ids" not in str(path))
+        return tuple(np.asarray(x) for path, x in leaves if "invalid" not in str(path))
 
     step(model, optimizer, good := jnp.array([0, 1]), good)
     before = everything()

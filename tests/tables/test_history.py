@@ -180,9 +180,9 @@ def test_look_alike_modules_keep_their_graphdef_and_their_own_slots(seeds):
         optimizer.admit(model["b"], b)
         optimizer.update(model, snx.grad(lambda m: (m["a"](a) + m["b"](b)).sum())(model))
 
-    for a in 1, 1, 2:
+    for a in 1, 1, 2, 2:  # The third step makes room for the fourth.
         both_step(model, optimizer, snx.as_keys([a]), snx.as_keys([1]))
-    assert_close([optimizer.get_slots(x)["accumulator"][0, 0] for x in "ab"], [1.1, 3.1])
+    assert_close([optimizer.get_slots(x)["accumulator"][0, 0] for x in "ab"], [1.1, 4.1])
 
 
 def test_a_warm_start_takes_no_longer_steps_than_a_new_model(tmp_path):

@@ -108,7 +108,7 @@ def test_attend_and_its_gradients(backend):
 
     (grads, d_query), scores = jax.jit(snx.grad(loss, argnums=(0, 1), has_aux=True))(embed, query)
     rows = rows_of(table, ids)
-    assert_close(scores, np.einsum("abd,abkd->abk", query, rows))
+    assert_close(scores, np.where(ids < 0, -1e9, np.einsum("abd,abkd->abk", query, rows)))
     assert_close(d_query, np.einsum("abk,abkd->abd", d_out, rows))
     expected = scattered(table, ids, d_out[..., None] * query[..., None, :])
     assert_close(grads["embedding"].get_value().to_dense("embedding"), expected)
@@ -120,7 +120,7 @@ def test_attend_on_integers_and_invalid_ids(backend):
     embed = snx.Embed.from_weights(normal(30, 20), optimizer=None, backend=backend).astype(jnp.int8)
     query, ids = normal(1, 20), np.array([[4, -1, 30]])
     scores = jax.jit(lambda e, ids: e.attend(query, ids))(embed, ids)[0]
-    assert_close(scores[:2], [embed.get_table()[4] @ query[0], 0])
+    assert_close(scores[:2], [embed.get_table()[4] @ query[0], -1e9])
     assert np.isnan(scores[2])
     with pytest.raises(TypeError, match="as many ids for each query"):
         embed.attend(query, snx.RaggedBags([1], [0, 1]))
@@ -146,4 +146,4 @@ def test_attend_on_explicit_axes():
         embed = snx.Embed.from_weights(table, optimizer=None, mesh=mesh)
         scores = jax.jit(lambda m, x: m.attend(x, ids))(embed, jax.device_put(query, jax.P("x")))
     assert jax.typeof(scores).sharding.spec == jax.P("x", None)
-    assert_close(scores, np.einsum("bd,bkd->bk", query, table[ids]) * (ids >= 0))
+    assert_close(scores, np.where(ids < 0, -1e9, np.einsum("bd,bkd->bk", query, table[ids])))

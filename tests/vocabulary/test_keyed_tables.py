@@ -280,7 +280,7 @@ def test_training_without_admit_raises():
 def test_an_erased_key_leaves_nothing():
     model, _ = trained()
     model.assign(row := model.find(["tea"]), [None])
-    assert model.attend(np.ones(2))[row[0]] == 0 and model.vocabulary.size == 1
+    assert not model.get_rows(row).any() and model.vocabulary.size == 1
     model.assign(row, ["coffee"])
     assert not model(["coffee", "tea"]).any()
 
@@ -348,3 +348,45 @@ def test_a_linen_module_finds_and_draws_keys():
     bound = embed.bind({"params": state.params})
     assert bound.keys_of(bound.find(keys)).tolist() == [2**40] and state.invalid_ids == 0
     assert (bound.sample(jax.random.key(0), (3,)) == 2**40).all()
+
+
+def test_padding_unknown_keys_and_rows_without_keys_never_win():
+    model, query = trained()[0], -np.ones((1, 2), np.float32)
+    keys = snx.as_keys(["coffee", None, "milk", "tea"])
+    for candidates in keys, keys[None]:
+        assert_close(model.attend(query, candidates), [[-1e9, -1e9, -14, -12]])
+    assert_close(jax.nn.softmax(model.attend(query))[0, model.find(["milk", "tea"])].sum(), 1)
+
+
+def test_stats_count_unknown_keys():
+    model, keys = trained()[0], snx.as_keys(["tea", "coffee", None, "coffee", "water"])
+    bags = snx.RaggedBags(keys, np.array([0, 2, 4]))
+
+    def loss(m):
+        return (
+            m(keys).sum()
+            + m(bags, combiner="max").sum()
+            + m.attend(np.ones((1, 2)), keys[None]).max()
+        )
+
+    value, grads = nnx.jit(snx.value_and_grad(loss))(model)
+    found = snx.stats(grads)["embedding"]
+    assert (value, found["ids"], found["unknown_keys"], found["invalid_ids"]) == (36, 3, 8, 0)
+
+
+def test_summary_has_all_the_bytes():
+    both = jax.eval_shape(lambda: init(keyed(rows=10**6, track_changes=True, eviction="lfu")))
+    held = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(both)) / 2**20
+    told = sum(map(float, re.findall(r"([\d.]+) MiB", both[0].summary())))
+    assert told == pytest.approx(held, abs=0.3)
+
+
+def test_too_many_keys_and_rows_are_refused_at_once():
+    half, (model, optimizer) = np.broadcast_to(np.int32(0), (2**30 + 1,)), trained()
+    for call in model, model.find, lambda x: optimizer.admit(model, x):
+        with pytest.raises(ValueError, match="over the limit"):
+            call(snx.Keys(half, half))
+    with pytest.raises(ValueError, match="more than int32 can address"):
+        jax.eval_shape(lambda: init(feature(rows=2**31 - 255, width=1)))
+    with pytest.raises(ValueError, match="lone surrogate"):
+        feature("\udc80")
