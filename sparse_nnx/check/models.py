@@ -31,7 +31,7 @@ def check_training(backend: BackendName, **options: PyTree) -> None:
 
     tables, _, found = step(embed, snx.OptimizerState.init(embed.tables))
     scores = (reference.lookup(table, ids[..., None]) * query[:, None]).sum(axis=-1)
-    assert_close(found, (reference.lookup(table, ids), scores), 1e-4)
+    assert_close(found, (reference.lookup(table, ids), np.where(ids < 0, -1e9, scores)), 1e-4)
     table = table - 0.5 * reference.gradient(table.shape, ids, 1 + query)[0]
     table[7] = query[0]
     assert_close(tables.get_rows("embedding", np.arange(ROWS)), table, 1e-4)

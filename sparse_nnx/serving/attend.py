@@ -24,9 +24,8 @@ def lowest_unless(is_real: Bool[Array, "..."], scores: Array) -> Array:
     """The scores, with one that never wins where a mask over their last axes is false."""
     lowest = max(_NO_SCORE, float(jnp.finfo(scores.dtype).min))
     is_real = jnp.expand_dims(is_real, range(scores.ndim - is_real.ndim))
-    return _meshes.automatic(
-        lambda *x: jnp.where(*x, lowest), _meshes.spec_of(scores), is_real, scores
-    )
+    spec = _meshes.spec_of(scores)
+    return _meshes.automatic(lambda mask, x: jnp.where(mask, x, lowest), spec, is_real, scores)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

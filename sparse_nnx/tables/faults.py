@@ -53,7 +53,8 @@ def only_if(flag: Bool[Array, ""], compute: Callable[[], Result], otherwise: Res
         return compute() if flag else otherwise
     if _meshes.manual_axes():  # Branches would have to agree on the axes along which they vary.
         return jax.tree.map(functools.partial(jnp.where, flag), compute(), otherwise)
-    return jax.lax.cond(flag, compute, lambda: otherwise)
+    # Without the barrier, XLA takes the branch for cheap, and runs it in every step.
+    return jax.lax.cond(flag, lambda: jax.lax.optimization_barrier(compute()), lambda: otherwise)
 
 
 def count_invalid(layout: Layout, terms: Terms, policy: str) -> Count:

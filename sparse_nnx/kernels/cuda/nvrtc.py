@@ -72,23 +72,25 @@ def _attached() -> list[int]:
     return [round(10 * float(device.compute_capability)) for device in devices]
 
 
+def output(program: object, what: str) -> bytes:
+    """What a compilation has made: its `"CUBIN"`, `"PTX"` or `"ProgramLog"`."""
+    buffer = bytearray(_call(f"nvrtcGet{what}Size", program))
+    _call(f"nvrtcGet{what}", program, buffer)
+    return bytes(buffer)
+
+
 @functools.cache
 def compile_for(target: str, source: str) -> Compiled:
     """Compiles for one of `architectures`."""
     options = [f"-arch={target}", "-std=c++17", "-default-device", "--ptxas-options=-v"]
     program = _call("nvrtcCreateProgram", source.encode(), b"sparse_nnx.cu", 0, [], [])
 
-    def output(what: str) -> bytes:
-        buffer = bytearray(_call(f"nvrtcGet{what}Size", program))
-        _call(f"nvrtcGet{what}", program, buffer)
-        return bytes(buffer)
-
     try:
         (status,) = _nvrtc().nvrtcCompileProgram(program, len(options), [*map(str.encode, options)])
-        log = output("ProgramLog").rstrip(b"\0").decode()
+        log = output(program, "ProgramLog").rstrip(b"\0").decode()
         if status:
             raise RuntimeError(f"NVRTC failed. Pass backend='xla', and report this:\n{log}")
-        return Compiled(output("CUBIN" if target.startswith("sm") else "PTX"), log)
+        return Compiled(output(program, "CUBIN" if target.startswith("sm") else "PTX"), log)
     finally:
         _call("nvrtcDestroyProgram", program)
 
