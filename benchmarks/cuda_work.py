@@ -1,6 +1,6 @@
 """Counts the work of the CUDA kernels on the stand-in card. These are PTX instructions, not times.
 
-python -m benchmarks.cuda_work
+python -m tests.kernels.stand_in benchmarks.cuda_work
 """
 
 import os
@@ -56,7 +56,6 @@ def figures(kernel, width, ids):
 
 if __name__ == "__main__":
     os.environ["STAND_IN_COUNT_SECTORS"] = "1"
-    stand_in.install()
     rows = []
     for name, (sizes, kernels) in CASES.items():
         run(*sizes)

@@ -62,7 +62,9 @@ def mesh_of(devices: int = 1) -> jax.sharding.Mesh:
 def launches(compiled) -> collections.Counter:
     """The kernels in a compiled program's entry computation, by kind."""
     entry = compiled.as_text().split("\nENTRY")[1]
-    calls = re.findall(r' (fusion|sort|copy)\(|custom_call_target="([^"]+)"', entry)
+    calls = re.findall(
+        r' (fusion|sort|copy|conditional|while)\(|custom_call_target="([^"]+)"', entry
+    )
     names = {"sparse_nnx_cuda_launch": "ours"}
     return collections.Counter(
         kind or ("CUB sort" if "cub" in target.lower() else names.get(target, target))

@@ -1,14 +1,13 @@
 """Sets the environment before JAX is imported: eight CPU devices, and libtpu kept offline."""
 
 import collections
-import dataclasses
 import gc
 import importlib.metadata
 import os
 
 import pytest
 
-from benchmarks.tpu import target as tpu_target
+from tests.kernels import stand_in
 
 # Each case compiles a kernel's interpreter, which takes seconds.
 EMULATED = ["interpret", "tpu_on_host", "sparsecore_on_host", "xla_by_line"]
@@ -16,6 +15,7 @@ EMULATED = ["interpret", "tpu_on_host", "sparsecore_on_host", "xla_by_line"]
 
 def pytest_addoption(parser):
     parser.addoption("--accelerator", action="store_true", help="use the attached GPU or TPU")
+    parser.addoption("--stand-in", action="store_true", help="only the tests for a stand-in card")
     parser.addoption("--tpu-compiler", action="store_true", help="also compile with libtpu")
     parser.addoption("--cuda-compiler", action="store_true", help="also compile for NVIDIA cards")
     parser.addoption("--notebooks", action="store_true", help="also run the notebooks")
@@ -49,17 +49,30 @@ def pytest_collection_modifyitems(config, items):
     for marker in ("tpu_compiler", "cuda_compiler", "notebooks"):
         if not config.getoption(marker):
             left_out |= {item for item in items if item.get_closest_marker(marker)}
+    for item in items:
+        is_for_card = any(item.get_closest_marker(x) for x in ("card", "stand_in"))
+        if config.getoption("--stand-in"):
+            (left_out.discard if is_for_card else left_out.add)(item)
+        elif is_for_card and not (
+            config.getoption("--accelerator") and item.get_closest_marker("card")
+        ):
+            left_out.add(item)
     config.hook.pytest_deselected(items=[item for item in items if item in left_out])
     items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_configure(config):
+    on_stand_in = config.getoption("--stand-in")
+    if on_stand_in:  # This must come before JAX is imported.
+        stand_in.install()
+    from benchmarks.tpu import target as tpu_target
+
     if config.getoption("--tpu-compiler"):
         try:
             tpu_target.require_compiler()
         except ModuleNotFoundError as error:
             raise pytest.UsageError(f"--tpu-compiler was given. {error}") from error
-    if not config.getoption("--accelerator"):
+    if not (config.getoption("--accelerator") or on_stand_in):
         tpu_target.prepare()
         # The tests' programs are tiny, so their time goes to compiling them.
         os.environ["XLA_FLAGS"] = (
@@ -74,7 +87,9 @@ def pytest_configure(config):
     import jax
 
     # Many tests compile the same small programs.
-    jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
+    jax.config.update(
+        "jax_compilation_cache_dir", str(config.cache.mkdir("stand_in" if on_stand_in else "jax"))
+    )
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.config.update("jax_traceback_in_locations_limit", 0)  # They take long to lower.
     jax.config.update("jax_num_cpu_devices", 8)
@@ -95,15 +110,3 @@ def _release_compiled_code():
     import jax
 
     jax.clear_caches()
-
-
-@pytest.fixture
-def cuda_on_the_host(monkeypatch):
-    """Makes `backend="cuda"` run its kernels on the stand-in driver."""
-    from sparse_nnx.kernels import registry
-    from tests.kernels import cuda_host
-
-    cuda_host.driver()
-    on_host = {"create": lambda _: cuda_host.BACKEND, "platform": "cpu", "problem": lambda: None}
-    registration = dataclasses.replace(registry._REGISTRY["cuda"], **on_host)
-    monkeypatch.setitem(registry._REGISTRY, "cuda", registration)

@@ -73,10 +73,10 @@ def count_stacks(tables):
     return tables.summary().count("\n  stack ")
 
 
-def mesh_of(*shape, explicit=False):
+def mesh_of(*shape, explicit=False, platform="cpu"):
     """A mesh with axis "x", or with axes "data" and "x"."""
     kind = jax.sharding.AxisType.Explicit if explicit else jax.sharding.AxisType.Auto
-    devices = np.array(jax.devices("cpu")[: np.prod(shape)]).reshape(shape)
+    devices = np.array(jax.devices(platform)[: np.prod(shape)]).reshape(shape)
     return jax.sharding.Mesh(devices, ("data", "x")[-len(shape) :], axis_types=(kind,) * len(shape))
 
 

@@ -231,6 +231,31 @@ def check_long_sums(backend: Backend, ragged: bool) -> None:
         np.testing.assert_allclose(sums[: len(lengths), 0], 0.1 * lengths, rtol=1.5e-5)
 
 
+def check_bags_of_any_length(backend: Backend, width: int) -> None:
+    """Short bags beside long ones, padded and ragged, and with an invalid id in a long one."""
+    table, lengths = normal(ROWS, width), np.array([0, 1, 2100, 3, 40, *[2] * 300, 1100])
+    ids: PyTree = np.where(np.arange(2100)[None] < lengths[:, None], random_ids(ROWS, 1, 2100), -1)
+    is_in_bag, weights = np.arange(2100)[None] < lengths[:, None], 1 + normal(*ids.shape) ** 2
+    offsets, own = np.cumsum([0, *lengths], dtype=np.int32), Table.of_array(ROWS, width, "nan")
+    full: PyTree = np.abs(ids[2:3, :900].reshape(9, 100))
+    ids[-1, 700] = ROWS
+    batches = [
+        Batch(ids[is_in_bag], None, cast(PyTree, offsets), own),
+        Batch(ids[[2, 4, -1]], cast(PyTree, weights[[2, 4, -1]]), None, own, "mean"),
+        Batch(full, None, None, own, "sqrtn"),
+    ]
+    found = jax.jit(lambda t, x: backend.gather(t, Storage.of_width(width), x))(
+        stored(table), batches
+    )
+    expected = (
+        reference.lookup(table, ids[:-1]),
+        reference.lookup(table, ids[[2, 4]], weights[[2, 4]], "mean"),
+        reference.lookup(table, full, None, "sqrtn"),
+    )
+    assert_close((found[0][:-1], found[1][:-1], found[2]), expected, 1e-4)
+    assert np.isnan(found[0][-1]).all() and np.isnan(found[1][-1]).all()
+
+
 def check_sparse_bags(backend: Backend, width: int, real: float) -> None:
     """Bags of which only a share is not padding. The pads' weights, and row 0, are NaN."""
     rng, table = np.random.default_rng(0), normal(ROWS, width)
@@ -286,9 +311,12 @@ def check_bfloat16_update(backend: Backend, width: int, tight: bool, fused: bool
     old = table[touched, :width]
     exact = old.astype(np.float32) + (dense if fused else dense[:, ::-1])[touched]
     table[touched, :width] = reference.round_stochastically(exact, old, seed)
-    np.testing.assert_array_equal(
-        np.asarray(new).view(np.uint16), table.view(np.uint16).reshape(shape)
+    new = np.reshape(new, table.shape)
+    # Where a NaN was computed, any will do: a card's has other bits than a CPU's.
+    is_nan = (
+        np.isnan(new.astype(np.float32)) & np.isnan(table.astype(np.float32)) & touched[:, None]
     )
+    np.testing.assert_array_equal(new.view(np.uint16)[~is_nan], table.view(np.uint16)[~is_nan])
     assert_close(np.reshape(slot, (ROWS, -1))[:, :width], dense)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import sparse_nnx as snx
 from sparse_nnx._types import BackendName, PyTree
 from sparse_nnx.check import reference
-from sparse_nnx.check.cases import ROWS, assert_close, normal, random_ids
+from sparse_nnx.check.cases import OPTIMIZERS, ROWS, assert_close, normal, random_ids
 
 _WIDTH = 48
 
@@ -38,6 +38,26 @@ def check_training(backend: BackendName, **options: PyTree) -> None:
     assert_close(tables.top_k("embedding", query, 3)[0], -np.sort(-query @ table.T)[:, :3], 1e-4)
     kinds = {x.sharding.memory_kind for x in jax.tree.leaves(tables)}
     assert ("pinned_host" in kinds) == (options.get("memory") == "host"), f"Its memory is {kinds}."
+
+
+def check_steps(backend: BackendName) -> None:
+    """Only after a program's first runs does XLA put it into a CUDA graph, and move its buffers."""
+    (spec, rule), table = OPTIMIZERS["adagrad"], normal(ROWS, _WIDTH)
+    tables = snx.Embed.from_weights(table, optimizer=spec, combiner="mean", backend=backend).tables
+    state, slots = snx.OptimizerState.init(tables), {"accumulator": np.full(table.shape, 0.1)}
+
+    @jax.jit(donate_argnums=(0, 1))
+    def step(tables: snx.EmbeddingTables, state: snx.OptimizerState, ids: PyTree) -> PyTree:
+        out, pullback = tables.vjp({"embedding": ids})
+        return state.update(tables, pullback(out))
+
+    batches = [random_ids(ROWS, 40, 5, seed=seed) for seed in range(4)]
+    for ids, on_device in zip(batches, jax.device_put(batches), strict=True):
+        tables, state = step(tables, state, on_device)
+        out = reference.lookup(table, ids, None, "mean")
+        grads = reference.gradient(table.shape, ids, out, None, "mean")
+        table, slots = reference.step(rule, table, slots, *grads, 1)
+    assert_close(tables.get_table("embedding"), table, 1e-4)
 
 
 def check_bfloat16_outputs(backend: BackendName) -> None:

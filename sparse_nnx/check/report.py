@@ -10,6 +10,7 @@ import numpy as np
 import sparse_nnx as snx
 from sparse_nnx._types import BackendName, PyTree
 from sparse_nnx.check import cases, models, timing
+from sparse_nnx.kernels import cuda
 from sparse_nnx.kernels.backend import Backend
 from sparse_nnx.kernels.registry import check_backend, get_backend, is_float32_only, platform_of
 
@@ -32,6 +33,11 @@ CASES: dict[str, Callable[[Backend], None]] = {
     },
 }
 CARD_CASES: dict[str, Callable[[Backend], None]] = {
+    "the known-answer test": lambda _: cuda.self_test.require_passed(),
+    "long bags beside short ones": _case(cases.check_bags_of_any_length, width=8),
+    "laprop, width 1,100": _case(
+        cases.check_update, width=1100, optimizer="laprop", tolerance=1e-4
+    ),
     "500 features": _case(cases.check_features, width=4, features=500, bags=5),
 }
 NARROW_CASES: dict[str, Callable[[Backend], None]] = {
@@ -106,6 +112,7 @@ def check(name: BackendName, timed: bool) -> bool:
     results = [_passes(what, functools.partial(run, case)) for what, case in chosen.items()]
     if name in ("cpu", "cuda"):
         results.append(_passes("attend, row writes and top_k", _case(models.check_training, name)))
+        results.append(_passes("four donated steps", _case(models.check_steps, name)))
         results.append(_passes("bfloat16 outputs", _case(models.check_bfloat16_outputs, name)))
     if name == "cuda":
         results.append(

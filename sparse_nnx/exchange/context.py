@@ -13,7 +13,7 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, PartitionSpec
 from jaxtyping import Int32, Shaped
 
-from sparse_nnx._types import Count, PyTree
+from sparse_nnx._types import BackendName, Count, PyTree
 from sparse_nnx.kernels.backend import Backend
 from sparse_nnx.kernels.member import MemberBackend
 from sparse_nnx.kernels.registry import get_backend
@@ -27,6 +27,11 @@ Result = TypeVar("Result")
 _untyped_p = core.Primitive("sparse_nnx_untyped")
 _untyped_p.def_abstract_eval(lambda x: x.update(manual_axis_type=jax.sharding.ManualAxisType()))
 mlir.register_lowering(_untyped_p, lambda _, x: [x])
+
+
+def backend_name(stack: Stack, is_exported: bool) -> BackendName:
+    """The backend to ask for. In `jax.export`, `"auto"` gives plain StableHLO where it can."""
+    return "xla" if is_exported and stack.backend == "auto" and not stack.on_host else stack.backend
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,10 +51,11 @@ class Context:
     mesh: AbstractMesh
     replicas: tuple[str, ...]
     batch_axes: int = 0
+    is_exported: bool = False
 
     def for_stack(self, stack: Stack) -> "Context":
         """The context of another stack on the same devices."""
-        kernels = get_backend(stack.backend, self.platform, stack)
+        kernels = get_backend(backend_name(stack, self.is_exported), self.platform, stack)
         return dataclasses.replace(self, stack=stack, kernels=kernels)
 
     @property

@@ -28,6 +28,8 @@ class _Registration:
       automatic: whether `"auto"` picks it on that platform.
       unserved: why it can't serve the device that is being compiled for, if it can't.
       problem: why it can't be used in this installation, if it can't.
+      lacks: what else `"auto"` needs before it picks this one, if that is missing.
+      check: raises unless the kernels work here. `"auto"` calls it before it uses them.
       instead: what to suggest to whoever asks for it on another platform.
     """
 
@@ -37,6 +39,8 @@ class _Registration:
     automatic: bool = False
     problem: Callable[[], str | None] = lambda: None
     unserved: Callable[[], str | None] = lambda: None
+    lacks: Callable[[], str | None] = lambda: None
+    check: Callable[[], None] = lambda: None
     instead: str = "'auto'"
 
 
@@ -66,7 +70,14 @@ _ON_HOST = "'auto', or 'interpret' to run the TPU kernels on the host"
 _REGISTRY: dict[BackendName, _Registration] = {
     "xla": _Registration(XlaBackend.for_platform),
     "cpu": _Registration(lambda _: cpu.CpuBackend(), "cpu", automatic=True, problem=cpu.problem),
-    "cuda": _Registration(lambda _: cuda.CudaBackend(), "cuda", problem=cuda.problem),
+    "cuda": _Registration(
+        lambda _: cuda.CudaBackend(),
+        "cuda",
+        automatic=True,
+        problem=cuda.problem,
+        lacks=cuda.nvrtc.problem,
+        check=cuda.self_test.require_passed,
+    ),
     "tpu": _Registration(
         _pallas("tpu", "for_current_chip"),
         "tpu",
@@ -178,7 +189,8 @@ def resolve(name: BackendName, platform: str, stack: Stack | None = None) -> Bac
         if registration.automatic and registration.platform == platform:
             if registration.unserved() or (registration.float32_only and not is_float32):
                 continue
-            if not (problem := registration.problem()):
+            problem = registration.problem() or registration.lacks()
+            if not problem:
                 return candidate
             _warn_once(problem)
     return "xla"
@@ -195,6 +207,8 @@ def get_backend(name: BackendName, platform: str, stack: Stack | None = None) ->
     if reason := registration.unserved():
         raise ValueError(f"backend={name!r} {reason}. Pass backend='auto' or 'xla'.")
     check_backend(name)  # This registers its kernels, which unpickled tables have not yet done.
+    if name == "auto":
+        registration.check()
     return registration.create(platform)
 
 

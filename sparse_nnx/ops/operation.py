@@ -23,7 +23,7 @@ from jax.typing import DTypeLike
 
 from sparse_nnx import _meshes
 from sparse_nnx._types import COMPUTE_DTYPE, Aval, AxisSpec, BackendName, PyTree
-from sparse_nnx.exchange.context import Context
+from sparse_nnx.exchange.context import Context, backend_name
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.inputs.terms import SparseTerm
@@ -143,8 +143,8 @@ def _refuse_moved(stack: Stack) -> NoReturn:
     )
 
 
-def _backend_for(ctx: mlir.LoweringRuleContext, stack: Stack, platform: str) -> BackendName:
-    """The stack's backend. In `jax.export`, `"auto"` avoids kernels that could not be exported."""
+def _backend_for(ctx: mlir.LoweringRuleContext, stack: Stack) -> BackendName:
+    """The stack's backend. It raises if that can't serve a symbolic size."""
     sizes = (size for aval in ctx.avals_in for size in getattr(aval, "shape", ()))
     is_symbolic = any(map(jax.export.is_symbolic_dim, sizes))
     if is_symbolic and (stack.backend not in ("auto", "xla") or stack.mesh is not None):
@@ -152,8 +152,7 @@ def _backend_for(ctx: mlir.LoweringRuleContext, stack: Stack, platform: str) -> 
             f"A symbolic size needs backend='auto' or 'xla' and no mesh, which stack "
             f"{stack.name!r} lacks. Restore the model into such tables, or export a fixed size."
         )
-    is_exported = ctx.module_context.lowering_parameters.for_export and platform == "cpu"
-    return "xla" if stack.backend == "auto" and (is_symbolic or is_exported) else stack.backend
+    return backend_name(stack, is_symbolic or ctx.module_context.lowering_parameters.for_export)
 
 
 class Operation:
@@ -274,8 +273,9 @@ class Operation:
             mesh = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
 
         platform = platform or ctx.module_context.platforms[0]
-        kernels = get_backend(_backend_for(ctx, stack, platform), platform, stack)
-        context = Context(stack, platform, kernels, mesh, replicas)
+        kernels = get_backend(_backend_for(ctx, stack), platform, stack)
+        is_exported = ctx.module_context.lowering_parameters.for_export
+        context = Context(stack, platform, kernels, mesh, replicas, is_exported=is_exported)
 
         storage = static.get("storage", stack.storage)
         if storage.on_host and self._access and not host_memory.is_on_host(ctx.avals_in[0]):

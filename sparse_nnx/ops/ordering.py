@@ -27,13 +27,21 @@ _token_p.def_impl(lambda *_, backend: jnp.uint32(0))  # Outside `jit` the arrays
 batching.primitive_batchers[_token_p] = lambda xs, _, backend: (token_after(xs, backend), None)
 
 
-def _lower_token(*arrays: Array, backend: BackendName, platform: str | None = None) -> Token:
-    return get_backend(backend, platform).token(arrays) if platform else token_from_elements(arrays)
+def _lower_token(
+    platform: str | None,
+    ctx: mlir.LoweringRuleContext,
+    *arrays: mlir.ir.Value,
+    backend: BackendName,
+) -> Sequence[mlir.ir.Value]:
+    is_plain = platform is None or (
+        ctx.module_context.lowering_parameters.for_export and backend == "auto"
+    )
+    token = token_from_elements if is_plain else get_backend(backend, "cuda").token
+    return mlir.lower_fun(lambda *xs: token(xs), multiple_results=False)(ctx, *arrays)
 
 
 for _platform in (None, "cuda"):
-    _lower = functools.partial(_lower_token, platform=_platform)
-    mlir.register_lowering(_token_p, mlir.lower_fun(_lower, multiple_results=False), _platform)
+    mlir.register_lowering(_token_p, functools.partial(_lower_token, _platform), _platform)
 
 
 def token_after(arrays: Sequence[Array], backend: BackendName) -> Token:

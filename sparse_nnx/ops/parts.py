@@ -3,6 +3,7 @@
 No device waits for another.
 """
 
+import contextlib
 import functools
 import itertools
 import math
@@ -73,13 +74,20 @@ def _take(storage: Storage, count: int, shard: Stored, member: Count, first: Cou
     return jax.lax.dynamic_slice(members, starts[: members.ndim], sizes[: members.ndim])[0]
 
 
+def _where_it_is(shard: Stored) -> contextlib.AbstractContextManager[object]:
+    """Keeps JAX from moving an uncommitted array to this thread's default device."""
+    (device,) = shard.devices()
+    return jax.default_device(device)
+
+
 def read_part(storage: Storage, shard: Stored, member: int, rows: range, width: int) -> np.ndarray:
     """Consecutive rows of a single device's array, compacted."""
     per_line, lines = storage.rows_per_line, shard.shape[-storage.rank]
     first, last = rows.start // per_line, -(-rows.stop // per_line)
     count = min(_power_of_two(last - first - 1) + 1, lines)
     first = min(first, lines - count)
-    packed = np.asarray(_take(storage, count, shard, np.int32(member), np.int32(first)))
+    with _where_it_is(shard):
+        packed = np.asarray(_take(storage, count, shard, np.int32(member), np.int32(first)))
     packed = packed.reshape(storage.decoded_shape(-1, storage.stride))
     return storage.compact(packed[rows.start - first * per_line :][: len(rows)], width)
 
@@ -100,7 +108,8 @@ def _take_rows(
 def read_scattered(storage: Storage, shard: Stored, rows: np.ndarray, width: int) -> np.ndarray:
     """Any rows of a single device's array, compacted."""
     (device,), (padded,) = shard.devices(), in_few_sizes(rows, max(len(rows), rows_a_part(width)))
-    return np.asarray(_take_rows(device.platform, storage, width, shard, padded))[: len(rows)]
+    with _where_it_is(shard):
+        return np.asarray(_take_rows(device.platform, storage, width, shard, padded))[: len(rows)]
 
 
 def rows_a_part(width: int) -> int:

@@ -127,7 +127,9 @@ class TableSpec:
       exchange_dtype: `jnp.bfloat16` sends rows, pooled sums and gradients between devices in 16
         bits. By default nothing is rounded on the way.
       memory: `"host"` keeps the weights, and the slots that are as wide, in the pinned host memory
-        of an NVIDIA card, for tables that the card can't hold. On a CPU it changes nothing.
+        of an NVIDIA card, for tables that the card can't hold. On a CPU it changes nothing. A
+        `jit` that returns such a table copies it unless it is donated, and `nnx.jit` returns
+        every module that it is given: only read one under `jax.jit`, or `nnx.jit(graph=False)`.
       keyed: whether its features take keys, as `as_keys` gives, in place of row numbers. The table
         then has a vocabulary, which gives up to `vocabulary_size` keys a row each.
       min_count: how often a keyed table must see a key before it gives it a row.

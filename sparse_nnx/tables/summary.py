@@ -18,6 +18,7 @@ from sparse_nnx.tables.layout import Layout
 from sparse_nnx.vocabulary.traffic import key_traffic
 
 _HOST_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
+_HOST_PREALLOCATE = "XLA_PJRT_GPU_HOST_MEMORY_PREALLOCATE"
 
 
 def format_bytes(count: float) -> str:
@@ -26,13 +27,13 @@ def format_bytes(count: float) -> str:
     return f"{count:.0f} B" if power == 0 else f"{count / 1024**power:.1f} {' KMGT'[power]}iB"
 
 
-def bytes_in_memory(stacks: Sequence[Stack], on_host: bool, with_slots: bool) -> int:
-    """What the stacks take of one device's own memory, or of its host's."""
+def bytes_on_device(stacks: Sequence[Stack], with_slots: bool) -> int:
+    """What the stacks take of one device's own memory."""
     total = 0
     for stack in stacks:
         ledger = [stack.word_storage] * (stack.keeps_marks + stack.keeps_sources)
         slots = stack.state_storages.values() if with_slots else ()
-        storages = (x for x in (stack.storage, *ledger, *slots) if x.on_host == on_host)
+        storages = (x for x in (stack.storage, *ledger, *slots) if not x.on_host)
         total += sum(x.nbytes(stack.shard_rows) for x in storages)
     return total
 
@@ -45,6 +46,37 @@ def _card_bytes(device: jax.Device) -> float:
     )
 
 
+def _pinned_arrays(stacks: Sequence[Stack], with_slots: bool) -> list[int]:
+    """The bytes of each array in one card's pinned memory, in the order in which they are made."""
+    arrays = [(stack, stack.storage) for stack in stacks]
+    if with_slots:
+        arrays += [(stack, x) for stack in stacks for x in stack.slot_storages.values()]
+    return [storage.nbytes(stack.shard_rows) for stack, storage in arrays if storage.on_host]
+
+
+def _can_pin(arrays: Sequence[int], limit_gib: int) -> bool:
+    """Whether XLA's allocator has room for them. Its limit is for each card.
+
+    Unless it takes all at the start, it pins regions of ever larger powers of two, or what is left
+    of its limit. No array can span two regions.
+    """
+    left, next_size = limit_gib << 30, 2 << 20
+    if os.environ.get(_HOST_PREALLOCATE, "").lower() in ("1", "true"):
+        return sum(arrays) <= left
+    unused: list[int] = []  # Of each region.
+    for size in arrays:
+        if max(unused, default=0) < size:
+            wanted = max(next_size, 1 << (size - 1).bit_length())
+            next_size = wanted if wanted > next_size else 2 * wanted
+            unused.append(min(wanted, left))
+            left -= unused[-1]
+        fitting = [x for x in unused if x >= size]
+        if not fitting:
+            return False
+        unused[unused.index(min(fitting))] -= size
+    return True
+
+
 def check_room(layout: Layout, with_slots: bool) -> None:
     """Raises if the weights, with or without the slots, can't fit, and says what to change."""
     mesh, what = layout.mesh, "weights and slots" if with_slots else "weights"
@@ -52,7 +84,7 @@ def check_room(layout: Layout, with_slots: bool) -> None:
         devices := jax.local_devices()[:1] if mesh is None else mesh.local_devices
     ):
         return
-    needed, limit = bytes_in_memory(layout.stacks, False, with_slots), _card_bytes(devices[0])
+    needed, limit = bytes_on_device(layout.stacks, with_slots), _card_bytes(devices[0])
     needed += layout.key_space.nbytes if layout.key_space else 0
     if needed > limit:
         raise MemoryError(
@@ -60,12 +92,14 @@ def check_room(layout: Layout, with_slots: bool) -> None:
             f'use {format_bytes(limit)}. Give the largest memory="host", shard them over more '
             "cards with mesh=, or store them in bfloat16."
         )
-    needed = bytes_in_memory(layout.stacks, True, with_slots) * len(devices)
-    if needed and needed > (limit := int(os.environ.get(_HOST_LIMIT, 64)) * 2**30):
+    limit = int(os.environ.get(_HOST_LIMIT, 64))
+    if not _can_pin(_pinned_arrays(layout.stacks, with_slots), limit):
+        arrays = _pinned_arrays(layout.stacks, with_slots=True)
+        enough = next(x for x in itertools.count(sum(arrays) >> 30) if _can_pin(arrays, x))
         raise MemoryError(
-            f"These tables need {format_bytes(needed)} of pinned host memory for their {what}, and "
-            f"XLA allows {format_bytes(limit)}. Set "
-            f"{_HOST_LIMIT}={math.ceil(1.1 * needed / 2**30)} before JAX starts."
+            f"These tables need {format_bytes(sum(arrays))} of pinned host memory for each card, "
+            f"in regions of a power of two, and XLA allows {limit} GiB. Set "
+            f"{_HOST_LIMIT}={enough + 1} before JAX starts."
         )
 
 
@@ -90,7 +124,7 @@ def _describe(stack: Stack, copies: int) -> str:
         words += len(stack.slot_storages) + (stack.has_keys and not stack.keeps_owners)
     if words:
         parts.append(f"{size(*[stack.word_storage] * words)} of ledger")
-    on_card = format_bytes(bytes_in_memory([stack], on_host=False, with_slots=True))
+    on_card = format_bytes(bytes_on_device([stack], with_slots=True))
     where = f", all in host memory but {on_card}" if stack.on_host else ""
     optimizer = stack.optimizer.short_name() if stack.optimizer else "frozen"
     sizes = f"{', '.join(parts[:-1])} and {parts[-1]}"

@@ -11,11 +11,10 @@ import jax
 from sparse_nnx.check import cases
 from sparse_nnx.kernels import cuda
 from sparse_nnx.kernels.cuda import nvrtc, source
-from sparse_nnx.kernels.cuda.tuning import Tuning
 from sparse_nnx.storage.array import Storage
 
 if __name__ == "__main__":
-    texts = {source.plain("probe.cu"), source.plain("token.cu"), source.sort(400, Tuning())}
+    texts = {source.plain("probe.cu"), source.plain("token.cu"), source.sort(400)}
     backend, storage = cuda.CudaBackend(lambda x: texts.add(x) or [b""]), Storage.of_width(128)
     batches, spec = cases.problem(40, 128)[0], cases.OPTIMIZERS["sgd"][0]
 

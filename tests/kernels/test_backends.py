@@ -55,7 +55,8 @@ WIDTHS = [1, 2, 3, 8, 17, 48, 64, 100, 128, 129]
 
 # The interpreters are slow, so under the oldest JAX, CI leaves them to test_races.py.
 def backends(names):
-    marked = [pytest.param(x, marks=[pytest.mark.once] * (x not in ("xla", "cpu"))) for x in names]
+    marks = {"xla": [], "cpu": [], "cuda": [pytest.mark.card]}
+    marked = [pytest.param(x, marks=marks.get(x, [pytest.mark.once])) for x in names]
     return pytest.mark.parametrize("backend", marked, indirect=True)
 
 
@@ -99,6 +100,18 @@ def test_features_as_users_give_them(backend, width):
 @every_backend
 def test_sort_pairs(backend, bits, count):
     cases.check_sort_pairs(backend, bits, count)
+
+
+@pytest.mark.parametrize("width", [2, 24, 128, 600])
+@backends(x for x in KERNELS if re.match("xla$|cpu|cuda", x))
+def test_bags_of_any_length(backend, width):
+    cases.check_bags_of_any_length(backend, width)
+
+
+@pytest.mark.parametrize("optimizer, width", [("adam", 600), ("rowwise", 1100), ("laprop", 4096)])
+@backends(x for x in KERNELS if re.match("cpu|cuda", x))
+def test_wide_rows(backend, optimizer, width):
+    cases.check_update(backend, width, optimizer, bags=20, tolerance=1e-4)
 
 
 @every_backend

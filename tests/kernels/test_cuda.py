@@ -1,68 +1,18 @@
-"""What only the CUDA kernels need, on the host: orders of lanes, planted bugs, meshes, errors."""
+"""What the CUDA backend does without a card: its settings and its errors."""
 
-import dataclasses
 import os
 import pickle
-import re
 import subprocess
 import sys
 
-import jax
 import numpy as np
 import pytest
 from flax import nnx
 
 import sparse_nnx as snx
-from sparse_nnx.check import cases, reference
-from sparse_nnx.examples import data, movielens
-from sparse_nnx.kernels import cuda
+from sparse_nnx.kernels import cuda, registry
 from sparse_nnx.kernels.cuda.tuning import Tuning
-from tests.helpers import (
-    OPTIMIZERS,
-    ROOT,
-    assert_close,
-    feature,
-    holding,
-    init,
-    mesh_of,
-    normal,
-    train,
-)
-from tests.kernels import cuda_host
-
-
-@pytest.mark.parametrize("shards, count", [(None, 20_000), (2, 40)])
-def test_skewed_ids_give_the_same_bits_in_either_order(cuda_on_the_host, shards, count):
-    """Nine ids in ten are equal, so in a large batch a whole block finishes their run."""
-    (spec, rule), table, d_out = OPTIMIZERS["rowwise"], normal(50, 6), normal(count // 4, 6)
-    rng = np.random.default_rng(0)
-    ids = np.where(rng.random(count) < 0.9, 7, rng.integers(-1, 50, count)).reshape(-1, 4)
-    both = init(holding(table, spec), backend="cuda", mesh=shards and mesh_of(shards))
-    results = []
-    for reverse in (False, True):
-        cuda_host.driver().SetReversed(reverse)
-        tables, _, out = train(*both, {"t": ids}, {"t": d_out})
-        results.append(jax.device_get((tables.get_table("t"), out["t"])))
-    grads = reference.gradient(table.shape, ids, d_out)
-    expected = reference.step(rule, table, {"accumulator": np.zeros(50)}, *grads, 1)[0]
-    assert_close(results[0], (expected, reference.lookup(table, ids)))
-    assert results[0][0].tobytes() == results[1][0].tobytes()
-
-
-def tuned(**settings):
-    return dataclasses.replace(cuda_host.BACKEND, tuning=Tuning(**settings))
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"block": 64, "gather_loads": 2, "update_loads": 1, "chunk": 3, "sort_warps": 8},
-        {"block": 256, "gather_loads": 16, "update_loads": 4, "teams": 16, "sort_blocks": 2},
-    ],
-)
-def test_other_tunings_give_the_same_results(settings):
-    cases.check_features(tuned(**settings), 20, bags=300)
-    cases.check_update(tuned(**settings), 20, "rowwise", bags=600, tolerance=1e-4)
+from tests.helpers import ROOT, holding, init
 
 
 def test_the_tuning_comes_from_the_environment(monkeypatch):
@@ -74,81 +24,9 @@ def test_the_tuning_comes_from_the_environment(monkeypatch):
             cuda.CudaBackend()
 
 
-@pytest.mark.once
-def test_a_thousand_features(monkeypatch):
-    """They take three launches, and more gradients than fit one are joined."""
-    monkeypatch.setattr(cuda.backend, "_GRADIENT_CAPACITIES", (224, 990))
-    cases.check_features(cuda_host.BACKEND, 4, features=1000, bags=5)
-
-
-def test_a_vocabulary_is_the_same_as_on_xla(cuda_on_the_host):
-    keys = snx.as_keys(np.random.default_rng(0).integers(0, 2**62, 300))
-    found = []
-    for backend in ("xla", "cuda"):
-        vocabulary = init(feature(rows=256, keyed=True), backend=backend)[0].vocabulary("t")
-        for part in (keys[:200], keys[100:]):
-            vocabulary, *_ = vocabulary.admit(part)
-        found.append(jax.device_get((vocabulary.find(keys), jax.tree.leaves(vocabulary))))
-    assert_close(tuple(found[1][1]), tuple(found[0][1]), 0)
-    assert found[0][0].tolist() == found[1][0].tolist()
-    assert len({*found[1][0][100:]} - {-1}) == 200 - vocabulary.refused > 195
-
-
-BUGS = {
-    "overrun": ("Column(i) >= kPadded) continue;\n    Pack", "false) continue;\n    Pack"),
-    "misaligned load": ("<T>*>(start + Column(i));", "<T>*>(start + Column(i) + 1);"),
-    "wrong mask": ("<< (threadIdx.x % 32 - Lane())", ""),
-    "two writers": ("job.RowAt(from - 1);", "-1;"),
-    "no barrier in the count": ("__syncthreads();  // The counts are complete.", ""),
-    "no barrier in the move": ("__syncthreads();  // Every warp's first places are known.", ""),
-    "no barrier in a long sum": ("__syncthreads();  // Every team's part is there.", ""),
-    "barrier for some": ("__syncthreads();  // The long runs", "if (team) __syncthreads();  //"),
-}
-
-
-def check_with(bug):
-    def planted(text):
-        return cuda_host.compile_for_host(text.replace(*BUGS[bug]))
-
-    for reverse in (False, True):
-        cuda_host.driver().SetReversed(reverse)
-        cases.check_update(cuda.CudaBackend(planted), 48, "rowwise", bags=200, tolerance=1e-4)
-
-
-@pytest.mark.parametrize(
-    "bug, error, message",
-    [
-        ("overrun", AssertionError, "[Nn]ot equal"),
-        ("wrong mask", jax.errors.JaxRuntimeError, "disagree about a mask"),
-        ("two writers", AssertionError, "[Nn]ot equal|non-finite"),
-        ("no barrier in a long sum", AssertionError, "[Nn]ot equal|non-finite"),
-        ("barrier for some", jax.errors.JaxRuntimeError, "disagree about a mask or a barrier"),
-    ],
-)
-def test_a_planted_bug_is_caught(bug, error, message):
-    with pytest.raises(error, match=message):
-        check_with(bug)
-
-
-@pytest.mark.once
-@pytest.mark.parametrize("bug", ["no barrier in the count", "no barrier in the move"])
-def test_a_missing_barrier_in_the_sort_is_caught(bug):
-    """Its entries then go anywhere, so it gets a process of its own."""
-    done = python(f"from tests.kernels.test_cuda import *; check_with({bug!r})")
-    assert done.returncode < 0 or re.search("[Nn]ot equal|non-finite|Sanitizer", done.stderr), (
-        done.stderr
-    )
-
-
 def python(code, **environment):
     command, environment = [sys.executable, "-c", code], os.environ | environment
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-
-
-@pytest.mark.once
-def test_a_misaligned_load_traps():
-    done = python("from tests.kernels.test_cuda import *; check_with('misaligned load')")
-    assert done.returncode < 0 or "misaligned address" in done.stderr, done.stderr
 
 
 def test_a_named_backend_needs_its_card():
@@ -156,14 +34,16 @@ def test_a_named_backend_needs_its_card():
         init(holding(np.ones((3, 2))), backend="cuda")[0]({"t": [1]})
 
 
-def test_a_card_takes_the_first_image_that_fits_it():
-    cases.check_gather(cuda.CudaBackend(lambda x: [b"other", *cuda_host.compile_for_host(x)]), 4)
-
-
-def test_an_image_that_does_not_fit_the_card_names_the_fix():
-    cuda_host.driver()
-    with pytest.raises(jax.errors.JaxRuntimeError, match="Compile on the machine with this card"):
-        cases.check_gather(cuda.CudaBackend(lambda _: [b"no image"]), 4)
+def test_without_the_extra_auto_warns_once_and_names_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    caches = cuda.nvrtc._nvrtc, cuda.nvrtc.problem, registry._warn_once
+    for cache in caches:
+        cache.cache_clear()
+    with pytest.warns(RuntimeWarning, match="NVRTC.*`cuda` extra.*slower 'xla'") as caught:
+        assert [registry.resolve("auto", "cuda") for _ in range(2)] == ["xla", "xla"]
+    for cache in caches:
+        cache.cache_clear()
+    assert len(caught) == 1
 
 
 @pytest.mark.once
@@ -176,19 +56,11 @@ assert cuda.problem() is None
 with pytest.raises(Exception, match="can't open the NVIDIA driver.*Install one"):
     cases.check_gather(cuda.CudaBackend(lambda _: [b"image"]), 4)
 sys.modules["cuda.bindings"] = None
-with pytest.raises(RuntimeError, match="needs NVRTC.*`cuda` extra"):
+with pytest.raises(RuntimeError, match="need NVRTC.*`cuda` extra"):
     cases.check_gather(cuda.CudaBackend(), 4)
 """
     done = python(code, SPARSE_NNX_CUDA_DRIVER="absent.so")
     assert done.returncode == 0, done.stderr
-
-
-@pytest.mark.once
-def test_the_example_trains_to_the_loss_of_the_cpu_backend(cuda_on_the_host):
-    ratings = data.movielens()
-    found, expected = (movielens.train(ratings, name, epochs=1) for name in ("cuda", "cpu"))
-    assert found.rmse == pytest.approx(expected.rmse, abs=1e-5) and found.rmse < 1
-    assert_close(found.model.movie.get_table(), expected.model.movie.get_table(), 1e-4)
 
 
 @pytest.mark.once

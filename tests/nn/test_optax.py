@@ -104,19 +104,21 @@ def test_a_recipe_works_in_place_at_any_size(name, backend):
             for case in [
                 ("novograd", "mesh"),
                 ("schedule free", "explicit mesh"),
-                ("clip, schedule, mask", "cuda"),
-                ("guard", "cuda"),
                 ("adamw", "interpret"),
                 ("centralize", "interpret"),
             ]
         ),
     ],
 )
-def test_a_recipe_elsewhere(name, where, request):
-    if where == "cuda":
-        request.getfixturevalue("cuda_on_the_host")
+def test_a_recipe_elsewhere(name, where):
     mesh = mesh_of(2, explicit="explicit" in where)
     check(SPARSE[name], **{"mesh": mesh} if "mesh" in where else {"backend": where})
+
+
+@pytest.mark.card
+@pytest.mark.parametrize("name", ["clip, schedule, mask", "guard"])
+def test_a_recipe_on_a_card(name):
+    check(SPARSE[name])
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
-"""`memory="host"` on the stand-in for a card, against the same tables in device memory."""
+"""`memory="host"` on a card or its stand-in, against the same tables in device memory."""
 
-import ctypes
 import dataclasses
 import pickle
+import re
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,6 @@ import pytest
 from flax import nnx
 
 import sparse_nnx as snx
-from sparse_nnx.check import models
-from sparse_nnx.kernels import cuda, registry
 from sparse_nnx.ops import parts
 from sparse_nnx.tables import summary
 from tests.helpers import (
@@ -28,20 +26,21 @@ from tests.helpers import (
     normal,
     random_ids,
 )
-from tests.kernels import cuda_host
+from tests.kernels import stand_in
 
-pytestmark = [pytest.mark.usefixtures("cuda_on_the_host"), pytest.mark.once]
+pytestmark = pytest.mark.card
 
 
 def wide_kinds(tree):
     return {
-        x.sharding.memory_kind for x in jax.tree.leaves(tree) if x.ndim == 2 and x.dtype != np.int32
+        x.sharding.memory_kind
+        for x in jax.tree.leaves(tree)
+        if x.ndim == 2 and x.shape[1] == 128 and x.dtype != np.int32
     }
 
 
 def embed_in(memory, rule=ADAGRAD, kind=snx.Embed, **options):
-    backend = "cuda" if memory == "host" else "cpu"
-    return kind(40, 6, optimizer=rule, memory=memory, backend=backend, rngs=nnx.Rngs(0), **options)
+    return kind(40, 6, optimizer=rule, memory=memory, rngs=nnx.Rngs(0), **options)
 
 
 @pytest.mark.parametrize(
@@ -70,9 +69,9 @@ def test_training_saving_and_serving(shards, fields, tmp_path):
         )
 
     found = {}
-    for memory, backend in ("device", "cpu"), ("host", "cuda"):
+    for memory in "device", "host":
         features = feature("a", 50, 6, memory=memory, **fields), feature("b", 9, 6)
-        tables, state = step(*init(*features, backend=backend, mesh=shards and mesh_of(shards)))
+        tables, state = step(*init(*features, mesh=shards and mesh_of(shards, platform="cuda")))
         tables = tables.set_rows("a", [3, -1, 3], normal(3, 6))
         snx.save(tmp_path / memory, (tables, state))
         tables, state = snx.restore(tmp_path / "device", (tables, state))
@@ -113,27 +112,36 @@ def test_a_keyed_module_is_changed_in_place():
     assert_close(found["host"], found["device"])
 
 
-def test_a_lookup_loads_each_distinct_row_once(monkeypatch):
-    load, counters = "job.buffer[at] = job.array[", []
-
-    def counting(text):
-        counted = text.replace(load, f"loads += unit == 0, {load}")
-        (image,) = cuda_host.compile_for_host(
-            'extern "C" { int loads; }' + counted if load in text else text
-        )
-        if load in text:
-            counters.append(ctypes.c_int.in_dll(ctypes.CDLL(image.decode()), "loads"))
-        return [image]
-
+@pytest.mark.stand_in
+def test_a_lookup_loads_each_distinct_row_once():
     table = feature("t", 60, 8, memory="host")
-    tables, _ = init(table, dataclasses.replace(table, name="u"), backend="cuda")
-    registration = dataclasses.replace(
-        registry._REGISTRY["cuda"], create=lambda _: cuda.CudaBackend(counting)
+    tables, ids = (
+        jax.block_until_ready(init(table, dataclasses.replace(table, name="u")))[0],
+        random_ids(30, 20, 5),
     )
-    monkeypatch.setitem(registry._REGISTRY, "cuda", registration)
-    ids = random_ids(30, 20, 5)
+    stand_in.reset_counts()
     jax.block_until_ready(tables({"t": ids, "u": snx.RaggedBags([59, 0, 40, 40, 58], [1, 4])}))
-    assert counters[0].value == len({*ids[ids >= 0], 0, 40})
+    assert stand_in.count("host bytes read") == 32 * len({*ids[ids >= 0], 0, 40})
+
+
+@pytest.mark.stand_in
+@pytest.mark.parametrize(
+    "jit, copies",
+    [
+        (jax.jit, False),
+        (nnx.jit(graph=False), False),
+        (nnx.jit(donate_argnums=0), False),
+        (nnx.jit, True),
+    ],
+)
+def test_which_jits_copy_a_table_that_they_only_read(jit, copies):
+    embed = jax.block_until_ready(
+        snx.Embed(1024, 128, optimizer=None, memory="host", rngs=nnx.Rngs(0))
+    )
+    stand_in.reset_counts()
+    jax.block_until_ready((jit(lambda m, ids: m(ids))(embed, np.arange(2)), embed))
+    moved = stand_in.count("bytes copied") + stand_in.count("host bytes read")
+    assert (moved >= 1024 * 128 * 4) == copies
 
 
 def test_what_needs_the_whole_table_raises():
@@ -150,15 +158,44 @@ def test_what_needs_the_whole_table_raises():
         jax.device_put(embed, jax.memory.Space.Device)([1])
     with pytest.raises(ValueError, match="Only backend='cuda'"):
         init(feature(memory="host"), backend="tpu")
-    assert wide_kinds(init(feature(memory="host"))) == {"device"}  # On a CPU it changes nothing.
+    on_cpu = init(feature(memory="host"), mesh=mesh_of(1))
+    assert wide_kinds(on_cpu) == {"device"}  # There it changes nothing.
 
 
 def test_tables_that_cannot_fit_are_refused(monkeypatch):
-    with pytest.raises(MemoryError, match="XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB=525"):
+    with pytest.raises(MemoryError, match="XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB=478"):
         init(feature("t", 10**9, 128, memory="host"), backend="cuda")
     monkeypatch.setattr(summary, "_card_bytes", lambda _: 2**20)
     with pytest.raises(MemoryError, match='weights and slots.*memory="host"'):
         init(feature("t", 2**11, 128, ADAGRAD))
+
+
+@pytest.mark.stand_in
+@pytest.mark.parametrize(
+    "cards, rule, limit", [(1, "snx.AdagradOptimizerSpec()", 2), (2, "None", 1)]
+)
+def test_the_limit_of_pinned_memory_is_right(cards, rule, limit, tmp_path):
+    """One card is told a limit that works. Two cards each have the limit to themselves."""
+    (tmp_path / "make.py").write_text(f"""
+import jax, numpy as np, optax, sparse_nnx as snx
+from flax import nnx
+mesh = jax.sharding.Mesh(np.array(jax.devices()[:{cards}]), ("x",))
+options = dict(memory="host", mesh=mesh, embedding_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
+embed = snx.Embed(2_500_000, 128, optimizer={rule}, **options)
+jax.block_until_ready((embed, snx.Optimizer(embed, optax.sgd(0.1))))
+""")
+
+    def make(limit):
+        settings = {
+            "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB": str(limit),
+            "STAND_IN_SKIP_LARGE_KERNELS": "1",
+        }
+        return stand_in.run(tmp_path / "make.py", **settings)
+
+    done = make(limit)
+    if cards == 1:
+        done = make(re.search(r"MemoryError.*LIMIT_GB=(\d+)", done.stderr)[1])
+    assert done.returncode == 0, done.stderr
 
 
 class OnlySlices:
@@ -170,11 +207,13 @@ class OnlySlices:
         return self._array[rows]
 
 
-@pytest.mark.parametrize("options", [{"mesh": 3}, {"memory": "host", "backend": "cuda"}])
+@pytest.mark.parametrize("options", [{"mesh": 2}, {"memory": "host", "backend": "cuda"}])
 def test_pretrained_weights_load_in_parts(options, monkeypatch):
     monkeypatch.setattr(parts, "_PART_VALUES", 100)
     weights = OnlySlices(array := normal(70, 6))
-    options = {name: mesh_of(x) if name == "mesh" else x for name, x in options.items()}
+    options = {
+        name: mesh_of(x, platform="cuda") if name == "mesh" else x for name, x in options.items()
+    }
     embed = snx.Embed.from_weights(weights, optimizer=None, param_dtype=jnp.int8, **options)
     assert weights.longest == 16
     assert (np.abs(embed.get_table() - array) <= np.ptp(array, axis=1)[:, None] / 509).all()
@@ -183,8 +222,3 @@ def test_pretrained_weights_load_in_parts(options, monkeypatch):
     assert_close(embed.get_table(), array, 0.02)
     embed.set_table(-array)
     assert_close(embed.get_table(), -array, 0.02)
-
-
-def test_what_the_check_command_runs_on_a_card():
-    models.check_training("cuda", memory="host")
-    models.check_bfloat16_outputs("cuda")

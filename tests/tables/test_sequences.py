@@ -12,9 +12,14 @@ import sparse_nnx as snx
 from tests.helpers import assert_close, holding, init, mesh_of, normal, random_ids, train
 
 SGD = snx.SGDOptimizerSpec(1.0)
-SETUPS = [("cpu", None), ("xla", None), ("cuda", None), ("cpu", 2)]
+SETUPS = [
+    ("cpu", None),
+    ("xla", None),
+    pytest.param("cuda", None, marks=pytest.mark.card),
+    ("cpu", 2),
+]
 setups = pytest.mark.parametrize("backend, shards", SETUPS)
-pytestmark = pytest.mark.usefixtures("cuda_on_the_host")
+CUDA = pytest.param("cuda", marks=pytest.mark.card)
 
 
 def rounded(x):
@@ -96,7 +101,7 @@ def test_a_bfloat16_step_makes_no_float32_copy():
     assert temporary_bytes(step, *both, {"t": bags}, {"t": d_out}) < d_out.nbytes / 16
 
 
-@pytest.mark.parametrize("backend", ["cpu", "xla", "cuda"])
+@pytest.mark.parametrize("backend", ["cpu", "xla", CUDA])
 def test_attend_and_its_gradients(backend):
     table, query, d_out = normal(30, 20), normal(2, 3, 20, seed=1), normal(2, 3, 11, seed=2)
     embed = snx.Embed.from_weights(table, optimizer=SGD, backend=backend)
@@ -115,7 +120,7 @@ def test_attend_and_its_gradients(backend):
     assert_close(jax.vmap(lambda *xs: embed.attend(*xs))(query, ids), scores)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "cuda"])
+@pytest.mark.parametrize("backend", ["cpu", CUDA])
 def test_attend_on_integers_and_invalid_ids(backend):
     embed = snx.Embed.from_weights(normal(30, 20), optimizer=None, backend=backend).astype(jnp.int8)
     query, ids = normal(1, 20), np.array([[4, -1, 30]])

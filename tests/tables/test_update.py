@@ -254,13 +254,15 @@ def test_other_jax_settings(backend, setting):
     )
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    "backend", [pytest.param(x, marks=[pytest.mark.card] if x == "cuda" else []) for x in BACKENDS]
+)
 @pytest.mark.parametrize(
     "name, width", list(zip(OPTIMIZERS, [1, 16, 64, 128, 17] * 2, strict=True))
 )
 def test_in_place_with_the_same_temporaries_at_any_size(backend, name, width):
     temporaries = []
-    for rows in (10**3, 10**6):
+    for rows in (3 * 10**5, 10**7):  # A card sorts both in three passes. Fewer take a buffer less.
         shapes = jax.eval_shape(
             lambda n=rows: init(feature("t", n, width, OPTIMIZERS[name][0]), backend=backend)
         )

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from sparse_nnx._arrays import round_up
 from sparse_nnx._types import (
     COMPUTE_DTYPE,
     Arrays,
@@ -42,14 +43,14 @@ from sparse_nnx.storage.stack import MAX_ROWS
 
 _THREADS = 256  # In a block of finish_update, sum_norms and probe, as in src/.
 _LANES_A_KEY = 8
-_SHORTEST_CHUNK = 8
+_SECTOR_WORDS = 8  # A chunk of entries starts at a sector of memory.
 _NORM_BLOCKS = 256
 # The gradients that fit a parameter of 4 KiB, and one of 32 KiB, with room for 50 slots.
 _GRADIENT_CAPACITIES = (224, 2000)
 
 
 def _gradient_fields(gradient: Gradient) -> list[Field]:
-    """`count` and `gradients` of src/update.cu. Those that don't fit are joined with the last."""
+    """The fields of src/update.cu from `count` on. Gradients that don't fit are joined."""
     values, most = [x.astype(gradient.dtype) for x in gradient.values], _GRADIENT_CAPACITIES[-1]
     if len(values) > most:
         rest = dataclasses.replace(gradient, values=values[most - 1 :])
@@ -58,7 +59,8 @@ def _gradient_fields(gradient: Gradient) -> list[Field]:
     each: Iterable[Sequence[Field]] = (
         (x, start, x.shape[1]) for x, start in zip(values, starts, strict=False)
     )
-    return [len(values), *itertools.chain.from_iterable(each)]
+    bags_each = len(values[0]) if len({*map(len, values)}) == 1 else 0
+    return [len(values), bags_each, *itertools.chain.from_iterable(each)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,10 +103,14 @@ class CudaBackend(Backend):
             batches = [batch.replace(dtype=FLOAT32) for batch in batches]
         for features in Features.split(self._launch, [batches[i] for i in order]):
             own = features.batches
-            bags = [max(1, shape.rows_in_flight * x.count // x.ids.size) for x in own]
-            blocks = [shape.blocks(-(-x.count // n)) for x, n in zip(own, bags, strict=True)]
+            spans = [*map(shape.span, own)]
+            bags = [
+                shape.block // x if x else shape.block // shape.lanes * shape.rows_in_flight
+                for x in spans
+            ]
+            blocks = [-(-x.count // a_block) for x, a_block in zip(own, bags, strict=True)]
             text = source.gather(shape, features.capacity, quantization, own[0].dtype)
-            fields = [stored, *features.fields(blocks, bags, pools=True)]
+            fields = [stored, *features.fields(blocks, spans, pools=True)]
             pooled += self._launch(text, "gather", sum(blocks), shape.block, fields)
         return [pooled[i] for i in np.argsort(order)]
 
@@ -158,7 +164,7 @@ class CudaBackend(Backend):
 
     def sort_pairs(self, keys: Sequence[Array], bits: Sequence[int], values: PyTree) -> SortedPairs:
         def sort_one(key: Array, bits: int) -> tuple[Array, Array]:
-            pairs = key.view(jnp.int32), jnp.arange(len(key), dtype=jnp.int32)
+            pairs = key.view(jnp.int32), jnp.arange(len(key), dtype=jnp.int32), None
             found, order, *_ = self._sorter.sort(Unsorted(pairs, bits))
             return found.view(jnp.uint32), order
 
@@ -176,7 +182,7 @@ class CudaBackend(Backend):
         """Sums each row's gradient, and runs a rule's code on it. See src/update.cu."""
         tuning, (rows, bags, weights, _) = self.tuning, gradient.entries
         shape = RowShape(storage, gradient.width, tuning.block, tuning.update_loads)
-        chunk = min(tuning.chunk, max(_SHORTEST_CHUNK, len(rows) // tuning.teams))
+        chunk = min(tuning.chunk, round_up(max(1, len(rows) // tuning.teams), _SECTOR_WORDS))
         chunks, gradients = -(-len(rows) // chunk), _gradient_fields(gradient)
         capacity = _GRADIENT_CAPACITIES[len(gradient.values) > _GRADIENT_CAPACITIES[0]]
         text = source.update(shape, capacity, rule_code, gradient.dtype)
@@ -187,8 +193,9 @@ class CudaBackend(Backend):
             text, "update", shape.blocks(chunks), shape.block, fields
         )
         fields = [*shared, heads, tails, *map(InPlace, arrays), len(rows), chunk, 0]
-        blocks = -(-chunks * shape.lanes // _THREADS)
-        return tuple(self._launch(text, "finish_update", blocks, _THREADS, fields))
+        threads = shape.lanes if shape.lanes > 32 else _THREADS
+        blocks = -(-chunks * shape.lanes // threads)
+        return tuple(self._launch(text, "finish_update", blocks, threads, fields))
 
     def fuses(self, program: Program, rule: Rule, storage: Storage) -> bool:
         return source.can_express(program)

@@ -62,13 +62,13 @@ class Features:
         return sum(batch.count for batch in self.batches)
 
     def fields(
-        self, blocks: Sequence[int] = (), bags_a_team: Sequence[int] = (), pools: bool = False
+        self, blocks: Sequence[int] = (), spans: Sequence[int] = (), pools: bool = False
     ) -> list[Field]:
         """The struct's fields.
 
         Args:
           blocks: how many each batch gets, for a kernel whose blocks belong to one batch each.
-          bags_a_team: for each batch of a gather.
+          spans: for each batch of a gather, the threads that share a bag.
           pools: whether the kernel writes each batch's pooled rows.
         """
         entries = _starts([batch.ids.size for batch in self.batches])
@@ -80,7 +80,7 @@ class Features:
             fields += [x.ids.size, x.count, x.ids.shape[-1], x.table.offset, x.table.rows]
             fields += [x.table.width, COMBINERS.index(x.combiner), x.table.invalid_ids == "nan"]
             fields += [entries[i], bags[i], first_blocks[i] if blocks else 0]
-            fields += [bags_a_team[i] if bags_a_team else 0]
+            fields += [spans[i] if spans else 0]
         return fields
 
     def scales(self, launch: Launch) -> Array | None:

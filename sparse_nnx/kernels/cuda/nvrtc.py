@@ -27,7 +27,7 @@ def _nvrtc() -> types.ModuleType:
         major, minor = nvrtc.nvrtcVersion()[1:]
     except (ImportError, RuntimeError) as error:
         raise RuntimeError(
-            f"backend='cuda' needs NVRTC ({str(error).splitlines()[0]}). Install sparse-nnx with "
+            f"The CUDA kernels need NVRTC ({str(error).splitlines()[0]}). Install sparse-nnx with "
             "its `cuda` extra or, beside jax[cuda12], its `cuda12` extra. Or pass backend='xla'."
         ) from error
     # NVRTC opens this by name, and that of some wheels does not look in its own directory.
@@ -64,12 +64,31 @@ def architectures(capabilities: Collection[int]) -> list[str]:
     return sorted(dict.fromkeys(targets), key=lambda target: target.startswith("compute"))
 
 
-def _attached() -> list[int]:
+def attached_cards() -> list[jax.Device]:
+    """This process's NVIDIA cards. There are none when compiling ahead of time elsewhere."""
     try:
-        devices = jax.local_devices(backend="cuda")
-    except RuntimeError:  # Compiling ahead of time, on a machine without a card.
+        return jax.local_devices(backend="cuda")
+    except RuntimeError:
         return []
-    return [round(10 * float(device.compute_capability)) for device in devices]
+
+
+def multiprocessors() -> int:
+    """Those of the largest card, or of an H100 if none is attached."""
+    return max((card.core_count for card in attached_cards()), default=132)
+
+
+def _targets() -> list[str]:
+    return architectures([round(10 * float(x.compute_capability)) for x in attached_cards()])
+
+
+@functools.cache
+def problem() -> str | None:
+    """Why kernels can't be compiled for the attached cards, if they can't."""
+    try:
+        _targets()
+    except RuntimeError as error:
+        return str(error)
+    return None
 
 
 def output(program: object, what: str) -> bytes:
@@ -96,4 +115,4 @@ def compile_for(target: str, source: str) -> Compiled:
 
 
 def for_attached_cards(source: str) -> list[bytes]:
-    return [compile_for(target, source).image for target in architectures(_attached())]
+    return [compile_for(target, source).image for target in _targets()]

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.kernels import program as programs
-from sparse_nnx.kernels.cuda.tuning import Tuning
 from sparse_nnx.kernels.program import Kind, Program
 from sparse_nnx.kernels.rule import Rule
 from sparse_nnx.storage.array import BFLOAT16, Storage
@@ -44,6 +44,14 @@ _ON_INTEGERS = {  # Overflow wraps, as in XLA.
     "abs": "{0} < 0 ? -unsigned({0}) : {0}",
     "not": "~{0}",
 }
+
+
+_MOST_LOADS, _MOST_LANES = 4, 256  # Of a row, for each lane; and for a row.
+_IDS_A_LANE, _IDS_A_WARP = 8, 256  # A bag that has more is shared by more threads.
+
+
+def _power_of_two_from(x: int) -> int:
+    return 1 << (x - 1).bit_length()
 
 
 @functools.cache
@@ -99,7 +107,7 @@ def rule_code(program: Program, rule: Rule, storages: Sequence[Storage]) -> str:
             else f"const {kind} v{index} = {result};"
         )
     if any(spec.per_row for spec in specs):
-        body.append("__syncwarp(TeamMask());  // Every lane has read what the first overwrites.")
+        body.append("SyncTeam();  // Every lane has read what the first overwrites.")
     fields, loads, seed_words = [], [], itertools.count(max(1, len(program.operands)))
     for a, (spec, output) in enumerate(zip(specs, program.outputs, strict=True)):
         if spec.per_row:
@@ -137,13 +145,13 @@ class RowShape:
 
     Attributes:
       width: the columns to work on.
-      block: the threads of a block.
+      usual_block: the threads of a block, unless a team is larger than a warp.
       loads: how many loads of 16 bytes each lane should have in flight.
     """
 
     storage: Storage
     width: int
-    block: int
+    usual_block: int
     loads: int
 
     @property
@@ -152,15 +160,29 @@ class RowShape:
 
     @property
     def lanes(self) -> int:
-        """The lanes of a team, which shares a row."""
-        return min(32, 1 << (-(-self.padded // 4) - 1).bit_length())
+        """The lanes that share a row: up to a warp, or more if its registers can't hold one."""
+        lanes = _power_of_two_from(-(-self.padded // 4))
+        return lanes if lanes <= 32 else min(max(32, lanes // _MOST_LOADS), _MOST_LANES)
+
+    @property
+    def block(self) -> int:
+        return self.lanes if self.lanes > 32 else self.usual_block
 
     @property
     def rows_in_flight(self) -> int:
-        return max(1, self.loads // -(-self.padded // (4 * self.lanes)))
+        return max(1, self.loads // _power_of_two_from(-(-self.padded // (4 * self.lanes))))
 
     def blocks(self, teams: int) -> int:
         return -(-teams * self.lanes // self.block)
+
+    def span(self, batch: Batch) -> int:
+        """The threads of a gather that share each of a batch's bags, or 0 if a bag is one id."""
+        if batch.is_unpooled and batch.combiner == "sum":
+            return 0
+        length = -(-batch.ids.size // batch.count)
+        if length > _IDS_A_WARP:
+            return self.block
+        return max(self.lanes, _power_of_two_from(-(-length // _IDS_A_LANE)))
 
     @property
     def constants(self) -> dict[str, int]:
@@ -204,10 +226,8 @@ def bags(features: int) -> str:
     return _text(read("features.cuh"), read("bags.cu"), Features=features)
 
 
-def sort(features: int, tuning: Tuning) -> str:
-    return _text(
-        read("features.cuh"), read("sort.cu"), Features=features, SortWarps=tuning.sort_warps
-    )
+def sort(features: int) -> str:
+    return _text(read("features.cuh"), read("sort.cu"), Features=features)
 
 
 def _element(dtype: np.dtype) -> str:

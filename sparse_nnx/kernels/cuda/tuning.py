@@ -16,24 +16,23 @@ class Tuning:
       update_loads: the same for the update, from each array.
       chunk: the most sorted entries that a team of the update takes.
       teams: a small batch gets shorter chunks, so that about this many teams share it.
-      sort_warps: the warps in a block of the sort.
-      sort_blocks: the most blocks of the sort.
+      sort_blocks: the most blocks of the sort. 0 is one for each of the card's multiprocessors.
     """
 
     block: int = 128
-    gather_loads: int = 8
+    gather_loads: int = 4
     update_loads: int = 2
     chunk: int = 64
     teams: int = 8192
-    sort_warps: int = 32
-    sort_blocks: int = 132
+    sort_blocks: int = 0
 
     def __post_init__(self) -> None:
-        is_valid = self.block in range(32, 1025, 32) and self.sort_warps in (8, 16, 24, 32)
-        if not is_valid or min(dataclasses.astuple(self)) < 1:
+        loads = self.gather_loads, self.update_loads
+        is_valid = self.block in (64, 128, 256) and all(x in (1, 2, 4, 8, 16) for x in loads)
+        if not is_valid or min(self.chunk, self.teams, self.sort_blocks + 1) < 1:
             raise ValueError(
-                f"{self} is invalid. All must be positive, block a multiple of 32 up to 1024, and "
-                "sort_warps a multiple of 8 up to 32."
+                f"{self} is invalid. block must be 64, 128 or 256, the loads powers of two up to "
+                "16, and the others positive."
             )
 
     @classmethod
@@ -57,6 +56,5 @@ ALTERNATIVES = {
     "update_loads": (1, 2, 4),
     "chunk": (16, 32, 64, 128),
     "teams": (2048, 8192, 32768),
-    "sort_warps": (8, 16, 32),
-    "sort_blocks": (66, 132, 264),
+    "sort_blocks": (0, 66, 264),
 }

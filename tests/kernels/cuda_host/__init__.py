@@ -1,4 +1,7 @@
-"""Runs the CUDA kernels' own text on the host, through the real launcher and a stand-in driver."""
+"""Builds the CUDA kernels' own text for the host, so that the sanitizers can check it.
+
+It also needs nothing from NVIDIA. All else about the kernels is tested on `tests/kernels/stand_in`.
+"""
 
 import ctypes
 import functools

@@ -27,6 +27,10 @@ T Shuffle(unsigned mask, T value, unsigned lane) {
 template <typename T>
 T __shfl_xor_sync(unsigned mask, T value, int away) { return Shuffle(mask, value, threadIdx.x % 32 ^ away); }
 template <typename T>
+T __shfl_sync(unsigned mask, T value, int source, int width) {
+  return Shuffle(mask, value, threadIdx.x % 32 / width * width + source % width);
+}
+template <typename T>
 T __shfl_up_sync(unsigned mask, T value, unsigned away) {
   return Shuffle(mask, value, threadIdx.x % 32 - (threadIdx.x % 32 >= away ? away : 0));
 }

@@ -130,8 +130,6 @@ void __syncthreads() { Wait(kAtBarrier); }
 
 extern "C" {
 
-void SetReversed(bool value) { reversed = value; }
-
 int cuGetErrorString(int code, const char** text) {
   *text = code == kLaunchFailed ? "threads disagree about a mask or a barrier" : "the stand-in refused";
   return 0;

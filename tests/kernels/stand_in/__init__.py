@@ -3,6 +3,8 @@
 import ctypes
 import functools
 import os
+import subprocess
+import sys
 
 from tests.kernels.stand_in import build
 
@@ -15,12 +17,17 @@ _XLA_FLAGS = [
     "--xla_gpu_enable_triton_gemm=false",
     "--xla_gpu_enable_cub_radix_sort=false",
     "--xla_disable_hlo_passes=cublas-gemm-rewriter,topk-specializer",
+    # A graph's branches need a kernel that XLA has only as machine code. So graphs end at a branch.
+    "--xla_gpu_enable_command_buffer=-CONDITIONAL",
+    "--xla_gpu_graph_min_graph_size=2",
 ]
 
 
 @functools.cache
 def install():
-    """Attaches the cards to this process, which must not have asked JAX for devices yet."""
+    """Attaches the cards to this process, which must not have imported JAX yet."""
+    if "jax" in sys.modules:
+        raise RuntimeError("Start this with: python -m tests.kernels.stand_in <module or script>")
     folder = build.built()
     # Whoever opens a library by its name later gets the one that is already loaded.
     driver, *_ = [ctypes.CDLL(folder / x) for x in (build.DRIVER, *build.OTHER_LIBRARIES)]
@@ -59,3 +66,10 @@ def count(name):
 
 def reset_counts():
     install().StandInResetCounts()
+
+
+def run(*arguments, **environment):
+    """Runs a module or a script in a process of its own, on a new stand-in."""
+    command = [sys.executable, "-m", __name__, *map(str, arguments)]
+    options = {"cwd": build.HERE.parents[2], "capture_output": True, "text": True, "timeout": 300}
+    return subprocess.run(command, env=os.environ | environment, **options)

@@ -27,11 +27,13 @@ INLINE int LastAtMost(int count, Index x, At at) {
   return low;
 }
 
+// The aligned group of that many lanes which this lane is in.
+INLINE unsigned MaskOfLanes(int lanes) { return (kWholeWarp >> (32 - lanes)) << (threadIdx.x % 32 & -lanes); }
+
 // The sum over each aligned group of `Lanes` lanes, all of which must call it.
 template <int Lanes, typename T>
 INLINE T SumOverLanes(T x) {
-  const unsigned mask = (kWholeWarp >> (32 - Lanes)) << (threadIdx.x % 32 / Lanes * Lanes);
-  UNROLLED for (int away = Lanes / 2; away > 0; away /= 2) x += __shfl_xor_sync(mask, x, away);
+  UNROLLED for (int away = Lanes / 2; away > 0; away /= 2) x += __shfl_xor_sync(MaskOfLanes(Lanes), x, away);
   return x;
 }
 
@@ -48,6 +50,18 @@ INLINE T SumOverBlock(T x) {
   return total;
 }
 
+// Whether a flag is set in any thread of a block. All must call it, and once at most.
+template <int Threads>
+INLINE bool AnyInBlock(bool flag) {
+  __shared__ unsigned of_warp[Threads / 32];
+  const unsigned votes = __ballot_sync(kWholeWarp, flag);
+  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = votes;
+  __syncthreads();
+  unsigned any = 0;
+  UNROLLED for (int warp = 0; warp < Threads / 32; ++warp) any |= of_warp[warp];
+  return any != 0;
+}
+
 // A sum whose error does not grow with its length, if `Carry` is called every few terms.
 struct LongSum {
   float total = 0, recent = 0;
@@ -60,4 +74,3 @@ struct LongSum {
   }
   INLINE float Value() const { return total + recent; }
 };
-constexpr int kTermsBetweenCarries = 64;

@@ -13,7 +13,7 @@ struct Feature {
   int size, count, length;  // The number of ids, of bags, and of ids in a padded bag.
   int first_row, rows, width, combiner, reads_nan;
   int first_entry, first_bag, first_block;  // Counted through the features of this launch.
-  int bags_a_team;
+  int span;  // The threads of a gather that share a bag, or 0 if each bag is one id.
 
   INLINE int StartOf(int bag) const { return offsets != nullptr ? offsets[bag] : bag * length; }
   INLINE bool IsRow(int id) const { return static_cast<unsigned>(id) < static_cast<unsigned>(rows); }

@@ -4,7 +4,7 @@
 //   kWidth    the columns that hold values
 //   kPadded   the columns that are moved: a power of two up to 16, or a multiple of 16
 //   kStride   the elements from one row of the table to the next
-//   kTeam     the lanes that share a row, a power of two up to 32
+//   kTeam     the lanes that share a row, a power of two. Above 32, they are a whole block
 //   kBlock    the threads of a block
 //   kInFlight the rows that a team loads at once
 
@@ -14,8 +14,11 @@ constexpr int kLoads = (kPacks + kTeam - 1) / kTeam, kOwn = kLoads * kPack;  // 
 
 #define FOR_EACH_COLUMN(i) UNROLLED for (int i = 0; i < kOwn; ++i)
 
+constexpr int kTeamInWarp = kTeam < 32 ? kTeam : 32;  // The lanes that a team has in one warp.
+
 INLINE int Lane() { return threadIdx.x % kTeam; }
-INLINE unsigned TeamMask() { return (kWholeWarp >> (32 - kTeam)) << (threadIdx.x % 32 - Lane()); }
+INLINE unsigned TeamMask() { return MaskOfLanes(kTeamInWarp); }
+INLINE void SyncTeam() { kTeam > 32 ? __syncthreads() : __syncwarp(TeamMask()); }
 
 // A lane's share of a row. Neighbouring lanes hold neighbouring packs, so their loads coalesce.
 template <typename T>
@@ -148,8 +151,35 @@ template <typename Combine>
 INLINE float Fold(const Row& row, float identity, Combine combine) {
   float x = identity;
   FOR_EACH_COLUMN(i) if (Column(i) < kWidth) x = combine(x, row[i]);
-  UNROLLED for (int away = kTeam / 2; away > 0; away /= 2) {
+  UNROLLED for (int away = kTeamInWarp / 2; away > 0; away /= 2) {
     x = combine(x, __shfl_xor_sync(TeamMask(), x, away));
   }
+  if constexpr (kTeam > 32) {
+    __shared__ float of_warp[(kTeam + 31) / 32];
+    if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = x;
+    __syncthreads();
+    x = identity;
+    UNROLLED for (int warp = 0; warp < kTeam / 32; ++warp) x = combine(x, of_warp[warp]);
+    __syncthreads();
+  }
   return x;
+}
+
+// Adds the rows of a block's teams in a fixed order. All threads call it, and the first team gets the sum.
+template <int Threads>
+INLINE void SumOverTeams(Row& sum) {
+  if constexpr (Threads > kTeam) {
+    __shared__ float of_warp[kPack][Threads / 32][kTeam];
+    UNROLLED for (int i = 0; i < kOwn; i += kPack) {
+      UNROLLED for (int j = 0; j < kPack; ++j) {
+        UNROLLED for (int away = kTeam; away < 32; away *= 2) sum[i + j] += __shfl_xor_sync(kWholeWarp, sum[i + j], away);
+        if (threadIdx.x % 32 < kTeam) of_warp[j][threadIdx.x / 32][Lane()] = sum[i + j];
+      }
+      __syncthreads();  // Every warp's part is there.
+      NOT_UNROLLED for (int warp = 1; warp < Threads / 32 && threadIdx.x < kTeam; ++warp) {
+        UNROLLED for (int j = 0; j < kPack; ++j) sum[i + j] += of_warp[j][warp][Lane()];
+      }
+      __syncthreads();
+    }
+  }
 }

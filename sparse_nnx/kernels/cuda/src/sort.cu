@@ -4,45 +4,54 @@
 // block's digits. In the second a block adds up the counts before its own, and moves its entries.
 // So no block waits for another, nothing has to be cleared, and no atomic leaves shared memory.
 // Padding has the row -1, all of whose digits are the greatest, so it ends up last.
-//
-// The generated text defines kSortWarps, the warps of a block.
 
-constexpr int kThreads = 32 * kSortWarps, kDigitBits = 8, kDigits = 1 << kDigitBits;
-static_assert(kThreads % kDigits == 0, "Each digit needs the same number of threads.");
+constexpr int kDigitBits = 9, kDigits = 1 << kDigitBits;  // These three are as in sort.py.
+constexpr int kThreads = kDigits, kWarps = kThreads / 32;  // A thread for each digit.
+constexpr int kEach = 4, kTile = kEach * kThreads;         // The entries that a block moves at once.
 
+struct alignas(8) Pair {
+  int row, bag;
+};
+
+// Between passes, a row and its bag lie side by side, and move as one word.
 struct Entries {
-  int* rows;
+  int* rows;       // Or pairs, if `bags` is null.
   int* bags;
   float* weights;  // Null for ones.
+
+  INLINE int RowAt(Index i) const { return rows[bags != nullptr ? i : 2 * i]; }
+  INLINE Pair Load(Index i) const { return bags != nullptr ? Pair{rows[i], bags[i]} : reinterpret_cast<Pair*>(rows)[i]; }
+  INLINE void Store(Index i, Pair pair) const {
+    if (bags != nullptr) rows[i] = pair.row, bags[i] = pair.bag;
+    else reinterpret_cast<Pair*>(rows)[i] = pair;
+  }
 };
 
 struct Pass {
   Entries from, to;
   unsigned* counts;  // `[blocks, kDigits]`.
-  int size, entries_a_warp, shift, bits;
+  int size, entries_a_block, shift, bits;
 
   INLINE int DigitOf(int row) const { return static_cast<unsigned>(row) >> shift & ((1 << bits) - 1); }
-  INLINE Index StartOfWarp(int warp) const {
-    return Min(size, (static_cast<Index>(blockIdx.x) * kSortWarps + warp) * entries_a_warp);
-  }
+  INLINE Index StartOf(Index block) const { return Min(size, block * entries_a_block); }
 };
 
 // Counts the digits of `row_at(i)` over this block's entries.
 template <typename RowAt>
 INLINE void CountDigits(const Pass& pass, RowAt row_at) {
   __shared__ unsigned counts[kDigits];
-  if (threadIdx.x < kDigits) counts[threadIdx.x] = 0;
+  counts[threadIdx.x] = 0;
   __syncthreads();
-  const Index to = pass.StartOfWarp(kSortWarps);
-  for (Index i = pass.StartOfWarp(0) + threadIdx.x; i < to; i += kThreads) {
+  const Index to = pass.StartOf(blockIdx.x + 1);
+  for (Index i = pass.StartOf(blockIdx.x) + threadIdx.x; i < to; i += kThreads) {
     atomicAdd(counts + pass.DigitOf(row_at(i)), 1u);
   }
   __syncthreads();  // The counts are complete.
-  if (threadIdx.x < kDigits) pass.counts[blockIdx.x * kDigits + threadIdx.x] = counts[threadIdx.x];
+  pass.counts[blockIdx.x * kDigits + threadIdx.x] = counts[threadIdx.x];
 }
 
 KERNEL(count_digits, kThreads, Pass) {
-  CountDigits(job, [&](Index i) { return job.from.rows[i]; });
+  CountDigits(job, [&](Index i) { return job.from.RowAt(i); });
 }
 
 struct MakeJob {
@@ -74,81 +83,98 @@ KERNEL(make_entries, kThreads, MakeJob) {
     }
     const bool is_row = f.IsRow(id);
     valid += is_row, invalid += !is_row && id != -1;
-    made.bags[i] = job.first_bag + f.first_bag + bag;
+    const int row = is_row ? f.first_row + id : -1;
+    made.Store(i, {row, job.first_bag + f.first_bag + bag});
     if (made.weights != nullptr) {
       const float scale = is_row && f.combiner != kSum ? job.scales[f.first_bag + bag] : 1.0f;
       made.weights[i] = is_row ? f.WeightAt(position) * scale : 0.0f;
     }
-    return made.rows[i] = is_row ? f.first_row + id : -1;
+    return row;
   });
   valid = SumOverBlock<kThreads>(valid), invalid = SumOverBlock<kThreads>(invalid);
   if (threadIdx.x == 0) job.id_counts[2 * blockIdx.x] = valid, job.id_counts[2 * blockIdx.x + 1] = invalid;
 }
 
-KERNEL(move_entries, kThreads, Pass) {
-  // `next` first counts each warp's digits, and then holds where its next entry of each goes.
-  __shared__ unsigned next[kSortWarps][kDigits], before[kDigits], total[kDigits], of_warp[kDigits / 32];
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, digit = threadIdx.x % kDigits;
-  const Index from = job.StartOfWarp(warp), to = job.StartOfWarp(warp + 1);
-  for (int d = lane; d < kDigits; d += 32) next[warp][d] = 0;
-  if (threadIdx.x < kDigits) before[digit] = total[digit] = 0;
+// The sum of `x` over the threads before this one. All threads must call it.
+INLINE unsigned SumBefore(unsigned x) {
+  __shared__ unsigned of_warp[kWarps];
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  unsigned sum = x;
+  UNROLLED for (int away = 1; away < 32; away *= 2) {
+    const unsigned lower = __shfl_up_sync(kWholeWarp, sum, away);
+    if (lane >= away) sum += lower;
+  }
+  if (lane == 31) of_warp[warp] = sum;
   __syncthreads();
+  sum += SumOverLanes<32>(lane < warp ? of_warp[lane] : 0);
+  __syncthreads();
+  return sum - x;
+}
+
+// A block sorts each tile of its entries in shared memory. It then writes runs of equal digits,
+// which fill whole sectors of memory, where single entries would not.
+KERNEL(move_entries, kThreads, Pass) {
+  // `places` first counts each warp's digits, and then holds where in the tile they start.
+  __shared__ unsigned short places[kWarps][kDigits];
+  __shared__ unsigned to_global[kDigits];  // From a place in the tile to one in the result.
+  __shared__ Pair pairs[kTile];
+  __shared__ float weights[kTile];
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, digit = threadIdx.x;
+  const bool has_weights = job.from.weights != nullptr;
 
   unsigned earlier = 0, every = 0;
-  _Pragma("unroll 8") for (unsigned block = threadIdx.x / kDigits; block < gridDim.x; block += kThreads / kDigits) {
+  _Pragma("unroll 8") for (unsigned block = 0; block < gridDim.x; ++block) {
     const unsigned count = job.counts[block * kDigits + digit];
     every += count, earlier += block < blockIdx.x ? count : 0;
   }
-  atomicAdd(before + digit, earlier), atomicAdd(total + digit, every);
-  _Pragma("unroll 4") for (Index i = from + lane; i < to; i += 32) {
-    atomicAdd(&next[warp][job.DigitOf(job.from.rows[i])], 1u);
-  }
-  __syncthreads();
+  unsigned next = SumBefore(every) + earlier;  // Where this block's next entry of the digit goes.
 
-  // A running sum of the digits' totals: within each warp, and then over warps.
-  unsigned start = total[digit];
-  if (threadIdx.x < kDigits) {
-    UNROLLED for (int away = 1; away < 32; away *= 2) {
-      const unsigned lower = __shfl_up_sync(kWholeWarp, start, away);
-      if (lane >= away) start += lower;
+  const Index stop = job.StartOf(blockIdx.x + 1);
+  NOT_UNROLLED for (Index tile = job.StartOf(blockIdx.x); tile < stop; tile += kTile) {
+    const int size = Min(kTile, stop - tile), first = warp * 32 * kEach + lane;
+    Pair own[kEach] = {};
+    float own_weights[kEach] = {};
+    int ranks[kEach];  // Among the warp's entries of the same digit.
+    UNROLLED for (int k = 0; k < kEach; ++k) {
+      if (first + 32 * k >= size) continue;
+      own[k] = job.from.Load(tile + first + 32 * k);
+      if (has_weights) own_weights[k] = job.from.weights[tile + first + 32 * k];
     }
-    if (lane == 31) of_warp[warp] = start;
-  }
-  __syncthreads();
-  if (threadIdx.x < kDigits) {
-    start += before[digit] - total[digit];
-    for (int w = 0; w < warp; ++w) start += of_warp[w];
-    for (int w = 0; w < kSortWarps; ++w) {
-      const unsigned count = next[w][digit];
-      next[w][digit] = start, start += count;
+    UNROLLED for (int i = 0; i < kDigits; i += 32) places[warp][i + lane] = 0;
+    UNROLLED for (int k = 0; k < kEach; ++k) {
+      if (first - lane + 32 * k >= size) continue;
+      const unsigned found = job.DigitOf(own[k].row);
+      unsigned same = __ballot_sync(kWholeWarp, first + 32 * k < size);  // Becomes the lanes that have this digit.
+      UNROLLED for (int bit = 0; bit < kDigitBits; ++bit) {
+        if (bit < job.bits) same &= __ballot_sync(kWholeWarp, found >> bit & 1) ^ ((found >> bit & 1) - 1);
+      }
+      __syncwarp(kWholeWarp);
+      ranks[k] = places[warp][found] + __popc(same & ((1u << lane) - 1));
+      __syncwarp(kWholeWarp);
+      if (same >> lane == 1) places[warp][found] = ranks[k] + 1;  // The last of those lanes.
     }
-  }
-  __syncthreads();  // Every warp's first places are known.
+    __syncthreads();
 
-  struct Entry {
-    int row, bag;
-    float weight;
-  };
-  auto load = [&](Index i) {
-    if (i >= to) return Entry{};
-    return Entry{job.from.rows[i], job.from.bags[i], job.from.weights != nullptr ? job.from.weights[i] : 1.0f};
-  };
-  Entry ahead = load(from + lane);
-  for (Index i = from + lane; i - lane < to; i += 32) {
-    const Entry entry = ahead;
-    ahead = load(i + 32);
-    const unsigned own = job.DigitOf(entry.row);
-    unsigned same = __ballot_sync(kWholeWarp, i < to);  // Becomes the lanes that have this digit.
-    UNROLLED for (int bit = 0; bit < kDigitBits; ++bit) {
-      if (bit < job.bits) same &= __ballot_sync(kWholeWarp, own >> bit & 1) ^ ((own >> bit & 1) - 1);
+    unsigned total = 0;
+    UNROLLED for (int w = 0; w < kWarps; ++w) total += places[w][digit];
+    unsigned start = SumBefore(total);
+    to_global[digit] = next - start, next += total;
+    UNROLLED for (int w = 0; w < kWarps; ++w) {
+      const unsigned count = places[w][digit];
+      places[w][digit] = start, start += count;
     }
-    const unsigned place = next[warp][own] + __popc(same & ((1u << lane) - 1));
-    __syncwarp(kWholeWarp);
-    if (i < to) {
-      job.to.rows[place] = entry.row, job.to.bags[place] = entry.bag;
-      if (job.to.weights != nullptr) job.to.weights[place] = entry.weight;
-      if (same >> lane == 1) next[warp][own] = place + 1;  // The last of those lanes.
+    __syncthreads();  // Every warp's first places are known.
+
+    UNROLLED for (int k = 0; k < kEach; ++k) {
+      if (first + 32 * k >= size) continue;
+      const int place = places[warp][job.DigitOf(own[k].row)] + ranks[k];
+      pairs[place] = own[k], weights[place] = own_weights[k];
     }
-    __syncwarp(kWholeWarp);
+    __syncthreads();  // The tile is sorted.
+    for (int i = threadIdx.x; i < size; i += kThreads) {
+      const unsigned place = to_global[job.DigitOf(pairs[i].row)] + i;
+      job.to.Store(place, pairs[i]);
+      if (has_weights) job.to.weights[place] = weights[i];
+    }
   }
 }

@@ -26,71 +26,97 @@ struct Job {
   float *heads, *tails;
   void* arrays[kArrays];
   int size, chunk, count;
+  int bags_each;  // If all gradients have the same number of bags, that. Otherwise 0.
   Gradient gradients[kGradients];
 
   INLINE int RowAt(Index i) const { return i >= 0 && i < size ? rows[i] : -1; }
-  INLINE Row GradientOf(int bag) const {
-    const Gradient& own = gradients[LastAtMost(count, bag, [&](int k) { return gradients[k].first_bag; })];
-    return LoadExact(own.values, bag - own.first_bag, own.width);
-  }
 };
 
+// A sorted entry, with all that a team needs of it.
+struct alignas(16) Entry {
+  int row;       // -1 for padding.
+  int gradient;  // Twice its index, plus 1 if the row's run ends here.
+  int bag;       // In that gradient.
+  float weight;
+};
+
+INLINE Entry LoadEntry(const Job& job, Index at) {
+  const int row = job.RowAt(at);
+  if (row < 0) return {-1};
+  const int bag = job.bags[at];
+  const int index = job.bags_each > 0 ? bag / job.bags_each
+                                      : LastAtMost(job.count, bag, [&](int k) { return job.gradients[k].first_bag; });
+  return {row, 2 * index + (row != job.RowAt(at + 1)), bag - job.gradients[index].first_bag,
+          job.weights != nullptr ? job.weights[at] : 1.0f};
+}
+
+// A warp loads the next few entries of each of its teams together, as whole sectors of memory. So
+// each entry is loaded, and its gradient found, by one lane and not by all.
+constexpr int kTeamsAWarp = 32 / kTeamInWarp;
+constexpr int kStaged = kTeamInWarp == 1 ? 4 : kTeamInWarp < 8 ? 8 : kTeamInWarp;  // For each team.
+constexpr int kAtOnce = kInFlight < kStaged ? kInFlight : kStaged;
+
 KERNEL(update, kBlock, Job) {
+  __shared__ Entry of_warps[kBlock / 32][kTeamsAWarp][kStaged + 1];  // One more, so that teams read different banks.
+  auto& staged = of_warps[threadIdx.x / 32];
+  const int lane = threadIdx.x % 32, team = lane / kTeamInWarp;
   const Index chunk = (static_cast<Index>(blockIdx.x) * kBlock + threadIdx.x) / kTeam;
-  const Index from = chunk * job.chunk, to = Min(from + job.chunk, job.size);
-  if (job.RowAt(from) < 0 || (job.enabled != nullptr && !*job.enabled)) return;
+  const Index from = chunk * job.chunk, warp_from = from - team * job.chunk;
+  if (job.RowAt(warp_from) < 0 || (job.enabled != nullptr && !*job.enabled)) return;
   const int continued = job.RowAt(from - 1);  // The row whose run may have begun in an earlier chunk.
-  int rows[kInFlight + 1], bags[kInFlight];
-  auto load_entries = [&](Index at) {
-    UNROLLED for (int u = 0; u <= kInFlight; ++u) rows[u] = job.RowAt(at + u);
-    UNROLLED for (int u = 0; u < kInFlight; ++u) bags[u] = at + u < to ? job.bags[at + u] : 0;
-  };
-  load_entries(from);
   Row sum = {};
-  NOT_UNROLLED for (Index at = from; at < to; at += kInFlight) {
-    Row gradients[kInFlight];
-    State old[kInFlight];
-    float weights[kInFlight];
-    int own[kInFlight];
-    bool ends[kInFlight];
-    UNROLLED for (int u = 0; u < kInFlight; ++u) {
-      own[u] = at + u < to ? rows[u] : -1, ends[u] = rows[u] != rows[u + 1];
-      if (own[u] < 0) continue;
-      if (ends[u] && own[u] != continued) old[u] = ReadState(job.arrays, own[u]);
-      gradients[u] = job.GradientOf(bags[u]);
-      weights[u] = job.weights != nullptr ? job.weights[at + u] : 1.0f;
+  NOT_UNROLLED for (int done = 0; done < job.chunk; done += kStaged) {
+    __syncwarp(kWholeWarp);
+    UNROLLED for (int i = lane; i < lane + kTeamsAWarp * kStaged; i += 32) {
+      const int step = done + i % kStaged;
+      staged[i / kStaged][i % kStaged] = LoadEntry(job, step < job.chunk ? warp_from + i / kStaged * job.chunk + step : -1);
     }
-    load_entries(at + kInFlight);
-    UNROLLED for (int u = 0; u < kInFlight; ++u) {
-      if (own[u] < 0) continue;
-      FOR_EACH_COLUMN(i) sum[i] += weights[u] * gradients[u][i];
-      if (!ends[u] && at + u + 1 < to) continue;
-      if (own[u] == continued) {
-        Partial::Store(job.heads, chunk, sum);
-      } else if (ends[u]) {
-        RunRule(job.words, sum, old[u], job.arrays, own[u], at + u);
-      } else {
-        Partial::Store(job.tails, chunk, sum);
+    __syncwarp(kWholeWarp);  // The entries are staged.
+    NOT_UNROLLED for (int first = 0; first < kStaged && staged[team][first].row >= 0; first += kAtOnce) {
+      Entry entries[kAtOnce];
+      Row gradients[kAtOnce];
+      State old[kAtOnce];
+      UNROLLED for (int u = 0; u < kAtOnce; ++u) {
+        const Entry entry = entries[u] = staged[team][first + u];
+        if (entry.row < 0) continue;
+        if (entry.gradient & 1 && entry.row != continued) old[u] = ReadState(job.arrays, entry.row);
+        const Gradient& own = job.gradients[entry.gradient >> 1];
+        gradients[u] = LoadExact(own.values, entry.bag, own.width);
       }
-      sum = {};
+      UNROLLED for (int u = 0; u < kAtOnce; ++u) {
+        const Entry entry = entries[u];
+        if (entry.row < 0) continue;
+        FOR_EACH_COLUMN(i) sum[i] += entry.weight * gradients[u][i];
+        const bool ends = entry.gradient & 1;
+        if (!ends && done + first + u + 1 < job.chunk) continue;
+        if (entry.row == continued) {
+          Partial::Store(job.heads, chunk, sum);
+        } else if (ends) {
+          RunRule(job.words, sum, old[u], job.arrays, entry.row, from + done + first + u);
+        } else {
+          Partial::Store(job.tails, chunk, sum);
+        }
+        sum = {};
+      }
     }
   }
 }
 
-constexpr int kFinishBlock = 256, kFinishTeams = kFinishBlock / kTeam;  // As in backend.py.
+constexpr int kFinishBlock = kTeam > 32 ? kTeam : 256;  // As in backend.py.
+constexpr int kFinishTeams = kFinishBlock / kTeam;
 constexpr int kMostHeadsATeam = 16;
 
 // The sum of every `step`th head in [from, to).
 INLINE Row SumHeads(const Job& job, Index from, Index to, int step) {
-  constexpr int kAtOnce = kLoads == 1 ? 8 : kLoads == 2 ? 4 : 1;
+  constexpr int kHeads = kLoads == 1 ? 8 : kLoads == 2 ? 4 : 1;
   Share<LongSum> sum;
-  NOT_UNROLLED for (; from < to; from += kAtOnce * step) {
-    Row heads[kAtOnce];
-    UNROLLED for (int u = 0; u < kAtOnce; ++u) {
+  NOT_UNROLLED for (; from < to; from += kHeads * step) {
+    Row heads[kHeads];
+    UNROLLED for (int u = 0; u < kHeads; ++u) {
       heads[u] = from + u * step < to ? Partial::Load(job.heads, from + u * step) : Row{};
     }
     FOR_EACH_COLUMN(i) {
-      UNROLLED for (int u = 0; u < kAtOnce; ++u) sum[i].recent += heads[u][i];
+      UNROLLED for (int u = 0; u < kHeads; ++u) sum[i].recent += heads[u][i];
       sum[i].Carry();
     }
   }
@@ -112,7 +138,6 @@ INLINE void FinishRun(const Job& job, Index chunk, Row sum) {
 // A team for each chunk. It finishes a short run that begins there, and its block a long one.
 KERNEL(finish_update, kFinishBlock, Job) {
   __shared__ int heads_of_long_run[kFinishTeams];
-  __shared__ float parts[kPack][kFinishBlock];
   if (job.enabled != nullptr && !*job.enabled) return;
   const int team = threadIdx.x / kTeam;
   const Index first_chunk = static_cast<Index>(blockIdx.x) * kFinishTeams, chunk = first_chunk + team;
@@ -132,14 +157,7 @@ KERNEL(finish_update, kFinishBlock, Job) {
     if (heads_of_long_run[owner] == 0) continue;
     const Index from = first_chunk + owner + 1;
     Row sum = SumHeads(job, from + team, from + heads_of_long_run[owner], kFinishTeams);
-    UNROLLED for (int i = 0; i < kOwn; i += kPack) {
-      UNROLLED for (int j = 0; j < kPack; ++j) parts[j][threadIdx.x] = sum[i + j];
-      __syncthreads();  // Every team's part is there.
-      NOT_UNROLLED for (int other = 1; other < kFinishTeams && team == 0; ++other) {
-        UNROLLED for (int j = 0; j < kPack; ++j) sum[i + j] += parts[j][other * kTeam + Lane()];
-      }
-      __syncthreads();
-    }
+    SumOverTeams<kFinishBlock>(sum);
     if (team == 0) FinishRun(job, from - 1, sum);
   }
 }
