@@ -25,7 +25,7 @@ cc_library(
     includes = ["include"],
 )
 
-# The name is the path at which sparse_nnx/kernels/native.py looks for it.
+# The name is the path at which sparse_nnx/_native.py looks for it.
 cc_binary(
     name = "sparse_nnx/kernels/cpu/kernels.ffi.so",
     srcs = glob([

@@ -22,9 +22,9 @@ from tests.helpers import ROOT
 PACKAGE = ROOT / "sparse_nnx"
 SOURCES = sorted(PACKAGE.rglob("*.py"))
 LAYERS = """
-    _types _checks _docstrings _functions _compat _arrays _meshes storage inputs kernels exchange
-    ops serving optim tracing specs data vocabulary tables autodiff in_place nn linen checkpoint
-    __init__ check examples
+    _types _checks _docstrings _functions _compat _arrays _meshes _native storage inputs kernels
+    exchange ops serving optim tracing specs data vocabulary tables autodiff in_place nn linen
+    checkpoint __init__ check examples
 """.split()
 PUBLIC = """
     AdagradMomentumOptimizerSpec AdagradOptimizerSpec AdamOptimizerSpec AdamWOptimizerSpec Bags

@@ -48,6 +48,9 @@ from sparse_nnx.storage.quantization import QuantizationConfig
 from sparse_nnx.storage.rounding import round_stochastically
 from sparse_nnx.storage.stack import MAX_ROWS
 
+COMBINERS = ("sum", "mean", "sqrtn")
+"""In the order of the enum `Combiner` in the C++ and CUDA sources."""
+
 Result = TypeVar("Result")
 SortedPairs: TypeAlias = tuple[Sequence[Array], Int32[Array, " n"], PyTree]
 

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import sparse_nnx as snx
+from sparse_nnx import _native
 from sparse_nnx.check import cases, reference
-from sparse_nnx.kernels import cpu, native
+from sparse_nnx.kernels import cpu
 from sparse_nnx.storage.array import Storage
 from tests.helpers import OPTIMIZERS, ROOT, assert_close, holding, init, normal, train
 
@@ -126,5 +127,7 @@ with pytest.raises(RuntimeError, match="C.. kernels"):
 
 
 def test_a_library_from_a_newer_jaxlib_is_not_loaded(monkeypatch):
-    monkeypatch.setattr(native, "_ffi_version", lambda: 0)
-    assert "built under a newer jaxlib" in native.load.__wrapped__("cpu", cpu.library._INTERFACE)
+    monkeypatch.setattr(_native, "_ffi_version", lambda: 0)
+    assert "built under a newer jaxlib" in _native.load.__wrapped__(
+        "kernels/cpu", cpu.library._INTERFACE
+    )

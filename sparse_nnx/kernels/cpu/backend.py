@@ -13,11 +13,10 @@ from jaxtyping import Float32, Int32, UInt32
 from sparse_nnx._types import COMPUTE_DTYPE, Arrays, Count, Packed, PyTree, RowIndices, Rows, Stored
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.keys import Keys
-from sparse_nnx.kernels.backend import Backend, SortedPairs, sort_in_passes
+from sparse_nnx.kernels.backend import COMBINERS, Backend, SortedPairs, sort_in_passes
 from sparse_nnx.kernels.buckets import Found, Pairs
 from sparse_nnx.kernels.cells import CellRequest, Placed
 from sparse_nnx.kernels.cpu.assemble import assemble
-from sparse_nnx.kernels.native import COMBINERS
 from sparse_nnx.kernels.program import Program
 from sparse_nnx.kernels.rule import Rule
 from sparse_nnx.kernels.search import Best, Search

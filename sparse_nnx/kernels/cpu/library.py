@@ -5,7 +5,7 @@ import functools
 
 import jax
 
-from sparse_nnx.kernels import native
+from sparse_nnx import _native
 
 _INTERFACE = 10  # Equals kInterface in src/handlers.cc.
 
@@ -13,7 +13,7 @@ _INTERFACE = 10  # Equals kInterface in src/handlers.cc.
 @functools.cache
 def _load() -> ctypes.CDLL | str:
     """The library, or why there is none."""
-    if isinstance(library := native.load("cpu", _INTERFACE), str):
+    if isinstance(library := _native.load("kernels/cpu", _INTERFACE), str):
         return library
     for name in (
         "Gather",

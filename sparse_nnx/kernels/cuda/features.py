@@ -11,9 +11,9 @@ from jax import Array
 
 from sparse_nnx._types import COMPUTE_DTYPE
 from sparse_nnx.inputs.batch import Batch
+from sparse_nnx.kernels.backend import COMBINERS
 from sparse_nnx.kernels.cuda import source
 from sparse_nnx.kernels.cuda.launcher import Field
-from sparse_nnx.kernels.native import COMBINERS
 
 Launch: TypeAlias = Callable[[str, str, int, int, Sequence[Field]], list[Array]]
 """`launch(text, kernel, blocks, threads, fields)`: compiles a text, and runs one of its kernels."""

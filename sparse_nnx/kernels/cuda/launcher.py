@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from sparse_nnx.kernels import native
+from sparse_nnx import _native
 
 _INTERFACE = 2  # Equals kInterface in src/launcher.cc.
 _TARGET = "sparse_nnx_cuda_launch"
@@ -20,7 +20,7 @@ _TARGET = "sparse_nnx_cuda_launch"
 @functools.cache
 def problem() -> str | None:
     """Why kernels can't be launched, or `None` once they can."""
-    if isinstance(library := native.load("cuda", _INTERFACE), str):
+    if isinstance(library := _native.load("kernels/cuda", _INTERFACE), str):
         return library
     stages = {"initialize": library.SparseNnxLoad, "execute": library.SparseNnxLaunch}
     handlers = {stage: jax.ffi.pycapsule(function) for stage, function in stages.items()}

@@ -9,18 +9,15 @@ import sys
 
 import jax
 
-COMBINERS = ("sum", "mean", "sqrtn")
-"""In the order of the enum `Combiner` in the C++ and CUDA sources."""
-
 _FIX = "Install a C++17 compiler and reinstall sparse-nnx with pip's --no-cache-dir."
 
 
-def _find(backend: str) -> pathlib.Path | None:
-    if override := os.environ.get(f"SPARSE_NNX_{backend.upper()}_LIBRARY"):
+def _find(folder: str) -> pathlib.Path | None:
+    if override := os.environ.get(f"SPARSE_NNX_{folder.split('/')[-1].upper()}_LIBRARY"):
         return pathlib.Path(override)
     # Run from the root of a clone, Python imports the sources there, not the installed package.
-    installed = (pathlib.Path(entry, "sparse_nnx", "kernels") for entry in sys.path)
-    files = (x / backend / "kernels.ffi.so" for x in (pathlib.Path(__file__).parent, *installed))
+    installed = (pathlib.Path(entry, "sparse_nnx") for entry in sys.path)
+    files = (x / folder / "kernels.ffi.so" for x in (pathlib.Path(__file__).parent, *installed))
     return next((file for file in files if file.is_file()), None)
 
 
@@ -32,9 +29,9 @@ def _ffi_version() -> int:
 
 
 @functools.cache
-def load(backend: str, interface: int) -> ctypes.CDLL | str:
-    """The library in a backend's folder, or why there is none with that interface number."""
-    if (path := _find(backend)) is None:
+def load(folder: str, interface: int) -> ctypes.CDLL | str:
+    """The library in a folder of the package, or why there is none with that interface number."""
+    if (path := _find(folder)) is None:
         return f"sparse_nnx was installed without its C++ kernels. {_FIX}"
     try:
         library = ctypes.CDLL(str(path.absolute()))
