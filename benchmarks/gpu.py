@@ -199,7 +199,8 @@ def with_host_memory(both, mesh):
     """Abstract tables and their state, with the arrays of whole rows in pinned host memory."""
 
     def place(x, spec):
-        kind = "pinned_host" if x.ndim == 2 and x.dtype != np.int32 else "device"
+        holds_rows = x.ndim == 2 and x.dtype != np.int32 and x.size > 2**20  # Not a ledger.
+        kind = "pinned_host" if holds_rows else "device"
         sharding = jax.NamedSharding(mesh, spec, memory_kind=kind)
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
