@@ -33,10 +33,10 @@ class AnyPythonWheel(bdist_wheel):
         return "py315" if sys.version_info >= (3, 15) else "py3", "none", super().get_tag()[2]
 
 
-def library(backend, **options):
-    sources = pathlib.Path("sparse_nnx/kernels", backend, "src")
+def library(package, **options):
+    sources = pathlib.Path("sparse_nnx", *package.split("."), "src")
     return Extension(
-        f"sparse_nnx.kernels.{backend}.kernels",
+        f"sparse_nnx.{package}.kernels",
         sources=sorted(map(str, sources.glob("*.cc"))),
         depends=sorted(map(str, [*sources.glob("*.h"), *sources.glob("*.inc")])),
         language="c++",
@@ -50,6 +50,10 @@ def library(backend, **options):
 
 
 setup(
-    ext_modules=[library("cpu"), library("cuda", libraries=["dl"])],
+    ext_modules=[
+        library("inputs"),
+        library("kernels.cpu"),
+        library("kernels.cuda", libraries=["dl"]),
+    ],
     cmdclass={"build_ext": BuildPlainLibrary, "bdist_wheel": AnyPythonWheel},
 )

@@ -6,6 +6,7 @@ import typing
 from sparse_nnx import linen
 from sparse_nnx.autodiff.grad import grad, value_and_grad
 from sparse_nnx.checkpoint import apply_delta, restore, save, save_delta
+from sparse_nnx.data.batches import batches
 from sparse_nnx.data.from_columns import from_columns
 from sparse_nnx.in_place.assertion import assert_in_place
 from sparse_nnx.inputs.bags import Bags, RaggedBags
@@ -105,6 +106,7 @@ __all__ = [
     "as_keys",
     "assert_in_place",
     "auto_stack_tables",
+    "batches",
     "clip_by_global_norm",
     "dense_only",
     "from_columns",

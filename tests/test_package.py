@@ -35,7 +35,7 @@ PUBLIC = """
     RaggedBags RestoreArgs RowIdInitializer RowwiseAdagradOptimizerSpec
     RowwiseAdamOptimizerSpec SGDOptimizerSpec SaveArgs
     SlotSpec SparseAdamConfig SparseGrad StackedTableSpec TableSettingInStack TableSpec Vocabulary
-    apply_delta as_keys assert_in_place auto_stack_tables clip_by_global_norm dense_only
+    apply_delta as_keys assert_in_place auto_stack_tables batches clip_by_global_norm dense_only
     from_columns global_norm grad hash_ids linen
     prepare_feature_specs_for_training restore save save_delta stack_tables stats
     sum_grads value_and_grad

@@ -1,1 +1,1 @@
-"""Makes batches from data frames."""
+"""Makes batches from data frames and files."""

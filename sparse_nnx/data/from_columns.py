@@ -1,92 +1,46 @@
 """Turns the columns of a data frame into a batch of fixed shapes."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from jax.sharding import Mesh
 
-from sparse_nnx import _checks
-from sparse_nnx._types import INVALID, PADDING, ArrayInput, PyTree
-from sparse_nnx.inputs import columns as reading
-from sparse_nnx.inputs.bags import Ids, RaggedBags, items_of
-from sparse_nnx.inputs.batch import check_count
-from sparse_nnx.inputs.keys import Keys, to_keys
-from sparse_nnx.inputs.prepare import integers
-from sparse_nnx.specs.feature import list_features
-from sparse_nnx.specs.table import TableSpec
-
-_EXACT_IN_FLOAT = {2: 2**11, 4: 2**24, 8: 2**53}  # By the float's bytes.
+from sparse_nnx._types import ArrayInput, PyTree
+from sparse_nnx.data.decoding import IdColumn, decode
+from sparse_nnx.data.packing import Features, MaxIds, Split, pack
+from sparse_nnx.inputs.bags import Ids
+from sparse_nnx.inputs.columns import check_collected
 
 
-def _column(columns: Any, name: str) -> ArrayInput:
-    names = list(getattr(columns, "column_names", None) or getattr(columns, "columns", columns))
-    if name not in names:
-        raise ValueError(
-            f"No column is named {name!r}; there are {names}. Rename one, or leave that feature "
-            f"out."
-        )
-    return columns[name]
-
-
-def _lists(column: ArrayInput) -> tuple[ArrayInput, np.ndarray] | None:
-    """If it is a column of lists: their items, and the length of each. A missing list has none."""
-    if type(column).__module__.startswith("polars") or hasattr(
-        getattr(column, "dtype", None), "pyarrow_dtype"
-    ):
-        column = reading.to_arrow(column)
-    if reading.is_arrow_lists(column):
-        return reading.arrow_lists(column)
-    holds_objects = isinstance(column, list | tuple) or getattr(column, "dtype", None) == np.dtype(
-        object
-    )
-    if not holds_objects or getattr(column, "ndim", 1) != 1:
-        return None
-    if not any(isinstance(x, list | tuple) or np.ndim(x) for x in column):
-        return None
-    bags = [items_of(bag) for bag in column]
-    items = [
-        item for bag in bags for item in (bag.tolist() if isinstance(bag, np.ndarray) else bag)
-    ]
-    return items, np.array([len(bag) for bag in bags], int)
-
-
-def _without_floats(owner: str, raw: ArrayInput) -> ArrayInput:
-    """pandas turns integers into floats where one is null. They are taken back if that is exact."""
-    column = reading.read(raw)
-    values = column.present
-    if values.dtype == object and any(isinstance(x, float) for x in values):
-        values = (
-            np.array(values.tolist()) if all(isinstance(x, int | float) for x in values) else values
-        )
-    if values.dtype.kind != "f":
-        return raw
-    known = np.nan_to_num(values, nan=PADDING, posinf=0.5, neginf=0.5)
-    if (known != np.round(known)).any() or (abs(known) >= _EXACT_IN_FLOAT[values.itemsize]).any():
-        raise TypeError(
-            f"{owner} holds floats that are not whole, or so large that they may have lost digits. "
-            f"Read it with dtype_backend='pyarrow', or as pandas' nullable 'Int64'."
-        )
-    return column.filled(known.astype(np.int64), PADDING)
-
-
-def _ids(owner: str, table: TableSpec, raw: ArrayInput, count: int) -> ArrayInput:
-    """Keys or checked rows, padded to `count` along the first axis."""
-    raw = raw if isinstance(raw, Keys) else _without_floats(owner, raw)
-    ids = np.asarray(to_keys(raw) if table.keyed else integers(owner, "ids", raw))
-    if not table.keyed:
-        if (
-            outside := (ids < PADDING) | (ids >= table.vocabulary_size)
-        ).any() and table.invalid_ids == "nan":
+def _select(frame: Any, wanted: list[str]) -> dict[str, ArrayInput]:
+    """Some columns of a frame, which must all be as long."""
+    check_collected(frame)
+    names = list(getattr(frame, "column_names", None) or getattr(frame, "columns", frame))
+    for name in wanted:
+        if name not in names:
             raise ValueError(
-                f"{owner}: id {ids[outside][0]} is outside table {table.name!r}, which has rows 0 "
-                f"to {table.vocabulary_size - 1}. Give the table more rows or keyed=True, or use "
-                f"snx.hash_ids."
+                f"No column is named {name!r}; there are {names}. Rename one, or leave that "
+                "feature out."
             )
-        ids = np.where(outside, np.int32(INVALID), ids.astype(np.int32))
-    padded = np.pad(
-        ids, [(0, count - len(ids))] + [(0, 0)] * (ids.ndim - 1), constant_values=PADDING
+    columns = {name: frame[name] for name in wanted}
+    lengths = {name: len(column) for name, column in columns.items()}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"The columns differ in length: {lengths}.")
+    return columns
+
+
+def _check_room(name: str, parts: list[IdColumn], limit: int, split: Split) -> None:
+    most = max(len(part.ids) for part in parts)
+    if most <= split.share(limit):
+        return
+    whose = "" if split.mesh is None else " for one device"
+    share = "" if split.mesh is None else "its share of "
+    raise ValueError(
+        f"Column {name!r} has {most:,} ids{whose}, more than {share}max_ids={limit}. Raise that "
+        f"to {most * split.parts}, or use snx.batches, which ends such a batch early."
     )
-    return to_keys(padded) if table.keyed else padded
 
 
 def from_columns(
@@ -94,13 +48,15 @@ def from_columns(
     features: PyTree,
     *,
     batch_size: int | None = None,
-    max_ids: int | Mapping[str, int] | None = None,
-) -> tuple[dict[str, Ids], np.ndarray]:
+    max_ids: MaxIds = None,
+    weights: Mapping[str, str] | None = None,
+    mesh: Mesh | None = None,
+) -> tuple[dict[str, Ids], ArrayInput]:
     """Makes the inputs of a collection from a data frame, on the host.
 
-    A column of lists becomes `RaggedBags`, and the column of a keyed table becomes keys. Nulls are
-    padding. With `batch_size` and `max_ids`, every batch has the same shapes, so a step compiles
-    once.
+    A column of lists becomes `RaggedBags`, and the column of a keyed table becomes keys. A map, or
+    a list of (id, weight) structs, brings its own weights. Nulls are padding. With `batch_size` and
+    `max_ids`, every batch has the same shapes, so a step compiles once.
 
     Args:
       columns: a pandas, Polars or Arrow table, or a dict of columns. Each feature reads the column
@@ -109,6 +65,9 @@ def from_columns(
       batch_size: a batch with fewer examples is padded to this many.
       max_ids: the size of the buffer of each column of lists, or a dict of them by feature. Without
         `batch_size` it may be left out, and each buffer then just holds its ids.
+      weights: for some features, the name of the column that has a weight for each of their ids.
+      mesh: the batch is split by example over its devices, and each gets an equal share of
+        `max_ids`. Each host passes its own examples, and the sizes are those of all together.
 
     Returns:
       The inputs by feature, and a mask `[batch_size]` that is true for the real examples.
@@ -124,47 +83,34 @@ def from_columns(
     >>> inputs["seen"].values.tolist(), inputs["seen"].offsets.tolist(), mask.tolist()
     ([4, 2, -1, -1], [0, 2, 2, 2], [True, True, False])
     """
-    tables = {feature.name: feature.table_spec for feature in list_features(features)}
-    given = {name: _column(columns, name) for name in tables}
-    if len(counts := {len(column) for column in given.values()}) > 1:
+    wanted, split = Features.of("from_columns", features, weights, max_ids), Split(mesh)
+    given = _select(columns, [*wanted.tables, *wanted.weights.values()])
+    count = len(next(iter(given.values())))
+    if batch_size is not None:
+        examples = split.examples("from_columns", batch_size)
+    elif split.own_parts == split.parts:
+        examples = split.share(count)
+    else:
+        raise ValueError("from_columns: give batch_size, so that all hosts make the same shapes.")
+    if count > examples * split.own_parts:
+        share = "" if split.own_parts == split.parts else "this host's share of "
         raise ValueError(
-            f"The columns differ in length: { ({k: len(x) for k, x in given.items()}) }."
+            f"There are {count:,} examples, more than {share}batch_size={batch_size}. Take fewer "
+            "at a time."
         )
-    count = counts.pop()
-    size = (
-        count if batch_size is None else _checks.integer("from_columns", "batch_size", batch_size)
-    )
-    check_count("from_columns", size)
-    if count > size:
-        raise ValueError(
-            f"There are {count:,} examples, more than batch_size={size}. Take fewer at a time."
-        )
-    limits = max_ids if isinstance(max_ids, Mapping) else dict.fromkeys(tables, max_ids)
-    if unknown := [name for name in limits if name not in tables]:
-        raise ValueError(f"max_ids: unknown feature {unknown[0]!r}. Use some of {list(tables)}.")
+    bounds = [min(i * examples, count) for i in range(split.own_parts + 1)]
 
-    def convert(name: str, column: ArrayInput) -> Ids:
-        owner, lists = f"Column {name!r}", _lists(column)
-        if (
-            lists is None
-            and isinstance(max_ids, Mapping)
-            and name in max_ids
-            and reading.read(column).missing.all()
-        ):
-            lists = [], np.zeros(count, int)  # Nothing else tells that these nulls are lists.
-        if lists is None:
-            return _ids(owner, tables[name], column, size)
-        (items, lengths), limit = lists, limits.get(name)
-        if limit is None and batch_size is not None:
-            raise ValueError(f"{owner} holds lists, so it needs max_ids: the most ids of a batch.")
-        limit = len(items) if limit is None else _checks.integer("from_columns", "max_ids", limit)
-        check_count(owner, limit)
-        if len(items) > limit:
-            raise ValueError(
-                f"{owner} has {len(items):,} ids, more than max_ids={limit}. Raise it, or take "
-                f"fewer examples."
-            )
-        offsets = np.cumsum(np.pad(lengths, (1, size - count)), dtype=np.int32)
-        return RaggedBags(_ids(owner, tables[name], items, limit), offsets)
+    def convert(name: str) -> Ids:
+        # One limit for all features does not say which of them have lists.
+        holds_lists = name in wanted.max_ids if isinstance(max_ids, Mapping | None) else None
+        own_weights = given[wanted.weights[name]] if name in wanted.weights else None
+        column = decode(name, wanted.tables[name], given[name], own_weights, holds_lists)
+        parts = [column[start:end] for start, end in itertools.pairwise(bounds)]
+        room = max(len(part.ids) for part in parts)
+        if column.offsets is not None and (batch_size is not None or name in wanted.max_ids):
+            _check_room(name, parts, wanted.limit(name), split)
+            room = split.share(wanted.limit(name))
+        return pack([[part] for part in parts], split, examples, room)
 
-    return {name: convert(name, column) for name, column in given.items()}, np.arange(size) < count
+    mask = np.arange(examples * split.own_parts) < count
+    return split.place(({name: convert(name) for name in wanted.tables}, mask))

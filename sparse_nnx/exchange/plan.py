@@ -40,21 +40,18 @@ class Load(NamedTuple):
     Attributes:
       ids, bags: how many of each it has.
       words: how many int32 describe them, in ids, weights and offsets.
-      can_pool: whether the backend can serve the route `POOL` for it.
     """
 
     table: Table
     ids: int
     bags: int
     words: int
-    can_pool: bool
 
     @classmethod
-    def of(cls, batch: Batch, skips_padding: bool, sharers: int = 1) -> "Load":
+    def of(cls, batch: Batch, sharers: int = 1) -> "Load":
         """The load of a flat batch. `sharers` is how many devices share its buffer of ids."""
         words = 0 if sharers > 1 else sum(x.size for x in jax.tree.leaves(batch))
-        can_pool = skips_padding or batch.offsets is None
-        return cls(batch.table, -(-batch.ids.size // sharers), batch.count, words, can_pool)
+        return cls(batch.table, -(-batch.ids.size // sharers), batch.count, words)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,7 +116,7 @@ def _routes(stack: Stack, replicas: int, loads: Sequence[Load]) -> tuple[Route, 
         pooling = pool_bytes(stack, replicas, load)
         fetching = _fetch_bytes(stack, replicas, load.table, load.ids)
         # A row that both routes read would cross the host's bus twice.
-        if load.can_pool and not stack.on_host and _POOLING_MARGIN * pooling < fetching:
+        if not stack.on_host and _POOLING_MARGIN * pooling < fetching:
             routes.append(Route.POOL)
             pooled_bytes[load.table] += pooling
         else:

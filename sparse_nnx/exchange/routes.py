@@ -116,10 +116,7 @@ def _planned(context: Context, shares: Sequence[Share]) -> Routes:
     local = [splitting.local_batch(context, share) for share in shares]
     order = sorted(range(len(local)), key=lambda i: (local[i].table.offset, local[i].ids.shape))
     is_shared = [isinstance(share, SharedRagged) for share in shares]
-    loads = [
-        Load.of(local[i], context.backend.skips_padding, context.devices if is_shared[i] else 1)
-        for i in order
-    ]
+    loads = [Load.of(local[i], context.devices if is_shared[i] else 1) for i in order]
     plan, features = plan_for(context.stack, context.copies, loads), []
     for i, route in zip(order, plan.routes, strict=True):
         # Partial sums are added up later, so only whole rows may be rounded this early.

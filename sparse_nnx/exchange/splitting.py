@@ -1,12 +1,15 @@
 """Splits a global batch evenly over the devices, whatever its size.
 
-A ragged buffer can't be cut where its bags end, since that depends on its offsets. Where padding
+A ragged batch that comes in parts, with a buffer for each device, is split between them.
+
+A single buffer can't be cut where its bags end, since that depends on its offsets. Where padding
 costs nothing, every device gets the whole buffer, and ignores the ids outside its own bags.
 Elsewhere the buffer is split by id, so a bag's ids may lie on other devices than its result. A ring
 then passes one device's worth of results along at a time, and no device holds them all.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -58,8 +61,16 @@ class SharedRagged:
 Share: TypeAlias = Batch | SplitRagged | SharedRagged
 
 
+def splits_by_part(batch: Batch, devices: int) -> bool:
+    """Whether a batch is ragged, and has as many buffers for each of the devices."""
+    has_parts = batch.offsets is not None and len(batch.ids.shape) > 1
+    return has_parts and math.prod(batch.ids.shape[:-1]) % devices == 0
+
+
 def even_batch(context: Context, batch: Batch) -> Any:
-    """The batch as a flat `Share`, padded so that the devices can split it."""
+    """The batch as a `Share`, padded so that the devices can split its first axis."""
+    if context.splits_batch and splits_by_part(batch, context.devices):
+        return jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), batch)
     flat = batch.flat()
     if not context.splits_batch:
         return flat
@@ -131,8 +142,10 @@ def _ring(
 
 def local_batch(context: Context, share: Share) -> Batch:
     """The batch that this device looks up, given its `share` of the global batch."""
-    if not isinstance(share, SharedRagged):
-        return share.each_id if isinstance(share, SplitRagged) else share
+    if isinstance(share, SplitRagged):
+        return share.each_id
+    if isinstance(share, Batch):
+        return share.flat() if splits_by_part(share, 1) else share
     count, offsets = share.batch.count // context.devices, cast(Array, share.batch.offsets)
     first = context.index(context.axes) * count
     return share.batch.replace(offsets=jax.lax.dynamic_slice_in_dim(offsets, first, count + 1))

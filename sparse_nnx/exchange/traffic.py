@@ -21,6 +21,7 @@ from sparse_nnx.exchange.plan import (
     row_bytes,
     row_storage,
 )
+from sparse_nnx.exchange.splitting import splits_by_part
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.storage.stack import Stack
 
@@ -29,8 +30,9 @@ class StackBatches(NamedTuple):
     """A stack, and what a step looks up in it.
 
     Attributes:
-      batches: flat and global, with NumPy arrays or only their shapes.
-      skips_padding, is_pinned: as for the `Backend` that serves the stack.
+      batches: global, with NumPy arrays or only their shapes. They are flat, unless they split by
+        part.
+      skips_padding, has_fixed_shapes: as for the `Backend` that serves the stack.
     """
 
     stack: Stack
@@ -71,22 +73,29 @@ class _Fetch(NamedTuple):
         return most
 
 
+def _has_one_buffer(batch: Batch) -> bool:
+    return batch.offsets is not None and len(batch.ids.shape) == 1
+
+
 def _load(batch: Batch, devices: int, skips_padding: bool) -> Load:
     """One device's `Load` when `splitting.even_batch` splits the batch over `devices`."""
     bags, ids = -(-batch.count // devices), -(-batch.ids.size // devices)
+    if splits_by_part(batch, devices):
+        bags = batch.count * batch.ids.shape[0] // devices
+        return Load(batch.table, ids, bags, ids * (1 + (batch.weights is not None)) + bags + 1)
     if batch.offsets is not None and skips_padding:
-        return Load(batch.table, ids, bags, 0, True)
+        return Load(batch.table, ids, bags, 0)
     if batch.offsets is not None:  # Each id is a bag of its own.
         has_factors = batch.weights is not None or batch.combiner != "sum"
-        return Load(batch.table, ids, ids, ids * (1 + has_factors), True)
+        return Load(batch.table, ids, ids, ids * (1 + has_factors))
     ids = bags * batch.ids.shape[1]
-    return Load(batch.table, ids, bags, ids * (1 + (batch.weights is not None)), True)
+    return Load(batch.table, ids, bags, ids * (1 + (batch.weights is not None)))
 
 
 def _own_ids(batch: Batch, load: Load, device: int, skips_padding: bool) -> np.ndarray:
     ids = np.asarray(batch.effective_ids()).ravel()
     span = np.array([device, device + 1]) * load.ids
-    if batch.offsets is not None and skips_padding:
+    if _has_one_buffer(batch) and skips_padding:
         span = np.asarray(batch.offsets).take(
             np.array([device, device + 1]) * load.bags, mode="clip"
         )
@@ -169,7 +178,7 @@ def count_traffic(
         by_route = collections.defaultdict(list)
         for batch, load, route in zip(own.batches, loads, plan.routes, strict=True):
             by_route[route].append((batch, load))
-            if batch.offsets is not None:  # Its ids are gathered, or its results go round a ring.
+            if _has_one_buffer(batch):  # Its ids are gathered, or its results go round a ring.
                 words = sum(x.size for x in jax.tree.leaves((batch.ids, batch.weights)))
                 ring = (1 + trains) * round_up(batch.count, devices) * batch.table.width
                 total += 4 * (words * (1 - 1 / devices) if own.skips_padding else ring)

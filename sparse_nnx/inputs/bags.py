@@ -9,7 +9,7 @@ import numpy as np
 
 from sparse_nnx import _checks
 from sparse_nnx._types import PADDING, ArrayInput
-from sparse_nnx.inputs import columns
+from sparse_nnx.inputs import arrow, columns
 from sparse_nnx.inputs.batch import check_count
 from sparse_nnx.inputs.keys import Keys, WideIds, to_keys
 
@@ -170,9 +170,12 @@ class RaggedBags:
 
     What lies outside every bag is ignored, so one buffer size can serve all batches.
 
+    On a mesh, give each device a buffer of its own, along a first axis, as `from_columns` and
+    `batches` do. The bags of those parts then follow one another in a lookup's result.
+
     Attributes:
-      values: ids `[n]`.
-      offsets: `[bags + 1]`, non-decreasing and between 0 and `n`.
+      values: ids `[n]` or `[parts, n]`.
+      offsets: `[bags + 1]` or `[parts, bags + 1]`, non-decreasing and between 0 and `n`.
       weights: a number for each id, or `None` for ones.
 
     >>> embed = snx.Embed.from_weights(np.array([[1.0], [10.0]]), optimizer=None, combiner="sum")
@@ -218,7 +221,7 @@ class RaggedBags:
             raise TypeError(f"from_arrow takes lists of ids, and not {column.type}.")
         values = np.pad(keys, (0, size - len(items)), constant_values=PADDING)
         offsets = np.cumsum(np.pad(lengths, (1, 0)), dtype=np.int32)
-        return cls(to_keys(values) if columns.holds_text(items.type) else values, offsets)
+        return cls(to_keys(values) if arrow.is_text(items.type) else values, offsets)
 
 
 Ids: TypeAlias = Bags | RaggedBags | ArrayInput

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparse_nnx._types import ArrayInput
+from sparse_nnx.inputs import arrow
 
 _FRAME_LIBRARIES = ("pyarrow", "polars", "pandas")
 
@@ -71,14 +72,14 @@ def _of_objects(array: np.ndarray) -> Column:
 def _plain_arrow(array: Any) -> Any:
     """One Arrow array, without the encodings that hide its nulls or that lack compute kernels."""
     import pyarrow
-    from pyarrow import compute, types
+    from pyarrow import types
 
     if isinstance(array, pyarrow.ExtensionArray):
         return _plain_arrow(array.storage)
     if types.is_dictionary(array.type):
         return _plain_arrow(array.dictionary).take(array.indices)
     if types.is_run_end_encoded(array.type):
-        return _plain_arrow(compute.run_end_decode(array))
+        return _plain_arrow(array.values).take(arrow.run_numbers(array))
     if types.is_string_view(array.type) or types.is_binary_view(array.type):
         return array.cast(pyarrow.large_binary())  # A text and its UTF-8 have the same hash.
     return array
@@ -88,21 +89,45 @@ def is_arrow_lists(column: Any) -> bool:
     return hasattr(getattr(column, "type", None), "value_field")
 
 
-def holds_text(kind: Any) -> bool:
-    """Whether an Arrow type, under any encoding, is one of strings or bytes."""
-    inner = getattr(kind, "storage_type", None) or getattr(kind, "value_type", None)
-    return holds_text(inner) if inner else "string" in str(kind) or "binary" in str(kind)
+def _is_backed_by_arrow(pandas_type: Any) -> bool:
+    if hasattr(pandas_type, "categories"):
+        return _is_backed_by_arrow(pandas_type.categories.dtype)
+    return getattr(pandas_type, "storage", None) == "pyarrow"
+
+
+def as_arrow(column: ArrayInput) -> arrow.ArrowArray | None:
+    """The Arrow array that a column of Arrow, Polars or pandas is stored as, if it is."""
+    library = _library(column)
+    if library not in _FRAME_LIBRARIES or hasattr(type(column), "columns"):
+        return None
+    if library == "pyarrow":
+        return column if hasattr(column, "null_count") else None
+    if library == "polars":
+        kind = str(column.dtype)
+        if "Int128" in kind or "Object" in kind:  # Arrow has no such types.
+            return None
+    elif not _is_backed_by_arrow(getattr(column, "dtype", None)):
+        return None
+    import pyarrow
+
+    if library == "polars":
+        return pyarrow.chunked_array(column)
+    return pyarrow.array(getattr(column, "array", column))
 
 
 def to_arrow(column: Any) -> Any:
     """A Polars or pandas series as an Arrow column, and anything else as it is."""
-    if _library(column) == "polars":
-        return column.to_arrow()
-    if _library(column) == "pandas":
-        import pyarrow
+    import pyarrow
 
-        return pyarrow.array(column)
-    return column
+    stored = as_arrow(column)
+    if stored is not None:
+        return stored
+    return pyarrow.array(column) if _library(column) == "pandas" else column
+
+
+def check_collected(frame: object) -> None:
+    if type(frame).__name__ == "LazyFrame":
+        raise TypeError("A Polars LazyFrame holds no values yet. Call .collect() on it.")
 
 
 def arrow_lists(column: Any) -> tuple[Any, np.ndarray]:
@@ -115,8 +140,12 @@ def arrow_lists(column: Any) -> tuple[Any, np.ndarray]:
 def _of_arrow(column: Any) -> Column:
     import pyarrow
 
-    if isinstance(column, pyarrow.Scalar):
-        return read(column.as_py())
+    if isinstance(column.type, pyarrow.FixedShapeTensorType):
+        chunks = getattr(column, "chunks", [column])
+        present, missing = _of_arrow(
+            pyarrow.chunked_array([x.storage for x in chunks], column.type.storage_type)
+        )
+        return Column(present, missing.reshape(len(column), *column.type.shape))
     if is_arrow_lists(column):
         items, lengths = arrow_lists(column)
         if (lengths != lengths.max(initial=0)).any():
@@ -158,8 +187,9 @@ def read(raw: ArrayInput) -> Column:
     Raises:
       UnevenListsError: if it holds lists of different lengths.
     """
+    check_collected(raw)
     library = _library(raw)
-    if library in _FRAME_LIBRARIES and hasattr(raw, "columns"):
+    if library in _FRAME_LIBRARIES and hasattr(type(raw), "columns"):
         if library == "pandas":
             columns = [x for _, x in raw.items()]
         elif library == "polars":
@@ -167,10 +197,13 @@ def read(raw: ArrayInput) -> Column:
         else:
             columns = raw.columns
         return _stacked([*map(read, columns)], axis=1)
-    if library == "polars" and str(raw.dtype) in ("Object", "Int128"):  # Arrow has no such types.
+    stored = as_arrow(raw)
+    if stored is not None:
+        return _of_arrow(stored)
+    if library == "polars":
         return read(raw.to_list())
-    if library in ("pyarrow", "polars") or hasattr(getattr(raw, "dtype", None), "pyarrow_dtype"):
-        return _of_arrow(to_arrow(raw))
+    if library == "pyarrow":  # A scalar.
+        return read(raw.as_py())
     if library == "pandas" and hasattr(raw, "dropna") and raw.dtype != object:
         return Column(np.asarray(raw.dropna()), np.asarray(raw.isna()))
     if isinstance(raw, np.ma.MaskedArray):

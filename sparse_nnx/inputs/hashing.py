@@ -5,8 +5,8 @@ import numpy as np
 
 from sparse_nnx import _checks
 from sparse_nnx._types import PADDING, ArrayInput
-from sparse_nnx.inputs import columns
-from sparse_nnx.inputs.keys import WideIds, bits_of_all, to_keys
+from sparse_nnx.inputs import arrow, columns
+from sparse_nnx.inputs.keys import WideIds, bits_of_all, check_not_cut, to_keys
 from sparse_nnx.storage.stack import MAX_ROWS
 
 _PRIMES = np.array(
@@ -50,7 +50,7 @@ def hash_ids(raw: ArrayInput, buckets: int) -> np.ndarray:
       A NumPy array of the same shape.
 
     Raises:
-      TypeError: for floats, and under `jit`.
+      TypeError: for floats, for a 32-bit JAX array, and under `jit`.
 
     >>> snx.hash_ids([["tea", "coffee"], ["tea", -1]], 1000).tolist()
     [[641, 588], [641, -1]]
@@ -59,6 +59,12 @@ def hash_ids(raw: ArrayInput, buckets: int) -> np.ndarray:
         raise ValueError(f"hash_ids: buckets must be at most {MAX_ROWS}, got {buckets}.")
     if isinstance(raw, jax.core.Tracer):
         raise TypeError("hash_ids runs on the host: call it before jit, which cuts ids to 32 bits.")
+    check_not_cut(raw)
+    stored = columns.as_arrow(raw)
+    if stored is not None and arrow.is_text(stored.type):
+        keys = arrow.keys_of(stored)
+        ids = (keys.view(np.uint64) % np.uint64(buckets)).astype(np.int32)
+        return np.where(keys == PADDING, np.int32(PADDING), ids)
     try:
         column = columns.read(np.asarray(to_keys(raw)) if isinstance(raw, WideIds) else raw)
     except columns.UnevenListsError:

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import xxhash
 from jax import Array
-from jaxtyping import Bool, Int32
+from jaxtyping import Bool, Int32, Int64
 
 from sparse_nnx._types import INVALID, PADDING, ArrayInput
-from sparse_nnx.inputs import columns
+from sparse_nnx.inputs import arrow, columns
 
 _FLOATS = (
     "Raw ids are strings, bytes or integers: floats may have lost digits. Read the column as "
@@ -51,7 +51,7 @@ class Keys:
         return jax.tree.map(lambda *halves: join(halves, axis), *parts)
 
     def __eq__(self, other: ArrayInput) -> Bool[Array, "*n"]:  # type: ignore[override]
-        if isinstance(other, jax.core.Tracer) and jnp.issubdtype(other.dtype, jnp.integer):
+        if isinstance(other, Array) and jnp.issubdtype(other.dtype, jnp.integer):
             wide = jnp.asarray(other)
             other = Keys(wide.astype(jnp.int32), (wide >> 31 >> 1).astype(jnp.int32))
         other = to_keys(other)
@@ -186,10 +186,29 @@ def bits_of_all(values: np.ndarray) -> np.ndarray:
         raise TypeError(f"Got ids of type {values.dtype}. {_FLOATS}")
     if values.dtype.kind in "mM":  # As Python's values, some of these would be integers.
         raise TypeError(f"Got ids of type {values.dtype}. Convert them to integers or strings.")
-    is_integer = values.dtype == object and set(map(type, values)) == {int}
-    if is_integer and values.min() >= -(2**63) and values.max() < 2**64:
+    items = values.tolist()
+    kinds = set(map(type, items))
+    if kinds == {str}:
+        hashes = map(xxhash.xxh64_intdigest, map(str.encode, items))
+        return np.fromiter(hashes, np.uint64, len(items)).view(np.int64)
+    if kinds == {int} and values.min() >= -(2**63) and values.max() < 2**64:
         return (values % 2**64).astype(np.uint64).view(np.int64)  # In NumPy's loops.
-    return np.fromiter(map(bits_of, values.tolist()), np.uint64).view(np.int64)
+    return np.fromiter(map(bits_of, items), np.uint64).view(np.int64)
+
+
+def keys_of_bits(bits: Int64[np.ndarray, "*n"]) -> Keys:
+    halves: list[ArrayInput] = [np.asarray(x).astype(np.int32) for x in (bits, bits >> 32)]
+    return Keys(*halves)
+
+
+def check_not_cut(raw: ArrayInput) -> None:
+    """Raises for a JAX array of 32-bit integers, which may be what is left of 64-bit ones."""
+    if isinstance(raw, Array) and raw.dtype in (np.int32, np.uint32):
+        raise TypeError(
+            "These ids are in a 32-bit JAX array, to which jax.device_put and jnp.asarray cut "
+            "larger ids. Call snx.as_keys or snx.hash_ids first, and move the result. If the ids "
+            "never had more than 32 bits, pass np.asarray(ids)."
+        )
 
 
 def to_keys(raw: ArrayInput) -> Keys:
@@ -204,6 +223,10 @@ def to_keys(raw: ArrayInput) -> Keys:
             "pass its result in. For lists, that is snx.as_keys(snx.Bags.from_lists(...)), which "
             "gives keys even if every bag is None."
         )
+    check_not_cut(raw)
+    stored = columns.as_arrow(raw)
+    if stored is not None and (arrow.is_text(stored.type) or arrow.is_integer(stored.type)):
+        return keys_of_bits(arrow.keys_of(stored))
     try:
         column = columns.read(raw)
     except columns.UnevenListsError:
@@ -211,6 +234,4 @@ def to_keys(raw: ArrayInput) -> Keys:
             "These lists of ids differ in length. Use snx.RaggedBags.from_arrow, or "
             "snx.Bags.from_lists([snx.as_keys(bag) for bag in bags])."
         ) from None
-    bits = column.filled(bits_of_all(column.present), PADDING)
-    halves: list[ArrayInput] = [np.asarray(x).astype(np.int32) for x in (bits, bits >> 32)]
-    return Keys(*halves)
+    return keys_of_bits(column.filled(bits_of_all(column.present), PADDING))

@@ -99,20 +99,22 @@ def _weights(owner: str, weights: ArrayInput, ids: _AnyArray) -> jax.Array | Non
 
 def _ragged(owner: str, table: Table, bags: RaggedBags, strict: bool) -> Batch:
     ids, offsets = integers(owner, "ids", bags.values), integers(owner, "offsets", bags.offsets)
-    if ids.ndim != 1 or offsets.ndim != 1 or not offsets.size:
+    is_matched = offsets.ndim == ids.ndim and offsets.shape[:-1] == ids.shape[:-1]
+    if not is_matched or ids.ndim not in (1, 2) or not offsets.size:
         raise ValueError(
-            f"{owner}: RaggedBags takes values [n] and offsets [bags + 1], got {ids.shape} and "
-            f"{offsets.shape}."
+            f"{owner}: RaggedBags takes values [n] and offsets [bags + 1], or values [parts, n] "
+            f"and offsets [parts, bags + 1]; got {ids.shape} and {offsets.shape}."
         )
     check_size(ids.size, offsets.size)
-    size, used = ids.size, False
+    size, used = ids.shape[-1], False
     if (known := _known(offsets)) is not None:
-        if (known[1:] < known[:-1]).any() or known[0] < 0 or known[-1] > size:
+        first, last = known[..., :1], known[..., -1:]
+        if (known[..., 1:] < known[..., :-1]).any() or first.min() < 0 or last.max() > size:
             raise ValueError(
                 f"{owner}: offsets must not decrease, and must lie between 0 and the {size} "
                 f"values; got {known}. They mark where bags start, and are not lengths."
             )
-        used = (np.arange(size) >= known[0]) & (np.arange(size) < known[-1])
+        used = (np.arange(size) >= first) & (np.arange(size) < last)
     weights, ids = _weights(owner, bags.weights, ids), _narrow(owner, table, ids, used & strict)
     if not np.can_cast(offsets.dtype, np.int32):  # A cast could wrap a bad one into range.
         offsets = jnp.where((offsets < 0) | (offsets > size), -1, offsets.astype(jnp.int32))

@@ -113,10 +113,9 @@ def _excluded_pairs(
     count, is_ragged = math.prod(leading), isinstance(exclude, RaggedBags)
     given = np.zeros(0, np.int32) if exclude is None else exclude
     batch = make_batch("exclude", table, "sum" if is_ragged else "none", given)
-    if is_ragged and batch.count != count:
-        raise ValueError(
-            f"top_k: exclude has {batch.count} bags for {count} queries. Give one for each."
-        )
+    bags = math.prod(batch.pooled_shape[:-1])
+    if is_ragged and bags != count:
+        raise ValueError(f"top_k: exclude has {bags} bags for {count} queries. Give one for each.")
     shape = batch.ids.shape[:-1]
     if not is_ragged and (not shape or shape[:-1] not in ((), leading)):
         raise ValueError(
@@ -125,6 +124,7 @@ def _excluded_pairs(
         )
 
     def pairs(batch: Batch) -> Array:
+        batch = batch.flat() if batch.ids.ndim > 1 and is_ragged else batch
         ids = jnp.where(batch.valid(), batch.ids, -1)
         if is_ragged:
             return jnp.stack([batch.bag_numbers(), ids], axis=1)

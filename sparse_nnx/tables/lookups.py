@@ -34,6 +34,8 @@ Outputs: TypeAlias = dict[str, Float[Array, "... width"]]
 
 def _output_shape(feature: FeatureSpec, batch: Batch) -> tuple[int, ...]:
     *leading, width = batch.pooled_shape
+    if batch.offsets is not None:  # The bags of all its parts follow one another.
+        leading = [math.prod(leading)]
     if not feature.output_shape:
         return *leading, width
     middle = tuple(feature.output_shape[1:-1])

@@ -1,5 +1,6 @@
 """What a layout takes of memory and of traffic: a readable account, and a check that it fits."""
 
+import functools
 import itertools
 import math
 import os
@@ -7,6 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import jax
 
+from sparse_nnx.exchange.splitting import splits_by_part
 from sparse_nnx.exchange.traffic import StackBatches, count_traffic
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.kernels.registry import exchange_traits, platform_of, resolve
@@ -138,11 +140,14 @@ def _platform(layout: Layout) -> str:
 
 
 def describe_exchange(layout: Layout, batches: Mapping[str, Batch]) -> str:
-    """The bytes that a device sends in a step on some flat batches, and the route of each."""
+    """The bytes that a device sends in a step on some batches, and the route of each."""
     meshes = (getattr(getattr(x, "sharding", None), "mesh", None) for x in jax.tree.leaves(batches))
     mesh = layout.mesh or next(filter(None, meshes), jax.sharding.get_abstract_mesh())
     if mesh.size <= 1:
         return "  exchange: none, on one device"
+    are_shapes = any(isinstance(x.ids, jax.ShapeDtypeStruct) for x in batches.values())
+    flat = functools.partial(jax.eval_shape, Batch.flat) if are_shapes else Batch.flat
+    batches = {k: x if splits_by_part(x, mesh.size) else flat(x) for k, x in batches.items()}
     stacks = []
     names: list[str] = []
     for stack in layout.stacks:
@@ -151,7 +156,6 @@ def describe_exchange(layout: Layout, batches: Mapping[str, Batch]) -> str:
         stacks.append(StackBatches(stack, list(own.values()), *exchange_traits(backend)))
         names += own
     routes, sent = count_traffic(stacks, mesh.size)
-    are_shapes = any(isinstance(x.ids, jax.ShapeDtypeStruct) for x in batches.values())
     amount = f"{'at most ' * are_shapes}{format_bytes(sent)} ({sent:,} bytes)"
     lines = [f"  exchange: each of {mesh.size} devices sends {amount} in a step"]
     lines += [

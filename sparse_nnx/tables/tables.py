@@ -440,14 +440,12 @@ class EmbeddingTables(Facade[TablesData]):
         if ids is None:
             return text
 
-        def flat(ids: Mapping[str, Ids]) -> dict[str, Batch]:
-            return {
-                k: lookups.linear(x).flat()
-                for k, x in lookups.batches_of(self._data, ids, None, strict=False).items()
-            }
+        def linear(ids: Mapping[str, Ids]) -> dict[str, Batch]:
+            batches = lookups.batches_of(self._data, ids, None, strict=False)
+            return {name: lookups.linear(batch) for name, batch in batches.items()}
 
         are_shapes = any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(ids))
-        batches = jax.eval_shape(flat, ids) if are_shapes else flat(ids)
+        batches = jax.eval_shape(linear, ids) if are_shapes else linear(ids)
         return f"{text}\n{describe_exchange(self._data.layout, batches)}"
 
     def __getitem__(self, _: object) -> NoReturn:

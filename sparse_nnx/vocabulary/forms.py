@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from sparse_nnx._types import PADDING, ArrayInput
@@ -32,8 +33,10 @@ def keys_in_use(given: Ids) -> Keys:
     if not isinstance(given, RaggedBags):
         return Keys(low, high)
     offsets = jnp.asarray(integers("RaggedBags", "offsets", given.offsets))
-    position = jnp.arange(low.size)
-    is_used = (position >= offsets.min()) & (position < offsets.max())
+    position = jax.lax.broadcasted_iota(jnp.int32, low.shape, low.ndim - 1)
+    is_used = (position >= offsets.min(axis=-1, keepdims=True)) & (
+        position < offsets.max(axis=-1, keepdims=True)
+    )
     return Keys(jnp.where(is_used, low, PADDING), jnp.where(is_used, high, PADDING))
 
 
@@ -52,7 +55,7 @@ def as_keys(raw: Ids) -> Any:
       `Keys` of the same shape, or bags of them.
 
     Raises:
-      TypeError: for floats, and under `jit`.
+      TypeError: for floats, for a 32-bit JAX array, and under `jit`.
 
     >>> np.asarray(snx.as_keys([2**40, None, ""])).tolist()
     [1099511627776, -1, -1205034819632174695]

@@ -15,8 +15,8 @@ import pytest
 ROOT = pathlib.Path(__file__).parents[2]
 
 
-def start(*args):
-    command = [sys.executable, "-m", "tests.checkpoint.test_processes", *map(str, args)]
+def start(*args, module="tests.checkpoint.test_processes"):
+    command = [sys.executable, "-m", module, *map(str, args)]
     return subprocess.Popen(
         command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
@@ -51,10 +51,17 @@ def steps(both, seeds, place=lambda x: x):
     return both
 
 
-def host(rank, port, folder):
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def join_two_hosts(rank, port):
+    """Returns a mesh with two devices of each."""
     import jax
 
-    address, rank = f"127.0.0.1:{port}", int(rank)
+    address = f"127.0.0.1:{port}"
     jax.config.update("jax_num_cpu_devices", 2)
     jax.distributed.initialize(
         address,
@@ -64,13 +71,18 @@ def host(rank, port, folder):
         coordinator_bind_address=address,
         initialization_timeout=120,
     )
+    return jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,))
+
+
+def host(rank, port, folder):
+    rank = int(rank)
+    mesh = join_two_hosts(rank, port)
+    import jax
     import orbax.checkpoint as ocp
 
     import sparse_nnx as snx
     from sparse_nnx.checkpoint import files
     from sparse_nnx.checkpoint import manager as handlers
-
-    mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,))
 
     def own_half(x):
         return jax.make_array_from_process_local_data(
@@ -163,9 +175,7 @@ def test_two_hosts_equal_one_and_it_resumes_from_them(tmp_path):
     import sparse_nnx as snx
     from tests.helpers import assert_close, contents
 
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     finish(*(start("host", rank, port, tmp_path) for rank in range(2)))
     restored = snx.restore(tmp_path, {"both": fresh(True), "dense": np.zeros(4, np.float32)})
     assert restored["dense"].tolist() == [0, 1, 2, 3]

@@ -17,6 +17,7 @@ from tests.helpers import (
     OPTIMIZERS,
     assert_close,
     contents,
+    every_backend,
     feature,
     init,
     mesh_of,
@@ -102,11 +103,13 @@ def with_global_buffers(batch):
     "shape, axes, how, backend, rule, combiner, processor",
     [
         ((4,), "x", "jit", "cpu", "adam", "mean", None),
+        ((4,), "x", "parts", "xla", "adagrad", "mean", None),
         ((3,), "x", "explicit, crowded", "xla", "dormancy", "mean", PROCESSOR),
         *(
             pytest.param(*case, marks=pytest.mark.once)
             for case in [
                 ((2, 2), "data", "crowded", "cpu", "ftrl", "sqrtn", PROCESSOR),
+                ((2, 2), "x", "explicit, crowded, parts", "cpu", "adam", "sqrtn", PROCESSOR),
                 ((2, 4), "x", "shard_map", "cpu", "rowwise", "sum", None),
                 ((4,), "x", "shard_map", "xla", "nesterov", "mean", PROCESSOR),
                 ((4,), (), "explicit", "cpu", "laprop", "sum", None),
@@ -151,7 +154,8 @@ def test_every_route_gives_what_one_device_does(
                 for f in features
             }
             *expected, wanted = train(*expected, ids, d_out)
-            *found, out = by_device(*found, batch, d_out) if inside else train(*found, ids, d_out)
+            given = batch if inside or "parts" in how else ids
+            *found, out = (by_device if inside else train)(*found, given, d_out)
             assert_close(out, wanted, 2e-4)
         assert_close(contents(*found), contents(*expected), 2e-4)
 
@@ -162,10 +166,7 @@ def traffic(features, ids, devices=4, **options):
     """The collectives that a step runs, and what `summary` says that they send."""
     mesh = mesh_of(devices)
     both = init(*features, mesh=mesh, **options)
-    d_out = {
-        f.name: np.ones((len(ids[f.name]), f.table_spec.embedding_dim), np.float32)
-        for f in features
-    }
+    d_out = jax.tree.map(lambda x: np.ones(x.shape, x.dtype), jax.eval_shape(lambda: both[0](ids)))
     batch = jax.device_put((ids, d_out), jax.NamedSharding(mesh, jax.P("x")))
     ran, _ = collectives_run(train.lower(*both, *batch).compile(), devices, *both, *batch)
     return ran, bytes_in(both[0].summary(ids))
@@ -185,6 +186,20 @@ def test_bytes_follow_the_distinct_rows(pattern):
         distinct = np.mean([len(np.unique(own)) for own in np.split(ids, 4)])
         assert sent_by(ran) < 1.35 * distinct * 3 / 4 * (4 + 2 * 256)
         assert sum(x.kind == "all-to-all" for x in ran) == 5  # Ids once, and two parts each way.
+
+
+@every_backend
+@pytest.mark.parametrize("length", [2, 30])
+def test_ragged_bags_in_parts_send_what_padded_ones_do(backend, length):
+    ids = np.random.default_rng(0).integers(0, 10**5, (1024, length), np.int32)
+    ragged = snx.RaggedBags(
+        ids.reshape(4, -1), np.tile(np.arange(257, dtype=np.int32) * length, (4, 1))
+    )
+    features = [feature("t", 10**5, 64, ADAGRAD)]
+    (padded, _), (ran, stated) = (
+        traffic(features, {"t": x}, backend=backend) for x in (ids, ragged)
+    )
+    assert sent_by(ran) == pytest.approx(stated, abs=500) and sent_by(ran) < 1.02 * sent_by(padded)
 
 
 @pytest.mark.once

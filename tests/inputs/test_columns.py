@@ -13,6 +13,7 @@ from hypothesis import strategies
 from pyarrow import compute
 
 import sparse_nnx as snx
+from sparse_nnx.inputs import arrow
 
 
 def chunked(make):
@@ -200,3 +201,48 @@ def test_polars_types_that_arrow_lacks(dtype):
 def test_a_null_in_a_mask_allows_nothing():
     embed = snx.Embed.from_weights(np.arange(3.0)[:, None], optimizer=None)
     assert embed.top_k([1.0], 2, allowed=pl.Series([True, False, None]))[1].tolist() == [0, -1]
+
+
+TEXTS = [None, *("é" * (n // 7) + "abcdefghij"[: n % 7] * (n // 9 + 1) for n in range(100)), None]
+
+
+@pytest.mark.parametrize("has_compiler", [True, False])
+@pytest.mark.parametrize("kind", ["string", "large_string", "string_view", "binary", "binary_view"])
+def test_arrow_text_has_the_keys_of_xxhash(kind, has_compiler, monkeypatch):
+    assert arrow._native_hash() is not None
+    if not has_compiler:
+        monkeypatch.setattr(arrow, "_native_hash", lambda: None)
+    texts = [*TEXTS, *("x" * n for n in range(70))]
+    bits = [2**64 - 1 if x is None else xxhash.xxh64_intdigest(x.encode()) for x in texts]
+    plain, order = pa.array(texts, kind), np.arange(len(texts))
+    coded = pa.DictionaryArray.from_arrays(
+        pa.array(order[::-1], mask=order == 70), pa.array(texts[::-1], kind)
+    )
+    for column in plain, coded, pa.RunEndEncodedArray.from_arrays(order + 1, plain):
+        expected = np.array(bits, np.uint64)
+        expected[70] = 2**64 - 1 if column is coded else expected[70]
+        for rows in slice(None), slice(3, 99):
+            assert (np.asarray(snx.as_keys(column[rows])).view(np.uint64) == expected[rows]).all()
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pl.Series([5, None, 7], dtype=pl.UInt128),
+        pl.Series([[5, None, 7]], dtype=pl.Array(pl.Int128, 3)),
+        pa.FixedShapeTensorArray.from_numpy_ndarray(np.array([[5, -1, 7]])),
+        pa.RunEndEncodedArray.from_arrays([1, 2, 3], pa.array([5, None, 7]).dictionary_encode()),
+    ],
+    ids=["UInt128", "Array", "tensor", "runs"],
+)
+def test_rare_types_of_integers(column):
+    assert np.asarray(snx.as_keys(column)).ravel().tolist() == [5, -1, 7]
+    assert (snx.hash_ids(column, 99).ravel() == snx.hash_ids([5, -1, 7], 99)).all()
+
+
+@pytest.mark.parametrize("convert", [snx.as_keys, lambda x: snx.hash_ids(x, 9)])
+def test_what_may_have_lost_bits_or_has_no_values_is_refused(convert):
+    with pytest.raises(TypeError, match="32-bit JAX array"):
+        convert(jax.device_put(np.array([7, 2**32 + 7])))
+    with pytest.raises(TypeError, match="collect"):
+        convert(pl.LazyFrame({"a": [1]}))
