@@ -33,6 +33,7 @@ from sparse_nnx.optim.adam import (
 )
 from sparse_nnx.optim.base import OptimizerSpec
 from sparse_nnx.optim.custom import CustomOptimizerSpec
+from sparse_nnx.optim.fbgemm import from_fbgemm
 from sparse_nnx.optim.ftrl import FTRLOptimizerSpec
 from sparse_nnx.optim.laprop import LaPropOptimizerSpec
 from sparse_nnx.optim.lars import LarsOptimizerSpec
@@ -110,6 +111,7 @@ __all__ = [
     "clip_by_global_norm",
     "dense_only",
     "from_columns",
+    "from_fbgemm",
     "global_norm",
     "grad",
     "hash_ids",

@@ -18,6 +18,7 @@ def pytest_addoption(parser):
     parser.addoption("--stand-in", action="store_true", help="only the tests for a stand-in card")
     parser.addoption("--tpu-compiler", action="store_true", help="also compile with libtpu")
     parser.addoption("--cuda-compiler", action="store_true", help="also compile for NVIDIA cards")
+    parser.addoption("--s3", action="store_true", help="also start an S3 server, from `weed`")
     parser.addoption("--notebooks", action="store_true", help="also run the notebooks")
     parser.addoption("--slow", action="store_true", help="also run every test marked `once`")
     parser.addoption("--exhaustive", action="store_true", help="every case, not a seeded sample")
@@ -46,7 +47,7 @@ def pytest_collection_modifyitems(config, items):
     if not (config.getoption("--slow") or config.getoption("--exhaustive")):
         slow = (item for item in items if item.get_closest_marker("once"))
         left_out |= {item for item in slow if item.path.parent.name != "kernels"}
-    for marker in ("tpu_compiler", "cuda_compiler", "notebooks"):
+    for marker in ("tpu_compiler", "cuda_compiler", "notebooks", "s3"):
         if not config.getoption(marker):
             left_out |= {item for item in items if item.get_closest_marker(marker)}
     for item in items:

@@ -22,9 +22,9 @@ from tests.helpers import ROOT
 PACKAGE = ROOT / "sparse_nnx"
 SOURCES = sorted(PACKAGE.rglob("*.py"))
 LAYERS = """
-    _types _checks _docstrings _functions _compat _arrays _meshes _native storage inputs kernels
-    exchange ops serving optim tracing specs data vocabulary tables autodiff in_place nn linen
-    checkpoint __init__ check examples
+    _types _checks _docstrings _functions _compat _arrays _meshes _native _stores _tensors storage
+    inputs kernels exchange ops serving optim tracing specs data vocabulary tables autodiff in_place
+    nn linen checkpoint __init__ check examples
 """.split()
 PUBLIC = """
     AdagradMomentumOptimizerSpec AdagradOptimizerSpec AdamOptimizerSpec AdamWOptimizerSpec Bags
@@ -36,7 +36,7 @@ PUBLIC = """
     RowwiseAdamOptimizerSpec SGDOptimizerSpec SaveArgs
     SlotSpec SparseAdamConfig SparseGrad StackedTableSpec TableSettingInStack TableSpec Vocabulary
     apply_delta as_keys assert_in_place auto_stack_tables batches clip_by_global_norm dense_only
-    from_columns global_norm grad hash_ids linen
+    from_columns from_fbgemm global_norm grad hash_ids linen
     prepare_feature_specs_for_training restore save save_delta stack_tables stats
     sum_grads value_and_grad
 """.split()

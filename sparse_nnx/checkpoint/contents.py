@@ -14,7 +14,7 @@ import numpy as np
 from sparse_nnx.checkpoint import files
 from sparse_nnx.checkpoint.files import Generation, Record
 from sparse_nnx.checkpoint.inventory import Item, Path, is_key
-from sparse_nnx.ops.parts import Part, own_shards, read_part, rows_a_part
+from sparse_nnx.ops.parts import Part, as_laid_out, own_shards, read_part, rows_a_part
 from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.stack import StoredArray, Table
 from sparse_nnx.tables.data import data_of
@@ -42,15 +42,20 @@ def _parts(saved: Record, members: int, first: int) -> Iterator[tuple[str, int, 
         yield f"{saved['number']}-{member}-{ids[start]}", member, ids[start : start + size]
 
 
-def part_names(manifest: Record) -> Iterator[str]:
-    """The name of every part that a manifest's records describe, on all hosts."""
+def part_sizes(manifest: Record) -> Iterator[tuple[str, int]]:
+    """The name and the bytes of every part that a manifest's records describe, on all hosts."""
     for record in manifest["tables"]:
         buckets = [record["keys"][BUCKETS]] if "keys" in record else []
         for saved in (*record["arrays"].values(), *buckets):
+            storage = storage_of(saved)
+            row = math.prod(storage.compact_shape(1, storage.width)) * storage.dtype.itemsize
             for first in range(saved["shards"]):
-                yield from (name for name, *_ in _parts(saved, math.prod(record["batch"]), first))
+                parts = _parts(saved, math.prod(record["batch"]), first)
+                yield from ((name, len(ids) * row) for name, _, ids in parts)
     for data in (record["data"] for record in manifest["dense"] if "data" in record):
-        yield from (f"{data['number']}-{i}" for i in range(len(data["boxes"])))
+        for i, box in enumerate(data["boxes"]):
+            values = math.prod(stop - start for start, stop in box)
+            yield f"{data['number']}-{i}", values * jnp.dtype(data["dtype"]).itemsize
 
 
 def _box(index: Sequence[slice], shape: Sequence[int]) -> list[list[int]]:
@@ -178,21 +183,6 @@ class Contents:
             self.parts[name] = functools.partial(np.array, data)
         data = {"shape": x.shape, "dtype": str(x.dtype), "number": number, "boxes": boxes}
         return {"path": path, "shape": leaf.shape, "dtype": str(leaf.dtype), "data": data}
-
-
-def as_laid_out(array: StoredArray) -> jax.Array:
-    """The array with one of the stack's shards on each device, however a user split it."""
-    stack, value = array.stack, jnp.asarray(array.value)
-    own_shape = array.storage.batch_shape(value) + array.storage.shape(stack.shard_rows)
-    if value.sharding.shard_shape(value.shape) == own_shape:
-        return value
-    mesh = getattr(value.sharding, "mesh", None) if stack.mesh is None else stack.mesh
-    if not isinstance(mesh, jax.sharding.Mesh):
-        raise ValueError(
-            f"Stack {stack.name!r} is not on its mesh. Make it with a mesh of devices."
-        )
-    spec = stack.batched_spec(len(array.storage.batch_shape(value)))
-    return jax.device_put(value, jax.NamedSharding(mesh, spec))
 
 
 class Reader:

@@ -15,7 +15,7 @@ from etils import epath
 
 from sparse_nnx._types import ArrayInput, PyTree, Stored
 from sparse_nnx.checkpoint import files, saving
-from sparse_nnx.checkpoint.contents import Contents, Fetch, as_laid_out
+from sparse_nnx.checkpoint.contents import Contents, Fetch
 from sparse_nnx.checkpoint.files import Record
 from sparse_nnx.checkpoint.hosts import Hosts
 from sparse_nnx.checkpoint.inventory import Item
@@ -23,7 +23,7 @@ from sparse_nnx.nn import optimizer as nnx_optimizer
 from sparse_nnx.nn import train_state
 from sparse_nnx.nn.trainer import Trainer
 from sparse_nnx.ops.digests import digests
-from sparse_nnx.ops.parts import own_shards, read_scattered
+from sparse_nnx.ops.parts import as_laid_out, own_shards, read_scattered
 from sparse_nnx.storage.hashes import WORD
 from sparse_nnx.storage.stack import StoredArray, Table
 from sparse_nnx.tables import ledger
@@ -234,7 +234,7 @@ def save_delta(
     weights. A frozen table without `track_changes` is saved whole if it has changed.
 
     Args:
-      path: a directory of its own that all hosts can see, or one on `gs://`.
+      path: a directory of its own that all hosts can see, here or in an object store.
       model: an NNX model, the parameters of a `TrainState`, or `EmbeddingTables`.
       optimizer: its `Optimizer`, that `TrainState`, or their `OptimizerState`. Or a list of them,
         whose step is the least of theirs.

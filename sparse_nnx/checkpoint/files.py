@@ -2,19 +2,20 @@
 
 import collections
 import concurrent.futures
-import contextlib
-import dataclasses
 import json
 import math
 import os
 import pathlib
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import xxhash
 from etils import epath
+
+from sparse_nnx._stores import ObjectPath, is_url
+from sparse_nnx.checkpoint import packs
 
 FORMAT = "sparse_nnx"
 VERSION = 4
@@ -26,9 +27,9 @@ DELTA = "delta"
 MAX_MANIFEST_BYTES = 2**28
 MAX_MANIFEST_DEPTH = 64
 _THREADS = 4
+_MOST_PREFETCHED_BYTES = 64 * 2**20
 
-Path: TypeAlias = pathlib.Path | epath.Path
-"""A local path, or one on `gs://`. `epath` would take a local `/gs/x` or `/hf/x` for a URL."""
+Path: TypeAlias = pathlib.Path | ObjectPath
 
 Record: TypeAlias = dict[str, Any]
 """The manifest, or an entry in it."""
@@ -46,30 +47,12 @@ class NewerFormatError(ValueError):
     is_intact: bool = True
 
 
-def is_remote(path: Path) -> bool:
-    return "://" in str(path)
-
-
-def is_link(path: Path) -> bool:
-    return not is_remote(path) and os.path.islink(path)
-
-
 def directory(path: epath.PathLike) -> Path:
     """A user's path, made absolute."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"The first argument is the directory, got a {type(path).__name__}.")
     text = os.fspath(path)
-    if text.startswith("gs://"):
-        return epath.Path(text)
-    if re.match(r"(gs|s3|az|hf):/(?!/)", text):
-        raise ValueError(f"{text} is a URL that pathlib has cut a slash from. Pass it as a string.")
-    if "://" in text:
-        raise ValueError(
-            f"A checkpoint is in a directory or on gs://, and can't be at {path}. Save to a local "
-            "directory and upload that, or download the checkpoint and restore the copy. Give a "
-            "local path as a string or a pathlib.Path, since epath takes /hf/... for a URL."
-        )
-    return pathlib.Path(text).expanduser().resolve()
+    return ObjectPath.parse(text) if is_url(text) else pathlib.Path(text).expanduser().resolve()
 
 
 def in_threads(tasks: Iterable[Callable[[], Result]]) -> Iterator[Result]:
@@ -85,55 +68,81 @@ def in_threads(tasks: Iterable[Callable[[], Result]]) -> Iterator[Result]:
 
 
 def write_file(path: Path, *chunks: bytes | memoryview) -> None:
+    if isinstance(path, ObjectPath):
+        path.write(b"".join(chunks))
+        return
     with path.open("wb") as file:
-        for chunk in chunks:
-            file.write(bytes(chunk) if is_remote(path) else chunk)
-        if not is_remote(path):  # The data must be on disk before the older data is deleted.
-            file.flush()
-            os.fsync(file.fileno())
+        file.writelines(chunks)
+        file.flush()
+        os.fsync(file.fileno())  # The data must be on disk before the older data is deleted.
 
 
 def _size_of(file: Path) -> int:
-    return epath.Path(file).stat().length if is_remote(file) else os.path.getsize(file)
+    return file.size() if isinstance(file, ObjectPath) else os.path.getsize(file)
 
 
-def _sync_directory(folder: Path) -> None:
-    """Puts a directory's list of files on disk, where its file system can."""
-    if not is_remote(folder):
-        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
-            os.fsync(descriptor)
+def _read_range(file: Path, start: int, size: int) -> memoryview:
+    if isinstance(file, ObjectPath):
+        return file.read_range(start, size)
+    with file.open("rb") as opened:
+        opened.seek(start)
+        return memoryview(opened.read(size))
 
 
-@dataclasses.dataclass(frozen=True)
 class Generation:
     """The directory that holds one save's parts.
 
-    Attributes:
+    Args:
       nonce: differs from save to save. It seeds the checksums together with a part's name, so that
         a part from another place or save is noticed.
+      packed: the manifest's `packs`, to read them.
     """
 
-    folder: Path
-    nonce: str
+    def __init__(self, folder: Path, nonce: str, packed: Mapping[str, str] | None = None) -> None:
+        self.folder, self.nonce, self._places = folder, nonce, packs.places(packed or {})
+        # From a store, a few packs are read whole, and not with a request for each part.
+        total = sum({x.file: x.file_size for x in self._places.values()}.values())
+        self._prefetches = isinstance(folder, ObjectPath) and total <= _MOST_PREFETCHED_BYTES
+        self._prefetched: dict[str, memoryview] = {}
+        self._sizes: dict[str, int] = {}
 
     def _checksum(self, name: str, data: memoryview) -> bytes:
         return xxhash.xxh3_64_digest(
             data, xxhash.xxh3_64_intdigest(f"{self.nonce}/{name}".encode())
         )
 
-    def write(self, name: str, array: np.ndarray) -> None:
-        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-        write_file(self.folder / name, data, self._checksum(name, data))
+    def write(self, file: str, parts: Mapping[str, np.ndarray]) -> None:
+        """Writes a pack, or a part under its own name."""
+        chunks: list[bytes | memoryview] = []
+        for name, array in parts.items():
+            data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+            chunks += [data, self._checksum(name, data)]
+        write_file(self.folder / file, *chunks)
+
+    def _read(self, place: packs.Place, size: int, is_packed: bool) -> memoryview:
+        """Some bytes of a file, or none if the file has the wrong size."""
+        file = self.folder / place.file
+        if place.file not in self._sizes:
+            self._sizes[place.file] = _size_of(file)
+        if self._sizes[place.file] != place.file_size:
+            return memoryview(b"")
+        if not (is_packed and self._prefetches):
+            return _read_range(file, place.start, size)
+        if place.file not in self._prefetched:
+            self._prefetched[place.file] = _read_range(file, 0, place.file_size)
+        return memoryview(bytes(self._prefetched[place.file][place.start :][:size]))
 
     def read(self, name: str, shape: tuple[int, ...], dtype: np.dtype, what: str) -> np.ndarray:
         """A part, or an error that says that `what` is damaged."""
-        file, size = self.folder / name, math.prod(shape) * dtype.itemsize
+        size = math.prod(shape) * dtype.itemsize
+        stored_size = size + packs.CHECKSUM_BYTES
+        place = self._places.get(name, packs.Place(name, 0, stored_size))
+        file = self.folder / place.file
         try:
-            data = memoryview(file.read_bytes() if _size_of(file) == size + 8 else b"")
+            data = self._read(place, stored_size, name in self._places)
         except FileNotFoundError as error:
             raise damaged(what, f"{file} is missing") from error
-        if len(data) != size + 8:
+        if len(data) != stored_size:
             raise damaged(what, f"{file} is truncated, or too long")
         if self._checksum(name, data[:size]) != data[size:]:
             raise damaged(what, f"{file} is corrupt (wrong checksum)")
@@ -150,8 +159,7 @@ def checksum_of(manifest: Record) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(rest, sort_keys=True).encode())
 
 
-def commit(folder: Path, generation: Generation, contents: Record) -> None:
-    """Makes a generation the checkpoint in `folder`, in one atomic step."""
+def manifest_text(generation: Generation, contents: Record) -> bytes:
     header = {"format": FORMAT, "version": VERSION}
     manifest = header | {"data": generation.folder.name, "nonce": generation.nonce} | contents
     manifest["checksum"] = checksum_of(manifest)
@@ -161,10 +169,7 @@ def commit(folder: Path, generation: Generation, contents: Record) -> None:
             f"The tree needs a manifest of {len(text):,} bytes, above the limit of "
             f"{MAX_MANIFEST_BYTES:,}. Put its long lists of numbers, and long texts, in arrays."
         )
-    write_file(generation.folder / DRAFT, text)
-    _sync_directory(generation.folder)
-    (generation.folder / DRAFT).replace(str(folder / MANIFEST))
-    _sync_directory(folder)
+    return text
 
 
 def _depth(value: object) -> int:

@@ -3,7 +3,7 @@
 import collections
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 
@@ -12,6 +12,12 @@ Result = TypeVar("Result")
 # Hosts may finish far apart. JAX's own heartbeat ends the job if one of them dies.
 _PATIENCE_MS = 24 * 3600 * 1000
 _numbers: dict[tuple[int, ...], Iterator[int]] = collections.defaultdict(itertools.count)
+
+
+def _client() -> Any:
+    import orbax.checkpoint as ocp  # It is slow to import.
+
+    return ocp.multihost.get_jax_distributed_client()
 
 
 class Hosts:
@@ -38,12 +44,19 @@ class Hosts:
         """The same for work that only the first host does. All get its answer."""
         return self._together(work if self.is_first else lambda: None, shares=True)[1]
 
+    def gather(self, text: str) -> list[str]:
+        """Every host's text on the first host, and none on the others."""
+        if len(self._processes) == 1:
+            return [text]
+        client, step = _client(), f"{self._name}/{next(self._steps)}"
+        client.key_value_set(f"{step}/{jax.process_index()}", text)
+        senders = self._processes if self.is_first else ()
+        return [client.blocking_key_value_get(f"{step}/{i}", _PATIENCE_MS) for i in senders]
+
     def _together(self, work: Callable[[], Result], shares: bool) -> tuple[Result, str]:
         if len(self._processes) == 1:
             return (result := work()), str(result) if shares else ""
-        import orbax.checkpoint as ocp  # It is slow to import.
-
-        client = ocp.multihost.get_jax_distributed_client()
+        client = _client()
         step = f"{self._name}/{next(self._steps)}"
         try:
             result = work()

@@ -8,10 +8,11 @@ overtakes it.
 import contextlib
 import fcntl
 import os
+import pathlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
-from sparse_nnx.checkpoint.files import Path, is_remote
+from sparse_nnx.checkpoint.files import Path
 
 
 @contextlib.contextmanager
@@ -20,7 +21,7 @@ def _lock(folder: Path, operation: int) -> Iterator[bool]:
     with contextlib.ExitStack() as stack:
         is_free = True
         try:
-            if not is_remote(folder):
+            if isinstance(folder, pathlib.Path):
                 stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
                 fcntl.flock(descriptor, operation)
         except BlockingIOError:

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import mmap
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import jax
 import numpy as np
@@ -14,7 +14,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from sparse_nnx._types import PyTree
-from sparse_nnx.checkpoint import files, folder, restoring, saving
+from sparse_nnx.checkpoint import files, journals, restoring, saving
 from sparse_nnx.checkpoint.contents import Contents, Fetch
 from sparse_nnx.checkpoint.hosts import Hosts
 from sparse_nnx.checkpoint.inventory import Inventory
@@ -52,7 +52,7 @@ def _is_written_by_another_host(directory: files.Path) -> bool:
     """Whether the first host saves this tree, of which each host has its own copy."""
     deadline = time.monotonic() + _SECONDS_FOR_FIRST_HOST * (jax.process_index() > 0)
     while time.monotonic() < deadline:
-        if folder.names_in(directory):
+        if journals.names_in(directory):
             return True
         time.sleep(0.1)
     return False
@@ -101,7 +101,8 @@ class Handler(ocp.AsyncCheckpointHandler):
         if args is None:
             raise TypeError("Restore this checkpoint with args=snx.RestoreArgs(like).")
         hosts = Hosts(_processes_of(args.like))
-        return restoring.restore_on(hosts, directory, args.like, args.strict, restoring.Source())
+        source = restoring.Source(rename=args.rename)
+        return restoring.restore_on(hosts, directory, args.like, args.strict, source)
 
 
 @ocp.args.register_with_handler(Handler, for_save=True)
@@ -124,8 +125,9 @@ class RestoreArgs(ocp.args.CheckpointArgs):
     """`args=` for `CheckpointManager.restore`.
 
     Attributes:
-      like, strict: as for `snx.restore`.
+      like, strict, rename: as for `snx.restore`.
     """
 
     like: PyTree
     strict: bool = True
+    rename: Mapping[str, str | None] | None = None

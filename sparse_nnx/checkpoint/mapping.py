@@ -1,16 +1,20 @@
 """The cache of `restore(mapped=)`: each shard of a frozen stack as a file, laid out as in memory.
 
-A file's name is a digest of the checkpoint and the layout, and its last bytes repeat that. It gets
-its name only once it is whole. It also gets a fixed modification time, so that a later write to it
-shows without a read of the whole file.
+A file's name is a digest of the checkpoint and the layout, and its last bytes repeat that, which
+proves the file ours. Before them is a note of its checkpoint, so that the file can be deleted when
+that is gone. It gets its name only once it is whole. It also gets a fixed modification time, so
+that a later write to it shows without a read of the whole file.
 """
 
 import contextlib
 import dataclasses
+import functools
+import json
 import mmap
 import os
 import pathlib
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Sequence
 from typing import cast
 
 import jax
@@ -18,22 +22,23 @@ import numpy as np
 import xxhash
 
 from sparse_nnx._types import Stored
-from sparse_nnx.checkpoint import files, locks
+from sparse_nnx.checkpoint import locks
 from sparse_nnx.checkpoint.files import Record
 from sparse_nnx.ops.parts import Builder, converted, padded_to_power_of_two
 from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.stack import Stack, Table
 
-_LAYOUT_VERSION = 1  # It goes up whenever `Storage` or `Placement` move a byte.
+_LAYOUT_VERSION = 2  # It goes up whenever `Storage` or `Placement` move a byte.
 _MODIFIED_NS = 10**18
+_NAME = re.compile(r"([0-9a-f]{32})\.(rows|draft)")
+_NOTE_BYTES = 2**15
 
 
 class _ShardFile:
     """One shard's file, and the draft in which it is built unless it is there already."""
 
-    def __init__(
-        self, folder: pathlib.Path, description: object, storage: Storage, rows: int
-    ) -> None:
+    def __init__(self, cache: "Cache", description: object, storage: Storage, rows: int) -> None:
+        folder, self._note = cache.folder, json.dumps([cache.source, cache.checksum]).encode()
         self._digest = xxhash.xxh3_128_hexdigest(repr((_LAYOUT_VERSION, description)).encode())
         self._path, self._storage, self._rows = folder / f"{self._digest}.rows", storage, rows
         self._size = storage.nbytes(rows)
@@ -43,16 +48,17 @@ class _ShardFile:
         if not self._path.exists() or self._path.stat().st_mtime_ns != _MODIFIED_NS:
             return False
         with self._path.open("rb") as file:
-            file.seek(self._size)
+            file.seek(self._size + _NOTE_BYTES)
             return file.read(2 * len(self._digest)) == self._digest.encode()
 
     def _start(self) -> np.memmap:
         storage = self._storage
         with (draft := self._path.with_suffix(".draft")).open("wb") as file:
+            file.seek(self._size)
+            file.write(self._note.ljust(_NOTE_BYTES) + self._digest.encode())
+            file.flush()
             if hasattr(os, "posix_fallocate"):  # Then a full disk raises here, and no signal later.
                 os.posix_fallocate(file.fileno(), 0, self._size)
-            file.seek(self._size)
-            file.write(self._digest.encode())
         rows = np.memmap(
             draft, storage.dtype, "r+", shape=storage.decoded_shape(self._rows, storage.stride)
         )
@@ -78,9 +84,7 @@ class _ShardFile:
 class _FileBuilder(Builder):
     """Fills the files that are missing, in place of arrays."""
 
-    def __init__(
-        self, stack: Stack, storage: Storage, folder: pathlib.Path, description: object
-    ) -> None:
+    def __init__(self, stack: Stack, storage: Storage, cache: "Cache", description: object) -> None:
         self._lay_out(stack, storage, ())
         if (platform := self._devices[0].platform) != "cpu":
             raise ValueError(
@@ -88,7 +92,7 @@ class _FileBuilder(Builder):
                 f"out, or set JAX_PLATFORMS=cpu."
             )
         self._files = {
-            x: _ShardFile(folder, (description, x), storage, stack.shard_rows)
+            x: _ShardFile(cache, (description, x), storage, stack.shard_rows)
             for x in set(self._numbers)
         }
 
@@ -109,23 +113,59 @@ class _FileBuilder(Builder):
         return super().finish()
 
 
+def _note_of(file: pathlib.Path) -> bytes | None:
+    """The note in one of our files, or `None` for anybody else's file."""
+    name = _NAME.fullmatch(file.name)
+    if name is None or file.is_symlink() or not file.is_file():
+        return None
+    with file.open("rb") as opened:
+        opened.seek(max(0, file.stat().st_size - _NOTE_BYTES - len(name[1])))
+        tail = opened.read()
+    return tail[: -len(name[1])] if tail.endswith(name[1].encode()) else None
+
+
 @dataclasses.dataclass(frozen=True)
 class Cache:
-    """A directory of mapped files, for the checkpoint that has that checksum."""
+    """A directory of mapped files, for one checkpoint.
+
+    Attributes:
+      source: the checkpoint's path.
+      checksum, nonce: its manifest's.
+    """
 
     folder: pathlib.Path
+    source: str
     checksum: str
+    nonce: str
+
+    def locked(self) -> contextlib.AbstractContextManager[bool]:
+        """Servers that start together take turns, so the first builds the files for all."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        return locks.saving(self.folder)
+
+    def remove_stale(self, checksum_at: Callable[[str], str]) -> None:
+        """Deletes the files of checkpoints that have been replaced or deleted.
+
+        They would keep erased rows. A server that has one mapped keeps its pages until it stops.
+        """
+        checksum_at = functools.cache(checksum_at)
+
+        def is_stale(note: bytes) -> bool:
+            try:
+                source, checksum = json.loads(note)
+            except (ValueError, TypeError):  # Its layout is an earlier one.
+                return True
+            return checksum != self.checksum and checksum != checksum_at(source)
+
+        with self.locked():
+            for file in self.folder.iterdir():
+                with contextlib.suppress(OSError):  # The directory may be read-only.
+                    note = _note_of(file)
+                    if note is not None and is_stale(note):
+                        file.unlink()
 
     def builder(self, stack: Stack, storage: Storage, saved: Sequence[Record]) -> Builder:
         """The builder of one of a stack's arrays, given the saved array of each of its tables."""
         places = [(x.rows, x.width, x.offset, x.rotation, x.bounds) for x in stack.tables]
         layout = places, stack.shards, stack.shard_rows, storage.kind, storage.stride
-        return _FileBuilder(stack, storage, self.folder, (self.checksum, saved, layout))
-
-
-@contextlib.contextmanager
-def open_cache(folder: pathlib.Path, manifest: Record) -> Iterator[Cache]:
-    """Servers that start together take turns, so the first builds the files for all."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with locks.saving(folder):
-        yield Cache(folder, files.checksum_of(manifest))
+        return _FileBuilder(stack, storage, self, (self.checksum, self.nonce, saved, layout))

@@ -1,11 +1,12 @@
 """Finds the record for each thing to restore, or says why there is none."""
 
 import collections
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import TypeAlias
 
 from sparse_nnx.checkpoint.files import Record
 from sparse_nnx.checkpoint.inventory import Item, Path
+from sparse_nnx.storage.stack import WEIGHTS
 
 WARM_START = "pass strict=False to take what fits and keep the rest of `like`"
 
@@ -47,7 +48,9 @@ class _Records:
         """The table's record, if it was saved just where it is now, below `root`."""
         here = self._by_place.get((item.kind, root + item.path), {})
         if item.alias is not None and len(here) == 1:
-            return next(iter(here.values()))
+            (record,) = here.values()
+            if not record.get("is_renamed"):
+                return record
         return here.get(name)
 
     def by_name(self, item: Item, name: str, taken: set[Hashable]) -> Record | None:
@@ -69,8 +72,8 @@ class _Records:
         if not named:
             held = sorted(name for kind, name in self._by_name if kind == item.kind)
             raise ValueError(
-                f"The checkpoint does not hold {what}. It has those of: {held}. If it is new, "
-                f"{WARM_START}."
+                f"The checkpoint does not hold {what}. It has those of: {held}. If it had "
+                f"another name, pass rename=. If it is new, {WARM_START}."
             )
         if len(named) > 1 or is_bare:
             places = ", ".join(show(record["path"]) for record in named)
@@ -89,6 +92,44 @@ class _Records:
             for item, own in zip(items, placed, strict=True)
         ]
         return tables, [self.dense.get(root + path) for path in leaves]
+
+
+def renamed(manifest: Record, rename: Mapping[str, str | None]) -> Record:
+    """A manifest whose tables have their new names, and without those that have none."""
+    saved = sorted({record["name"] for record in manifest["tables"]})
+    for name in rename:
+        if name not in saved:
+            raise ValueError(f"rename: the checkpoint has no table {name!r}. It has {saved}.")
+    counts = collections.Counter(rename.get(name, name) for name in saved)
+    for new in rename.values():
+        if new is not None and counts[new] > 1:
+            raise ValueError(f"rename: two tables would be named {new!r}. Rename one to None.")
+    tables = [
+        x | {"name": rename[x["name"]], "is_renamed": True} if x["name"] in rename else x
+        for x in manifest["tables"]
+    ]
+    return manifest | {"tables": [record for record in tables if record["name"] is not None]}
+
+
+def _check_not_renamed(manifest: Record, root: Path, items: Sequence[Item], found: Matches) -> None:
+    """Raises if a warm start would drop a table, and start one of the same width from nothing."""
+    used = {record["name"] for own in found[0] for record in own if record}
+    dropped = {
+        record["arrays"][WEIGHTS]["shape"][1]: record["name"]
+        for record in manifest["tables"]
+        if record["kind"] == "table"
+        and record["name"] not in used
+        and tuple(record["path"][: len(root)]) == root
+    }
+    for item, own in zip(items, found[0], strict=True):
+        for (name, *_, table), record in zip(item.tables(), own, strict=True):
+            if item.kind == "table" and record is None and table.width in dropped:
+                old = dropped[table.width]
+                raise ValueError(
+                    f"This warm start would drop table {old!r}, and start table {name!r} of the "
+                    f"same width from nothing. If they are one table, pass rename={ {old: name} }. "
+                    f"If not, pass rename={ {old: None} }."
+                )
 
 
 def match(manifest: Record, items: Sequence[Item], strict: bool) -> Matches:
@@ -134,4 +175,6 @@ def match(manifest: Record, items: Sequence[Item], strict: bool) -> Matches:
                     f"`like` has table {name!r} twice, but the checkpoint only once. Give the "
                     f"new one another name, and {WARM_START}."
                 )
+    if not strict:
+        _check_not_renamed(manifest, best[0], items, found)
     return found

@@ -9,7 +9,6 @@ import dataclasses
 import functools
 import math
 import os
-import pathlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, cast
 
@@ -23,7 +22,7 @@ from sparse_nnx.checkpoint import contents, dense, fitting, version_1
 from sparse_nnx.checkpoint.files import Record
 from sparse_nnx.checkpoint.fitting import FitChecker
 from sparse_nnx.checkpoint.inventory import Item, Path
-from sparse_nnx.checkpoint.mapping import Cache, open_cache
+from sparse_nnx.checkpoint.mapping import Cache
 from sparse_nnx.checkpoint.vocabularies import Moves, SavedKeys, read_key_map, with_cells
 from sparse_nnx.ops.checks import refuse_not_finite
 from sparse_nnx.ops.parts import Builder, Part, on_every_device, rows_a_part
@@ -188,7 +187,7 @@ class CopyTables(Plan):
       optax_states: its stored state for each table whose own rule is an optax transform.
       keys: the saved vocabularies, by their index in `like_keys`. `keeps_keys` is true if there are
         others, which stay as they are.
-      mapped: the directory of `restore(mapped=)`, and the manifest that its files belong to.
+      mapped: the files of `restore(mapped=)`.
     """
 
     item: Item
@@ -199,12 +198,12 @@ class CopyTables(Plan):
     like_keys: KeyMap | None = None
     keys: Mapping[int, SavedKeys] = dataclasses.field(default_factory=dict)
     keeps_keys: bool = False
-    mapped: tuple[pathlib.Path, Record] | None = None
+    mapped: Cache | None = None
 
     def read(self, reader: Reader) -> Any:
-        with open_cache(*self.mapped) if self.mapped else contextlib.nullcontext() as cache:
+        with self.mapped.locked() if self.mapped else contextlib.nullcontext():
             arrays = [
-                {x.like.name: _build(reader, x, self.item.batch_shape, cache) for x in plans}
+                {x.like.name: _build(reader, x, self.item.batch_shape, self.mapped) for x in plans}
                 for plans in self.arrays
             ]
         start = self.like_keys if self.keeps_keys else None
@@ -244,7 +243,7 @@ class Planner:
     manifest: Record
     checker: FitChecker
     leaves: Mapping[Path, Record | None]
-    mapped: pathlib.Path | None
+    mapped: Cache | None
 
     def dense(
         self, items: Sequence[Item], counted: Sequence[Path], meshes: Sequence[AnyMesh | None]
@@ -290,14 +289,13 @@ class Planner:
             [self._array(item, x, found, moves, step) for x in item.arrays(i)] for i in indices
         ]
         ledgers = [self._ledger(item, i, found, step) for i in indices]
-        mapped = (self.mapped, self.manifest) if self.mapped else None
         return CopyTables(
             item,
             arrays,
             ledgers,
             counters,
             self._optax_states(item, found),
-            mapped=mapped,
+            mapped=self.mapped,
             **self._keys(item, records),
         )
 

@@ -2,12 +2,13 @@
 
 import os
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 from etils import epath
 
+from sparse_nnx._stores import ObjectPath
 from sparse_nnx._types import AnyMesh, PyTree
 from sparse_nnx.checkpoint import contents, files, locks, matching, upgrades, version_1
 from sparse_nnx.checkpoint.files import Record
@@ -15,6 +16,7 @@ from sparse_nnx.checkpoint.fitting import FitChecker
 from sparse_nnx.checkpoint.from_dense import with_dense_tables
 from sparse_nnx.checkpoint.hosts import Hosts
 from sparse_nnx.checkpoint.inventory import Inventory, Item
+from sparse_nnx.checkpoint.mapping import Cache
 from sparse_nnx.checkpoint.plan import Keep, Plan, Planner, Reader
 
 _MOST_ATTEMPTS = 100
@@ -23,8 +25,10 @@ _MOST_ATTEMPTS = 100
 class Source:
     """What a directory is read as. This is a checkpoint, and `deltas` has the other kind."""
 
-    def __init__(self, mapped: pathlib.Path | None = None) -> None:
-        self.mapped = mapped
+    def __init__(
+        self, mapped: pathlib.Path | None = None, rename: Mapping[str, str | None] | None = None
+    ) -> None:
+        self.mapped, self.rename = mapped, rename or {}
 
     def check(self, folder: files.Path, manifest: Record) -> None:
         """Raises unless the manifest is of this kind."""
@@ -43,11 +47,15 @@ def _open(folder: files.Path, manifest: Record, items: Sequence[Item]) -> tuple[
     reader: Reader
     if manifest["version"] == 1:
         # It has no nonce, so only its files can tell it from another with the same shapes.
-        nonce = f"{folder} {epath.Path(folder / files.MANIFEST).stat().mtime}"
+        file = folder / files.MANIFEST
+        nonce = (
+            f"{folder} {file.version() if isinstance(file, ObjectPath) else file.stat().st_mtime}"
+        )
         reader = version_1.Reader(folder / manifest["data"])
         manifest = version_1.with_batched_tables(manifest | {"nonce": nonce}, items, reader)
     else:
-        reader = contents.Reader(files.Generation(folder / manifest["data"], manifest["nonce"]))
+        data = folder / manifest["data"]
+        reader = contents.Reader(files.Generation(data, manifest["nonce"], manifest.get("packs")))
         if manifest["version"] == 2:
             manifest = upgrades.with_keys_in_their_tables(manifest, reader)
     if manifest["version"] < 4:
@@ -68,11 +76,16 @@ def _read(
     """Each item's plan, and what it has read. Everything is compared before anything is read."""
     source.check(folder, manifest)
     items = inventory.items
+    cache, checksum = None, files.checksum_of(manifest)
     reader, manifest = _open(folder, manifest, items)
+    if source.mapped is not None:
+        cache = Cache(source.mapped, str(folder), checksum, manifest["nonce"])
+        cache.remove_stale(_current_save)
+    manifest = matching.renamed(manifest, source.rename)
     tables, leaves = matching.match(manifest, items, strict)
     dense = [item for item in items if item.dense_leaves()]
     by_path = {item.path: record for item, record in zip(dense, leaves, strict=True)}
-    planner = Planner(reader, manifest, FitChecker(strict), by_path, source.mapped)
+    planner = Planner(reader, manifest, FitChecker(strict), by_path, cache)
     meshes = [mesh, *(item.mesh for item in items if item.stacks)]
     of_leaves = planner.dense(dense, [] if strict else inventory.counted_states(), meshes)
     plans = [
@@ -131,6 +144,7 @@ def restore(
     like: PyTree,
     *,
     strict: bool = True,
+    rename: Mapping[str, str | None] | None = None,
     mapped: str | os.PathLike[str] | None = None,
 ) -> PyTree:
     """A new tree with the structure of `like` and the saved values. All hosts call it.
@@ -143,10 +157,13 @@ def restore(
         and `nnx.eval_shape` give. Its tables may have any stacking, mesh and backend.
       strict: if false, this is a warm start. It takes what fits, keeps the values of `like` for the
         rest, and logs a line for each thing that is not restored whole.
+      rename: the new name of some saved tables, by their old one. `None` leaves a table out on
+        purpose. Without it, a warm start that would drop one table and start another of its width
+        raises.
       mapped: on a CPU, a local directory. Frozen and integer tables are then not loaded, but mapped
         from files that this builds there. Later calls use the files again if they still match the
-        checkpoint, and they are safe to delete. Make `like` abstract, so that it takes no memory
-        either.
+        checkpoint, and delete those of checkpoints that are gone. Make `like` abstract, so that it
+        takes no memory either.
 
     Returns:
       The new tree.
@@ -156,4 +173,4 @@ def restore(
       ValueError: if it is damaged, or does not fit `like`. A table's width must always fit.
     """
     cache = None if mapped is None else pathlib.Path(mapped).expanduser().resolve()
-    return restore_on(Hosts(), path, like, strict, Source(cache))
+    return restore_on(Hosts(), path, like, strict, Source(cache, rename))

@@ -51,7 +51,9 @@ class Reader:
         import tensorstore
 
         piece = f"{self._data / str(saved['piece'])}/"
-        base = piece if files.is_remote(self._data) else {"driver": "file", "path": piece}
+        if piece.startswith(("s3://", "az://")):
+            raise ValueError(f"{self._data} has format 1. Download it, and restore the copy.")
+        base = piece if piece.startswith("gs://") else {"driver": "file", "path": piece}
         store = {"driver": "ocdbt", "base": base, "path": saved["key"]}
         try:
             return use(tensorstore.open({"driver": "zarr", "kvstore": store}, read=True).result())

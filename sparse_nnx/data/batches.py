@@ -30,7 +30,8 @@ def batches(
     iterator's `get_state()` is a small JSON value, from which `set_state` resumes exactly.
 
     Args:
-      source: a Parquet or CSV file, a folder, a list of them, an Arrow dataset or a frame.
+      source: a Parquet or CSV file, a folder, a list of them, an Arrow dataset or a frame. A path
+        may be on `s3://`, `gs://` or `az://`.
       features: a list or dict of `FeatureSpec`. Each reads the column with its name.
       batch_size: the examples of a batch, on all hosts together.
       max_ids: the size of the buffer of each column of lists, or a dict of them by feature. A batch

@@ -80,6 +80,9 @@ class _Read(NamedTuple):
 
 
 class _Blocks(grain.DatasetIterator[_Read]):
+    _state: dict[str, int]
+    _reads: Iterator[_Read]
+
     def __init__(self, epoch: _Epoch) -> None:
         super().__init__()
         self._epoch = epoch
@@ -173,7 +176,8 @@ class _HostBatches(grain.DatasetIterator[tuple[Batch, int]]):
 
     def _next_part(self) -> list[Block]:
         """The examples for one device: as many as it has room for, in each of its buffers."""
-        epoch, part, examples = self._epoch, [], self._epoch.examples
+        epoch, examples = self._epoch, self._epoch.examples
+        part: list[Block] = []
         room = {name: epoch.split.share(x) for name, x in epoch.features.max_ids.items()}
         while examples:
             read = self._current()

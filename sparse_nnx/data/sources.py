@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 import pyarrow
 from pyarrow import csv, dataset, fs, parquet
 
+from sparse_nnx._stores import ObjectPath, is_url
 from sparse_nnx.inputs.columns import check_collected
 
 Source: TypeAlias = Any
@@ -184,7 +185,22 @@ def _is_hidden(relative_path: str) -> bool:
     return any(part.startswith((".", "_")) for part in relative_path.split("/"))
 
 
+def _objects_at(path: ObjectPath) -> list[File]:
+    def open_object(path: ObjectPath) -> pyarrow.NativeFile:
+        return pyarrow.PythonFile(path.open(), mode="r")
+
+    below = sorted(x.name for x in path.descendants() if not _is_hidden(x.name))
+    # An object that has others below it is a folder's placeholder.
+    folders = {name[:i] for name in below for i, letter in enumerate(name) if letter == "/"}
+    paths = [path / name for name in below if name not in folders]
+    if not (paths or path.exists()):
+        raise FileNotFoundError(f"There are no files at {path}. Give a file, or a folder of them.")
+    return [_file(str(x), functools.partial(open_object, x)) for x in paths or [path]]
+
+
 def _files_at(path: str) -> list[File]:
+    if is_url(path):
+        return _objects_at(ObjectPath.parse(path))
     disk, path = fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(path))
     paths = [path]
     if os.path.isdir(path):

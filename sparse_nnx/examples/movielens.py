@@ -185,7 +185,7 @@ def _manager(folder: str) -> "ocp.CheckpointManager":
     import orbax.checkpoint as ocp  # It is slow to import.
 
     options = ocp.CheckpointManagerOptions(max_to_keep=1)
-    return ocp.CheckpointManager(files.directory(folder), options=options)
+    return ocp.CheckpointManager(str(files.directory(folder)), options=options)
 
 
 def _resume(manager: "ocp.CheckpointManager", progress: dict[str, Any]) -> dict[str, Any]:

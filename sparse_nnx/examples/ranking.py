@@ -143,8 +143,8 @@ def evaluate(task: Task, period: int, models: Sequence[Ranker], mesh: Mesh | Non
         results.append([mask, columns[task.label], *scores, baseline])
     if not results:
         return [np.nan] * (len(models) + 1)
-    mask, labels, *scores = map(np.concatenate, zip(*jax.device_get(results), strict=True))
-    return [auc(labels[mask], x[mask]) for x in scores]
+    mask, labels, *rankings = map(np.concatenate, zip(*jax.device_get(results), strict=True))
+    return [auc(labels[mask], x[mask]) for x in rankings]
 
 
 def train(

@@ -106,7 +106,8 @@ def _ragged(owner: str, table: Table, bags: RaggedBags, strict: bool) -> Batch:
             f"and offsets [parts, bags + 1]; got {ids.shape} and {offsets.shape}."
         )
     check_size(ids.size, offsets.size)
-    size, used = ids.shape[-1], False
+    size = ids.shape[-1]
+    used: np.ndarray | bool = False
     if (known := _known(offsets)) is not None:
         first, last = known[..., :1], known[..., -1:]
         if (known[..., 1:] < known[..., :-1]).any() or first.min() < 0 or last.max() > size:

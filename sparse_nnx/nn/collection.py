@@ -1,6 +1,6 @@
 """The NNX module for many tables."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -65,6 +65,10 @@ class EmbedCollection(TablesModule):
     @documented_as(EmbeddingTables.get_rows)
     def get_rows(self, name: str, ids: ArrayInput) -> jax.Array:
         return self.tables.get_rows(name, ids)
+
+    @documented_as(EmbeddingTables.iter_rows)
+    def iter_rows(self, name: str, *, raw: bool = False) -> Iterator[tuple[np.ndarray, ...]]:
+        return self.tables.iter_rows(name, raw=raw)
 
     @documented_as(EmbeddingTables.set_rows)
     def set_rows(self, name: str, ids: ArrayInput, rows: ArrayInput) -> None:

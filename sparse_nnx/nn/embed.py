@@ -1,7 +1,7 @@
 """The NNX module for one table."""
 
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from flax.nnx.nn import dtypes
 from jax.typing import DTypeLike
 
 from sparse_nnx._docstrings import documented_as
+from sparse_nnx._tensors import as_sliceable
 from sparse_nnx._types import (
     COMPUTE_DTYPE,
     AnyMesh,
@@ -118,8 +119,8 @@ class Embed(TablesModule):
         """A module that starts from pretrained weights.
 
         Args:
-          array: `[V, D]`: an array, or anything that can be sliced like one, such as a `np.memmap`.
-            It is read in parts, and each device is sent only its own rows.
+          array: `[V, D]`: an array, a PyTorch tensor, a safetensors slice, or a `np.memmap`. It is
+            read in parts, and each device is sent only its own rows.
           optimizer, **kwargs: as for the constructor. `rngs` is not needed.
 
         Raises:
@@ -129,9 +130,10 @@ class Embed(TablesModule):
         [[0.0, 1.0]]
         """
         array = array if is_sliceable(array) else np.asarray(array)
-        if len(array.shape) != 2:
-            raise ValueError(f"from_weights needs an array [V, D], got shape {np.shape(array)}.")
-        rows, width = np.shape(array)
+        shape = tuple(as_sliceable(array).shape)
+        if len(shape) != 2:
+            raise ValueError(f"from_weights needs an array [V, D], got shape {shape}.")
+        rows, width = shape
         kwargs = {"rngs": nnx.Rngs(0), **kwargs}
         return cls(rows, width, optimizer=optimizer, embedding_init=array, **kwargs)
 
@@ -213,6 +215,10 @@ class Embed(TablesModule):
     @documented_as(EmbeddingTables.get_rows)
     def get_rows(self, ids: ArrayInput) -> jax.Array:
         return self.tables.get_rows(self._name, ids)
+
+    @documented_as(EmbeddingTables.iter_rows)
+    def iter_rows(self, *, raw: bool = False) -> Iterator[tuple[np.ndarray, ...]]:
+        return self.tables.iter_rows(self._name, raw=raw)
 
     @documented_as(EmbeddingTables.set_rows)
     def set_rows(self, ids: ArrayInput, rows: ArrayInput) -> None:

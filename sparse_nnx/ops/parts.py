@@ -26,7 +26,7 @@ from sparse_nnx.kernels.slices import filled, take_lines
 from sparse_nnx.kernels.xla import XlaBackend
 from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.rounding import keep_in_bounds
-from sparse_nnx.storage.stack import Stack, Table
+from sparse_nnx.storage.stack import Stack, StoredArray, Table
 
 _PART_VALUES = 2**22
 
@@ -54,6 +54,21 @@ def padded_to_power_of_two(rows: np.ndarray, fill: int = 0) -> np.ndarray:
     return (
         np.pad(rows, [(0, missing), (0, 0)][: rows.ndim], constant_values=fill) if missing else rows
     )
+
+
+def as_laid_out(array: StoredArray) -> jax.Array:
+    """The array with one of the stack's shards on each device, however a user split it."""
+    stack, value = array.stack, jnp.asarray(array.value)
+    own_shape = array.storage.batch_shape(value) + array.storage.shape(stack.shard_rows)
+    if value.sharding.shard_shape(value.shape) == own_shape:
+        return value
+    mesh = getattr(value.sharding, "mesh", None) if stack.mesh is None else stack.mesh
+    if not isinstance(mesh, jax.sharding.Mesh):
+        raise ValueError(
+            f"Stack {stack.name!r} is not on its mesh. Make it with a mesh of devices."
+        )
+    spec = stack.batched_spec(len(array.storage.batch_shape(value)))
+    return jax.device_put(value, jax.NamedSharding(mesh, spec))
 
 
 def own_shards(x: Array, is_first_host: bool) -> Iterator[jax.Shard]:

@@ -1,6 +1,7 @@
 """The Adagrad family."""
 
 import dataclasses
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -70,7 +71,9 @@ class RowwiseAdagradOptimizerSpec(OptimizerSpec):
 
     ::
 
+        g += weight_decay·w           (if the mode is "l2")
         a += mean(g²)
+        w -= lr·weight_decay·w        (if it is "decoupled")
         w -= lr·g / (√a + epsilon)
 
     Paper: Mudigere et al., "Software-Hardware Co-design for Fast and Scalable Training of Deep
@@ -80,6 +83,8 @@ class RowwiseAdagradOptimizerSpec(OptimizerSpec):
       learning_rate: a number, or a function of the 0-based step such as an optax schedule.
       initial_accumulator_value: what `a`, the slot `accumulator`, starts as.
       epsilon: added to the root, so that it is not zero.
+      weight_decay: applied to touched rows only.
+      weight_decay_mode: `"l2"` or `"decoupled"`.
 
     Raises:
       ValueError, TypeError: naming the argument that is out of range.
@@ -93,9 +98,17 @@ class RowwiseAdagradOptimizerSpec(OptimizerSpec):
     learning_rate: LearningRate = 0.001
     initial_accumulator_value: float = 0.0
     epsilon: float = 1e-8
+    _: dataclasses.KW_ONLY
+    weight_decay: float = 0.0
+    weight_decay_mode: Literal["l2", "decoupled"] = "l2"
 
     def __post_init__(self) -> None:
-        self._check("initial_accumulator_value", "epsilon", at_least=0)
+        self._check("initial_accumulator_value", "epsilon", "weight_decay", at_least=0)
+        if self.weight_decay_mode not in ("l2", "decoupled"):
+            raise ValueError(
+                "RowwiseAdagradOptimizerSpec: weight_decay_mode must be 'l2' or 'decoupled', got "
+                f"{self.weight_decay_mode!r}."
+            )
 
     def short_name(self) -> str:
         return "rowwise_adagrad"
@@ -104,6 +117,10 @@ class RowwiseAdagradOptimizerSpec(OptimizerSpec):
         return named_slots(accumulator=SlotSpec(self.initial_accumulator_value, per_row=True))
 
     def update_row(self, g: jax.Array, w: jax.Array, a: jax.Array, lr: jax.Array) -> Arrays:
+        if self.weight_decay and self.weight_decay_mode == "l2":
+            g = g + self.weight_decay * w
+        elif self.weight_decay:
+            w = w - lr * self.weight_decay * w
         a = a + jnp.mean(g * g, axis=-1, keepdims=True)
         return w - g * over_root(lr, a, self.epsilon), a
 

@@ -13,6 +13,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from sparse_nnx import _checks
+from sparse_nnx._tensors import as_sliceable
 from sparse_nnx._types import ArrayInput, Key
 from sparse_nnx.specs.threefry import unrolled
 
@@ -63,6 +64,7 @@ class RowIdInitializer(RowInitializer):
 
 def is_sliceable(x: object) -> bool:
     """Whether `x` is an array of any library, such as a `np.memmap` or an HDF5 dataset."""
+    x = as_sliceable(x)
     return hasattr(x, "shape") and hasattr(x, "__getitem__")
 
 
@@ -73,7 +75,7 @@ class Pretrained:
     """
 
     def __init__(self, weights: ArrayInput) -> None:
-        self.weights, self.shape = weights, tuple(weights.shape)
+        self.weights, self.shape = weights, tuple(as_sliceable(weights).shape)
 
     def released(self) -> "Pretrained":
         """A copy without the array, for tables to keep: they would otherwise hold it for ever."""
@@ -92,7 +94,7 @@ class Pretrained:
                 "tables.features does not keep pretrained weights. Initialize from the features "
                 "that you made, or copy the weights over with get_table and set_table."
             )
-        return self.weights
+        return as_sliceable(self.weights)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Pretrained) or self.shape != other.shape:

@@ -15,6 +15,7 @@ from jaxtyping import UInt32
 
 from sparse_nnx import _checks
 from sparse_nnx._arrays import in_few_sizes
+from sparse_nnx._tensors import as_sliceable
 from sparse_nnx._types import COMPUTE_DTYPE, PADDING, ArrayInput, Key
 from sparse_nnx.inputs.bags import Bags, Ids, RaggedBags
 from sparse_nnx.inputs.batch import Batch
@@ -43,10 +44,8 @@ _EVICTED_TOGETHER = 2**16
 
 def set_table(tables: TablesData, name: str, array: ArrayInput, consumes: bool) -> TablesData:
     index, table = tables.layout.locate(name)
-    stack, array = (
-        tables.layout.stacks[index],
-        array if hasattr(array, "shape") else np.asarray(array),
-    )
+    stack, array = tables.layout.stacks[index], as_sliceable(array)
+    array = array if hasattr(array, "shape") else np.asarray(array)
     weights = row_order.write_logical(
         stack, table, stack.storage, tables.weights[index], array, consumes
     )
@@ -59,7 +58,7 @@ def set_rows(
 ) -> TablesData:
     index, table = tables.layout.locate(name)
     stack, batch = tables.layout.stacks[index], make_batch(name, table, "none", ids)
-    rows = jnp.asarray(rows)
+    rows = jnp.asarray(as_sliceable(rows))
     weights = by_id.set_rows(stack, stack.storage, tables.weights[index], batch, rows, consumes)
     ledger = ledgers.after_rows(stack, tables.ledgers[index], batch, rows)
     return tables.with_stack(index, weights, ledger)
@@ -126,7 +125,7 @@ def set_slots(
         )
     batch = None if ids is None else make_batch(name, table, "none", ids)
     shape = (table.rows,) if batch is None else batch.ids.shape[:-1]
-    values, notes = dict(slots), {}
+    values, notes = {slot: as_sliceable(x) for slot, x in slots.items()}, {}
     if slots and stack.counts_own_steps:  # Moments from elsewhere are as old as the table.
         values[OWN_STEP] = jnp.zeros(shape, jnp.int32)
     if slots and state.layout.is_keyed(name):

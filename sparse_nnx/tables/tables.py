@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NoReturn, cast
 
 import jax
@@ -24,10 +24,12 @@ from sparse_nnx.kernels.registry import check_backend
 from sparse_nnx.kernels.search import Best
 from sparse_nnx.ops import by_id, ordering, row_order
 from sparse_nnx.serving.convert import convert
+from sparse_nnx.serving.export import iter_rows
 from sparse_nnx.serving.top_k import checked_mask, top_k
 from sparse_nnx.specs.feature import list_tables
 from sparse_nnx.specs.initializers import Pretrained
 from sparse_nnx.specs.table import checked_dtype
+from sparse_nnx.storage.stack import WEIGHTS, StoredArray
 from sparse_nnx.tables import editing, initialize, lookups, stepping
 from sparse_nnx.tables import ledger as ledgers
 from sparse_nnx.tables.data import Facade, TablesData
@@ -211,7 +213,7 @@ class EmbeddingTables(Facade[TablesData]):
 
         Args:
           name: the table's.
-          array: `[V, D]`.
+          array: `[V, D]`: an array, a PyTorch tensor or a safetensors slice. It is read in parts.
 
         Returns:
           The new tables.
@@ -236,6 +238,30 @@ class EmbeddingTables(Facade[TablesData]):
         """
         stack, table, stored = self._data.find(name)
         return by_id.get_rows(stack, stack.storage, stored, make_batch(name, table, "none", ids))
+
+    def iter_rows(self, name: str, *, raw: bool = False) -> Iterator[tuple[np.ndarray, ...]]:
+        """Reads a whole table onto the host, a part at a time, in the order of its rows.
+
+        With several hosts, all iterate together, and each gets the rows that it holds.
+
+        Args:
+          name: the table's.
+          raw: for an integer table, give what is stored. A row is `codes * scale + offset`.
+
+        Returns:
+          An iterator of `(ids, rows)`, or with `raw` of `(ids, codes, scales, offsets)`. For a
+          keyed table the ids are its keys, as int64, and rows without a key are left out.
+
+        Raises:
+          ValueError: for an unknown table, one with batch axes, or `raw` for a table of floats.
+
+        >>> embed = snx.Embed.from_weights(np.array([[1.0], [3.0]]), optimizer=None)
+        >>> [(ids.tolist(), rows.tolist()) for ids, rows in embed.iter_rows()]
+        [([0, 1], [[1.0], [3.0]])]
+        """
+        stack, table, stored = self._data.find(name)
+        keys_of = self.vocabulary(name).keys_of if self._data.layout.is_keyed(name) else None
+        return iter_rows(StoredArray(stack, WEIGHTS, stack.storage, stored), table, keys_of, raw)
 
     def set_rows(self, name: str, ids: ArrayInput, rows: ArrayInput) -> "EmbeddingTables":
         """Replaces some rows of a table. The optimizer's slots stay as they are.

@@ -1,17 +1,14 @@
 """Damage is noticed, and a save that fails leaves the last checkpoint and nothing else."""
 
 import json
-import os
 import shutil
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from etils import epath
 
 import sparse_nnx as snx
-from sparse_nnx.checkpoint import files
+from sparse_nnx.checkpoint import files, packs
 from tests.helpers import ADAGRAD, ROOT, assert_close, contents, feature, init, mesh_of, normal
 
 
@@ -29,10 +26,17 @@ def names(folder):
     return sorted(x.name for x in folder.iterdir())
 
 
-def test_damage_to_any_file_raises_or_does_no_harm(tree, tmp_path):
+@pytest.fixture
+def unpacked(monkeypatch):
+    monkeypatch.setattr(packs, "SMALL_PART_BYTES", 0)
+
+
+@pytest.mark.parametrize("small_part, count", [(0, 10), (65, 2)])
+def test_damage_to_any_file_raises_or_does_no_harm(tree, tmp_path, monkeypatch, small_part, count):
+    monkeypatch.setattr(packs, "SMALL_PART_BYTES", small_part)
     snx.save(tmp_path, tree)
     rng, paths = np.random.default_rng(0), sorted(x for x in tmp_path.rglob("*") if x.is_file())
-    assert len(paths) == 10
+    assert len(paths) == count
     for file, neighbour in zip(paths, np.roll(paths, 1), strict=True):
         good = file.read_bytes()
         versions = [good[:-1], b"", good[16:32] + good[:16] + good[32:], neighbour.read_bytes()]
@@ -65,7 +69,7 @@ def edit(folder, old, new):
         (lambda f: (f / "data-1" / "4-0").write_bytes(bytes(72)), "'w'.*checksum"),
     ],
 )
-def test_the_error_names_what_is_damaged(tree, tmp_path, damage, message):
+def test_the_error_names_what_is_damaged(tree, unpacked, tmp_path, damage, message):
     snx.save(tmp_path, tree)
     damage(tmp_path)
     with pytest.raises((ValueError, FileNotFoundError), match=message):
@@ -83,7 +87,7 @@ def test_version_1_is_checked_by_its_own_sum(tmp_path):
         snx.restore(folder, like)
 
 
-@pytest.mark.parametrize("failing", ["0-0-1", files.DRAFT])
+@pytest.mark.parametrize("failing", ["pack-0-0", files.DRAFT])
 def test_a_failed_save_cleans_up(tree, tmp_path, monkeypatch, failing):
     def write(path, *chunks, write=files.write_file):
         write(path, *chunks)
@@ -103,32 +107,13 @@ def test_a_failed_save_cleans_up(tree, tmp_path, monkeypatch, failing):
     assert json.loads((old / "manifest.json").read_text())["version"] == 4
 
 
-@pytest.mark.parametrize("scheme", ["s3", "az"])
-def test_other_stores_are_refused_at_once(scheme):
-    with pytest.raises(ValueError, match="Save to a local directory and upload"):
-        snx.save(f"{scheme}://bucket/run", {})
+def test_a_full_disk_leaves_no_draft(tmp_path, monkeypatch):
+    def write(path, *_):
+        path.touch()
+        raise OSError("No space left on device")
 
-
-def test_a_stand_in_for_gcs(tree, tmp_path, monkeypatch):
-    """Like the store, it lists a folder's placeholder."""
-    local = epath.backend.os_backend
-
-    def on_disk(x):
-        return x.replace("gs:/", str(tmp_path)) if isinstance(x, str) else x
-
-    class Bucket:
-        def __getattr__(self, name):
-            return lambda *args, **kwargs: getattr(local, name)(*map(on_disk, args), **kwargs)
-
-        def listdir(self, path):
-            return ["", *os.listdir(on_disk(path))]
-
-    monkeypatch.setitem(epath.gpath._PREFIX_TO_BACKEND, "gs", Bucket())
-    monkeypatch.setattr(epath.gpath, "_is_tf_installed", lambda: False)
-    (tmp_path / "bucket" / "run").mkdir(parents=True)
-    for _ in range(2):
-        snx.save("gs://bucket/run", tree)
-    assert names(tmp_path / "bucket" / "run") == ["data-2", "manifest.json"]
-    assert_close(
-        visible(snx.restore("gs://bucket/run", jax.tree.map(np.copy, tree))), visible(tree), 0
-    )
+    snx.save(tmp_path, {"step": 1, "w": np.ones(2)})
+    monkeypatch.setattr(files, "write_file", write)
+    with pytest.raises(OSError, match="No space"):
+        snx.save(tmp_path, {"step": 2})
+    assert names(tmp_path) == ["data-1", "manifest.json"]

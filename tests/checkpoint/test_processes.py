@@ -74,15 +74,12 @@ def join_two_hosts(rank, port):
     return jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,))
 
 
-def host(rank, port, folder):
+def train_and_ship(rank, port, folder):
     rank = int(rank)
     mesh = join_two_hosts(rank, port)
     import jax
-    import orbax.checkpoint as ocp
 
     import sparse_nnx as snx
-    from sparse_nnx.checkpoint import files
-    from sparse_nnx.checkpoint import manager as handlers
 
     def own_half(x):
         return jax.make_array_from_process_local_data(
@@ -101,6 +98,17 @@ def host(rank, port, folder):
     snx.save_delta(f"{folder}-delta", *tree["both"], since=0)
     served, at = snx.apply_delta(f"{folder}-delta", fresh(mesh=mesh)[0], at=0)
     assert at == 3 and (served.get_table("t") == tree["both"][0].get_table("t")).all()
+    assert sum(len(ids) for ids, _ in served.iter_rows("t")) == (27, 26)[rank]
+    return tree
+
+
+def host(rank, port, folder):
+    tree, rank = train_and_ship(rank, port, folder), int(rank)
+    import orbax.checkpoint as ocp
+
+    import sparse_nnx as snx
+    from sparse_nnx.checkpoint import files
+    from sparse_nnx.checkpoint import manager as handlers
 
     def full_disk(*_):
         raise OSError("No space left on device")

@@ -40,7 +40,7 @@ def test_a_linked_generation_is_not_followed(tmp_path):
     (tmp_path / "run" / "data-1").rename(tmp_path / "archive")
     (tmp_path / "run" / "data-1").symlink_to(tmp_path / "archive")
     snx.save(tmp_path / "run", {"w": np.zeros(2)})
-    assert everything(tmp_path / "archive") == {"0-0"}
+    assert everything(tmp_path / "archive") == {"pack-0-0"}
 
 
 @pytest.mark.parametrize("name", ["manifest.json", "manifest.json.new"])
@@ -70,7 +70,7 @@ def test_a_save_replaces_a_damaged_manifest_and_keeps_its_data(tmp_path, damage)
     snx.save(tmp_path, {"step": 2})
     assert snx.restore(tmp_path, {"step": 0}) == {"step": 2}
     assert [x.read_bytes() for x in tmp_path.glob("*.damaged-*")] == [damaged]
-    assert (tmp_path / "data-1" / "0-0").exists()
+    assert (tmp_path / "data-1" / "pack-0-0").exists()
 
 
 def test_a_newer_checkpoint_is_not_replaced(tmp_path, monkeypatch):
@@ -115,7 +115,7 @@ def test_a_store_without_rename_is_refused_before_any_part_is_written(tmp_path, 
         raise OSError(errno.ENOSYS, "Function not implemented")
 
     monkeypatch.setattr(pathlib.Path, "replace", unsupported)
-    with pytest.raises(OSError, match="can't rename: save to a local directory"):
+    with pytest.raises(OSError, match="can't rename: save to the store's URL"):
         snx.save(tmp_path, {"w": np.ones(2)})
     assert not os.listdir(tmp_path)
 
@@ -125,7 +125,7 @@ def test_a_store_without_rename_is_refused_before_any_part_is_written(tmp_path, 
     [
         ("manifest.json", lambda x: os.truncate(x, 8 << 30), "above the limit"),
         ("manifest.json", lambda x: x.write_text("[" * 100_000), "nested more than 64"),
-        ("data-1/0-0", lambda x: os.truncate(x, 1 << 40), "too long"),
+        ("data-1/pack-0-0", lambda x: os.truncate(x, 1 << 40), "too long"),
     ],
 )
 def test_files_past_their_limits_are_refused_unread(tmp_path, file, spoil, message):

@@ -152,3 +152,34 @@ def test_a_background_save_gives_its_copy_back_to_the_system(tmp_path, monkeypat
         assert [x() for x in mappings] == [None, None]
         tables, dense = manager.restore(0, args=snx.RestoreArgs(tree))
     assert_close((tables.get_table("t"), dense.astype(np.float32)), (rows, rows))
+
+
+def test_renaming_tables(tmp_path):
+    def make(**values):
+        rule = snx.AdagradOptimizerSpec(initial_accumulator_value=1.0)
+        model = nnx.Dict(
+            {
+                k: snx.Embed.from_weights(np.full((3, 2), x), optimizer=rule)
+                for k, x in values.items()
+            }
+        )
+        optimizer = snx.Optimizer(model, optax.sgd(1.0))
+        for name, x in values.items():
+            optimizer.set_slots(name, {"accumulator": np.full((3, 2), x)})
+        return model, optimizer
+
+    def restored(like, **options):
+        model, optimizer = snx.restore(tmp_path, like, **options)
+        values = {name: model[name].get_table()[0, 0] for name in model}
+        assert values == {k: optimizer.get_slots(k)["accumulator"][0, 0] for k in model}
+        return values
+
+    snx.save(tmp_path, make(a=1, b=2))
+    assert restored(make(a=0, b=0), rename={"a": "b", "b": "a"}) == {"a": 2, "b": 1}
+    assert restored(make(a=0, c=0), rename={"b": "c"}) == {"a": 1, "c": 2}
+    assert restored(make(a=0, c=7), rename={"b": None}, strict=False) == {"a": 1, "c": 7}
+    with pytest.raises(ValueError, match="rename={'b': 'c'}.*rename={'b': None}"):
+        restored(make(a=0, c=0), strict=False)
+    for rename, message in ({"x": "a"}, "no table 'x'"), ({"b": "a"}, "two tables"):
+        with pytest.raises(ValueError, match=message):
+            restored(make(a=0), rename=rename)

@@ -1,6 +1,7 @@
 """`restore(mapped=)`, against a plain restore."""
 
 import pathlib
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -73,3 +74,23 @@ def test_a_delta_does_not_change_the_files(tmp_path):
         served = snx.restore(tmp_path / "saved", like(), mapped=tmp_path)
         assert not served.get_table("a").any()
         assert snx.apply_delta(tmp_path / "delta", served, at=0)[0].get_table("a").sum() == 20
+
+
+def test_the_files_of_checkpoints_that_are_gone_are_deleted(tmp_path):
+    def serve(name):
+        snx.restore(tmp_path / name, like(), mapped=cache)
+
+    def is_cached(table):
+        return any(table[3].tobytes() in file.read_bytes() for file in cache.iterdir())
+
+    (cache := tmp_path / "cache").mkdir()
+    (mine := cache / f"{'0' * 32}.rows").write_text("mine")
+    tables = {name: save(tmp_path / name, seed) for seed, name in enumerate("abc", 1)}
+    for name in tables:
+        serve(name)
+    running = snx.restore(tmp_path / "a", like(), mapped=cache)
+    shutil.rmtree(tmp_path / "b")
+    new = save(tmp_path / "a", seed=9)
+    serve("a")
+    assert [*map(is_cached, [*tables.values(), new])] == [False, False, True, True]
+    assert mine.exists() and (running.get_table("a") == tables["a"]).all()
