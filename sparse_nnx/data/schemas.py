@@ -175,7 +175,7 @@ class Decoder:
             raise ValueError(
                 f"Column {name!r} has lists of different lengths, or a null. Pad them."
             ) from None
-        if missing.any():
+        if missing.any() or (is_untyped and np.isnan(values).any()):  # Writers spell a null so.
             raise ValueError(f"Column {name!r} has a null. Fill it in, or drop such rows.")
         shape = self._shapes.setdefault(name, missing.shape[1:])
         if missing.shape[1:] != shape:

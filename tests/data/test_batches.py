@@ -252,3 +252,10 @@ def test_an_abandoned_iterator_stops_its_threads(folder):
     before = set(threading.enumerate())
     next(iter(snx.batches(folder, FEATURES, **OPTIONS)))
     assert not [x for x in set(threading.enumerate()) - before if x.name.startswith("grain")]
+
+
+@pytest.mark.parametrize("label", ["", "NaN"])
+def test_a_missing_label_in_a_csv(tmp_path, label):
+    (tmp_path / "a.csv").write_text(f"user,age,click\nann,3,{label}\n")
+    with pytest.raises(ValueError, match=r"a\.csv.*'click' has a null"):
+        list(snx.batches(tmp_path, CSV_FEATURES, batch_size=4, columns=["click"]))
