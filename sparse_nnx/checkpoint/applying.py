@@ -8,7 +8,7 @@ The copy keeps that digest in its ledger, and only its first delta reads all its
 import dataclasses
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn, cast
 
 import jax
@@ -33,9 +33,11 @@ from sparse_nnx.ops.parts import rows_a_part
 from sparse_nnx.storage.array import FLOAT32, Storage
 from sparse_nnx.storage.hashes import WORD, digest_terms, from_stored, hash_rows
 from sparse_nnx.storage.stack import WEIGHTS, StoredArray, Table
-from sparse_nnx.tables import editing, ledger
+from sparse_nnx.tables import ledger
 from sparse_nnx.tables.data import TablesData, data_of
 from sparse_nnx.tables.tables import EmbeddingTables
+from sparse_nnx.vocabulary import free_rows
+from sparse_nnx.vocabulary.key_map import KeyMap
 
 _RESTORE = "restore the server from a new checkpoint"
 
@@ -81,44 +83,74 @@ def _only_stack(tables: TablesData, index: int) -> TablesData:
     return alone.with_stack(index, tables.weights[index], tables.ledgers[index])
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _change_of_digest(tables: TablesData, name: str, source: Storage, by: str, new: _Rows) -> Array:
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Target:
+    """Where some rows go. Which table that is, is data, so one program serves a stack's tables.
+
+    Attributes:
+      table, ids: from `Stack.as_one_table`. `key_table` and `key_ids` are those of the rows' keys.
+      flags: `ledger.only` for the table.
+      vocabulary, window: its index among the keyed tables, and its `free_rows.window_size`.
+    """
+
+    stack: int = dataclasses.field(metadata={"static": True})
+    table: Table = dataclasses.field(metadata={"static": True})
+    ids: Any
+    flags: Any
+    key_table: Any = dataclasses.field(default=None, metadata={"static": True})
+    key_ids: Any = None
+    vocabulary: Any = None
+    window: int = dataclasses.field(default=0, metadata={"static": True})
+
+    @classmethod
+    def of(cls, tables: TablesData, name: str, ids: np.ndarray) -> "_Target":
+        index, table = tables.layout.locate(name)
+        stack = tables.layout.stacks[index]
+        of_weights = index, *stack.as_one_table(table, ids), ledger.only(stack, table)
+        if not tables.layout.is_keyed(name):
+            return cls(*of_weights)
+        keys, own = tables.vocabulary(name)
+        of_keys = keys.space.row_keys.as_one_table(keys.space.row_keys.tables[own], ids)
+        return cls(*of_weights, *of_keys, np.int32(own), free_rows.window_size(keys.space, own))
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _change_of_digest(
+    tables: TablesData, to: _Target, source: Storage, by: str, new: _Rows
+) -> Array:
     """What writing some rows would add to a table's digest. `by` names the array that is hashed."""
-    index, table = tables.layout.locate(name)
-    stack, _, storage, stored = next(x for x in tables.arrays(index) if x.name == by)
-    old = by_id.get_packed(stack, storage, stored, table, new.ids)
-    old_hashes = hash_rows(storage, old, table.width) if by == WEIGHTS else from_stored(old)
+    stack, _, storage, stored = next(x for x in tables.arrays(to.stack) if x.name == by)
+    old, width = by_id.get_packed(stack, storage, stored, to.table, to.ids), to.table.width
+    old_hashes = hash_rows(storage, old, width) if by == WEIGHTS else from_stored(old)
     old_keys = None
     if new.keys is not None:
-        keys, own = tables.vocabulary(name)
-        key_stack = keys.space.row_keys
-        old_keys = by_id.get_packed(
-            key_stack, key_stack.storage, keys.arrays.row_keys, key_stack.tables[own], new.ids
-        )
+        key_stack, _, key_storage, row_keys = cast(KeyMap, tables.keys).stored_row_keys
+        old_keys = by_id.get_packed(key_stack, key_storage, row_keys, to.key_table, to.key_ids)
     before = digest_terms(new.ids, old_keys, old_hashes)
-    after = digest_terms(new.ids, new.keys, hash_rows(source, new.weights, table.width))
+    after = digest_terms(new.ids, new.keys, hash_rows(source, new.weights, width))
     changes = jnp.stack(after) - jnp.stack(before)
     return changes.sum(axis=1, where=(new.ids >= 0)[None], dtype=np.uint32)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2), donate_argnums=0)
-def _write(tables: TablesData, name: str, source: Storage, new: _Rows) -> TablesData:
+@functools.partial(jax.jit, static_argnums=2, donate_argnums=0)
+def _write(tables: TablesData, to: _Target, source: Storage, new: _Rows) -> TablesData:
     if new.keys is not None:
-        tables = editing.give_rows(tables, name, new.ids, Keys(*~new.keys.T))[0]
-    index, table = tables.layout.locate(name)
-    stack = tables.layout.stacks[index]
+        keys = cast(KeyMap, tables.keys)
+        keys, _ = keys.assign_checked(to.vocabulary, to.window, new.ids, Keys(*~new.keys.T))
+        tables = tables.replace(keys=keys)
+    stack, old = tables.layout.stacks[to.stack], tables.weights[to.stack]
+    batch = make_batch(to.table.name, to.table, "none", to.ids)
+    values = source.unpack(source.expand(new.weights))
+    record = ledger.after_rows(stack, tables.ledgers[to.stack], batch, values, new.keys, to.flags)
     if not source.bits or source.kind != stack.storage.kind:
-        values = source.unpack(source.expand(new.weights))
-        return editing.set_rows(tables, name, new.ids, values, consumes=False)
+        weights = by_id.set_rows(stack, stack.storage, old, batch, values)
+        return tables.with_stack(to.stack, weights, record)
     # Decoding and rounding again would not give the trainer's bits.
     packed = stack.storage.expand(new.weights)
-    weights = by_id.set_packed(stack, stack.storage, tables.weights[index], table, new.ids, packed)
-    batch = make_batch(name, table, "none", new.ids)
-    record = ledger.after_rows(
-        stack, tables.ledgers[index], batch, source.unpack(source.expand(new.weights))
-    )
-    history = ledger.set_fields(record.history, ledger.only(stack, table), has_sources=0)
-    return tables.with_stack(index, weights, record._replace(history=history))
+    weights = by_id.set_packed(stack, stack.storage, old, to.table, to.ids, packed)
+    history = ledger.set_fields(record.history, to.flags, has_sources=0)
+    return tables.with_stack(to.stack, weights, record._replace(history=history))
 
 
 def _erased_beyond(tables: TablesData, table: Table, source: Storage, rows: int) -> _Rows:
@@ -158,6 +190,15 @@ class _ApplyRows(Plan):
 
     def check(self, value: list[list[_Rows]]) -> tuple[list[list[_Rows]], list[dict[str, int]]]:
         tables, proofs = data_of(self.item.value), []
+
+        @functools.cache
+        def read_digests(index: int, array_name: str) -> np.ndarray:
+            """Those of all of a stack's tables, in one pass and one program."""
+            pairs = zip(self.item.tables(), self.records, strict=True)
+            rows = {table.name: x["rows"] for (_, i, _, table), x in pairs if i == index}
+            array = next(x for x in self.item.arrays(index) if x.name == array_name)
+            return digests_of(tables, array, rows)
+
         for (name, index, stack, table), record, rows in zip(
             self.item.tables(), self.records, value, strict=True
         ):
@@ -166,10 +207,10 @@ class _ApplyRows(Plan):
             is_earlier = self._is_earlier(own, record)
             if is_earlier and own["has_taken_delta"]:
                 _refuse_earlier(name)
-            # Version 1 has no digest.
-            proofs.append(
-                self._prove(name, own, record, rows, is_earlier) if "digest" in record else {}
-            )
+            if "digest" in record:
+                proofs.append(self._prove(name, own, record, rows, is_earlier, read_digests))
+            else:  # Version 1 has none.
+                proofs.append({})
         return value, proofs
 
     def _is_earlier(self, own: dict[str, int], record: Record) -> bool:
@@ -203,6 +244,7 @@ class _ApplyRows(Plan):
         record: Record,
         rows: Sequence[_Rows],
         is_earlier: bool,
+        read_digests: Callable[[int, str], np.ndarray],
     ) -> dict[str, int]:
         """Raises unless the table will have the trainer's digest. Gives its new history."""
         tables = data_of(self.item.value)
@@ -211,16 +253,13 @@ class _ApplyRows(Plan):
         covers = ledger.hash_text(f"{record['rows']} {array.name}")
         digest = np.array([own["digest_low"], own["digest_high"]], np.uint32)
         if own["proved"] != covers:
-            digest = digests_of(tables, array, {table.name: record["rows"]})[
-                stack.tables.index(table)
-            ]
+            digest = read_digests(index, array.name)[stack.tables.index(table)]
         if is_earlier and (digest & WORD).tolist() != record["digest"]:
             _refuse_earlier(name)
         alone, source = _only_stack(tables, index), _source_of(record)
         for part in (part for x in rows for part in x.in_few_sizes(table.width)):
-            digest = digest + np.asarray(
-                _change_of_digest(alone, table.name, source, array.name, part)
-            )
+            target = _Target.of(tables, table.name, part.ids)
+            digest = digest + np.asarray(_change_of_digest(alone, target, source, array.name, part))
         if (digest & WORD).tolist() != record["digest"]:
             raise ValueError(
                 f"Table {name!r} of this copy would not equal the trainer's after the delta. The "
@@ -242,8 +281,9 @@ class _ApplyRows(Plan):
             if record["keyed"] and record["rows"] < table.rows:
                 rows = [_erased_beyond(tables, table, source, record["rows"]), *rows]
             for part in (part for x in rows for part in x.in_few_sizes(table.width)):
+                target = _Target.of(tables, table.name, part.ids)
                 new = jax.block_until_ready(
-                    _write(_only_stack(tables, index), table.name, source, part)
+                    _write(_only_stack(tables, index), target, source, part)
                 )
                 tables = tables.with_stack(index, new.weights[index], new.ledgers[index])
                 tables = tables.replace(keys=new.keys or tables.keys)

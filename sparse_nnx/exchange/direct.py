@@ -41,7 +41,11 @@ def own_rows(context: Context, table: Table, ids: Int32[Array, "*n"]) -> RowIndi
 
 def read(context: Context, table: Table, storage: Storage, stored: Stored, ids: Array) -> Packed:
     """The rows of ids that all devices have. Padding gives zeros."""
-    rows = own_rows(context, table, ids)
+    return read_own(context, storage, stored, own_rows(context, table, ids))
+
+
+def read_own(context: Context, storage: Storage, stored: Stored, rows: RowIndices) -> Packed:
+    """`read`, given each id's row in this shard, or -1."""
     bits = context.kernels.read_packed(stored, storage, rows).view(f"uint{8 * stored.itemsize}")
     bits = jnp.where(align(rows >= 0, bits), bits, 0)
     return context.over(jax.lax.psum, bits, context.stack.axes).view(stored.dtype)

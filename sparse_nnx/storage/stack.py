@@ -221,6 +221,20 @@ class Stack:
         numbers = jnp.array([(t.rows, t.offset, t.rotation) for t in self.tables], jnp.int32)
         return Placement(self.shards, *jnp.moveaxis(numbers[indices], -1, 0))
 
+    def as_one_table(self, table: Table, ids: np.ndarray) -> tuple[Table, np.ndarray]:
+        """A table that spans the stack, and its ids for the same rows. -1 stays -1.
+
+        A program for that table serves all those of one width. A stack of more rows than an id can
+        number gives the table and the ids as they are.
+        """
+        rows, placement = self.shards * self.shard_rows, self.placement(table)
+        if rows > MAX_ROWS:
+            return table, ids
+        whole = Table("rows", rows, table.width, 0, self.shard_rows, 0, table.bounds)
+        return whole, np.where(
+            ids < 0, ids, placement.row_of(ids) * self.shards + placement.shard_of(ids)
+        )
+
     def rows_in(self, other: "Stack", indices: Array, rows: Array) -> Array:
         """For some rows of a shard, the same ids' rows in a stack that also has their tables.
 

@@ -64,23 +64,16 @@ def set_rows(
     return tables.with_stack(index, weights, ledger)
 
 
-def give_rows(
-    tables: TablesData, name: str, ids: ArrayInput, keys: ArrayInput
-) -> tuple[TablesData, Array]:
-    """Changes only the keys of some rows. It also gives the rows that are left without, or -1s."""
+def assign(
+    tables: TablesData, name: str, ids: ArrayInput, keys: ArrayInput, consumes: bool
+) -> TablesData:
     key_map, own = tables.vocabulary(name)
     key_map, freed = key_map.assign(own, ids, keys)
     index, table = tables.layout.locate(name)
     stack, batch = tables.layout.stacks[index], make_batch(name, table, "none", ids)
     ledger = ledgers.after_rows(stack, tables.ledgers[index], batch, None, keys_in_use(keys))
-    return tables.with_stack(index, tables.weights[index], ledger).replace(keys=key_map), freed
-
-
-def assign(
-    tables: TablesData, name: str, ids: ArrayInput, keys: ArrayInput, consumes: bool
-) -> TablesData:
-    tables, freed = give_rows(tables, name, ids, keys)
-    zeros = jnp.zeros((*freed.shape, tables.layout.locate(name)[1].width), COMPUTE_DTYPE)
+    tables = tables.with_stack(index, tables.weights[index], ledger).replace(keys=key_map)
+    zeros = jnp.zeros((*freed.shape, table.width), COMPUTE_DTYPE)
     return set_rows(tables, name, freed, zeros, consumes)
 
 

@@ -277,19 +277,26 @@ def _edited(history: PackedFields, flags: Flags, contents: Array, invalid: Count
 
 @functools.partial(jax.jit, static_argnums=0)
 def after_rows(
-    stack: Stack, ledger: Ledger, batch: Batch, rows: Array | None, keys: PyTree = None
+    stack: Stack,
+    ledger: Ledger,
+    batch: Batch,
+    rows: Array | None,
+    keys: PyTree = None,
+    flags: Flags | None = None,
 ) -> Ledger:
     """Records a write to the rows in `batch`, which has a bag for each id.
 
     Args:
       rows: the values that were written, or `None` if there are none to round from.
       keys: any keys that the rows were given.
+      flags: `only` for the table, if the batch's spans the stack.
     """
     storage, (history, marks, sources) = stack.word_storage, ledger
     contents = checksum((batch.ids, rows, keys))
-    history = _edited(history, only(stack, batch.table), contents, total_invalid([batch]))
+    flags = only(stack, batch.table) if flags is None else flags
+    history = _edited(history, flags, contents, total_invalid([batch]))
     if keys is not None:
-        history = set_fields(history, only(stack, batch.table), has_new_keys=1)
+        history = set_fields(history, flags, has_new_keys=1)
     if marks is not None:
         ones = to_stored(jnp.ones(batch.ids.shape[:-1], np.uint32), storage.dtype)
         marks = by_id.set_rows(stack, storage, marks, batch, ones)

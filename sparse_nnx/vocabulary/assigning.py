@@ -3,7 +3,6 @@
 Every device has all the keys, and deals with those whose groups it holds.
 """
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -83,31 +82,37 @@ def _masked(keys: Keys, keep: Array) -> Keys:
 
 
 def assign(
-    context: Context, space: KeySpace, arrays: KeyArrays, index: int, keys: Keys, ids: Array
+    context: Context,
+    space: KeySpace,
+    arrays: KeyArrays,
+    index: Array,
+    window: int,
+    keys: Keys,
+    ids: Array,
 ) -> tuple[KeyArrays, Int32[Array, "n 2"]]:
     """Gives each row its key. Of pairs that share a row or a key, the last wins.
+
+    Args:
+      window: the vocabulary's `free_rows.window_size`.
 
     Returns:
       The arrays, and for each pair two rows that are now without a key, or -1s.
     """
-    table, storage = space.row_keys.tables[index], space.row_keys.storage
-    wins = _is_last_of_its_value(context, ids) & (ids >= 0) & (ids < table.rows)
+    placement, storage = space.row_keys.placements(index), space.row_keys.storage
+    wins = _is_last_of_its_value(context, ids) & (ids >= 0) & (ids < placement.rows)
     ids, keys = jnp.where(wins, ids, -1), _masked(keys, wins)
     keys = _masked(keys, _is_last_of_its_value(context, keys.high, keys.low))
 
     counters, reader = Counters.of(arrays.counters), context.for_stack(space.row_keys)
-    words = free_rows.current_words(space, arrays.free, counters.size, index)
+    own_rows = placement.rows_in(context.index(space.axes), ids)
     owners = context.kernels.finished(
-        ids, lambda: ~direct.read(reader, table, storage, arrays.row_keys, ids)
+        ids, lambda: ~direct.read_own(reader, storage, arrays.row_keys, own_rows)
     )
-    own = jnp.int32(index)
-    arrays, emptied = _remove(context, space, arrays, own, Keys(*owners.T))
-    arrays, left = _remove(context, space, arrays, own, keys)
+    arrays, emptied = _remove(context, space, arrays, index, Keys(*owners.T))
+    arrays, left = _remove(context, space, arrays, index, keys)
     times, uses = jnp.full_like(ids, counters.now[index]), jnp.full_like(ids, groups.as_uses(1))
     new = NewCells(keys, jnp.where(keys.is_padding, 0, ids + 1), times, uses)
-    arrays, given = insert(context, space, arrays, own, new)
-    words = functools.reduce(free_rows.flipped, (emptied, left, given), words)
-    rows = jnp.stack([ids, left], axis=1)
-    is_free = words[rows // 32] >> (rows % 32).astype(np.uint32) & 1 > 0
-    free = free_rows.with_words(space, arrays.free, index, words)
-    return arrays._replace(free=free), jnp.where(is_free, rows, -1)
+    arrays, given = insert(context, space, arrays, index, new)
+    flips, rows = (emptied, left, given), jnp.stack([ids, left], axis=1)
+    free, is_free = free_rows.with_flipped(space, arrays.free, counters.size, index, window, flips)
+    return arrays._replace(free=free), jnp.where(is_free(rows), rows, -1)

@@ -8,7 +8,7 @@ whole array, and yet each vocabulary's can be rewritten alone.
 are its last `capacity - size` set bits. Only what frees a row writes it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -95,10 +95,39 @@ def current_words(
     return _from_bit(words, lowest - 32 * jnp.arange(len(words), dtype=jnp.int32))
 
 
-def with_words(space: KeySpace, free: Array, index: int, words: UInt32[Array, " words"]) -> Array:
-    """The array `free`, with one vocabulary's bits replaced."""
-    start = int(space.first_words[index])
-    return jax.lax.dynamic_update_slice_in_dim(free, packed(words, 32 * start), start, 1)
+def window_size(space: KeySpace, index: int) -> int:
+    """Enough words for one vocabulary's bits, in few sizes, so that few programs are compiled."""
+    size = _WORDS_TOGETHER
+    while size < space.first_words[index + 1] - space.first_words[index]:
+        size *= 16
+    return min(size, int(space.first_words[-1]))
+
+
+def with_flipped(
+    space: KeySpace, free: Array, sizes: Array, index: Array, size: int, flips: Sequence[Array]
+) -> tuple[Array, Callable[[Array], Array]]:
+    """The array `free` with some of a vocabulary's rows toggled, and a test of which are then free.
+
+    Args:
+      sizes: the vocabularies', before.
+      size: the vocabulary's `window_size`.
+      flips: arrays of distinct rows, in which -1 is skipped.
+    """
+    first, end = (jnp.asarray(space.first_words)[index + i] for i in range(2))
+    start = jnp.minimum(first, free.shape[1] - size)
+    positions = start + jnp.arange(size, dtype=jnp.int32)
+    is_own, shift = (positions >= first) & (positions < end), 32 * (first - start)
+    old = jax.lax.dynamic_slice_in_dim(free, start, size, axis=1)
+    lowest = _lowest_free_row(space, free, sizes, index)
+    words = _from_bit(old[0].view(jnp.uint32), lowest - 32 * (positions - first))
+    for rows in flips:
+        words ^= with_bits(jnp.zeros_like(words), jnp.where(rows < 0, -1, rows + shift))
+
+    def is_free(rows: Array) -> Array:
+        return words[(rows + shift) // 32] >> (rows % 32).astype(np.uint32) & 1 > 0
+
+    new = jnp.where(is_own[None], packed(jnp.where(is_own, words, 0), 32 * first), old)
+    return jax.lax.dynamic_update_slice_in_dim(free, new, start, 1), is_free
 
 
 def with_freed(
@@ -141,11 +170,6 @@ def with_bits(words: UInt32[Array, " words"], bits: Int32[Array, " n"]) -> UInt3
     """The bitmap `words` with some distinct `bits` set, which were clear. -1 is skipped."""
     values = np.uint32(1) << (bits % 32).astype(jnp.uint32)
     return words.at[jnp.where(bits < 0, len(words), bits // 32)].add(values, mode="drop")
-
-
-def flipped(words: UInt32[Array, " words"], rows: Int32[Array, " n"]) -> UInt32[Array, " words"]:
-    """The bitmap `words` with the bit of each of the distinct `rows` toggled. -1 is skipped."""
-    return words ^ with_bits(jnp.zeros_like(words), rows)
 
 
 def are_owned(words: UInt32[Array, " words"], capacity: int) -> Bool[Array, " capacity"]:

@@ -138,9 +138,16 @@ class KeyMap:
             raise ValueError(f"assign takes a key for each id, got {keys.shape} for {ids.shape}.")
         if not ids.size:
             return self, ids
+        window = free_rows.window_size(self.space, index)
+        return self.assign_checked(jnp.int32(index), window, ids, keys)
+
+    def assign_checked(
+        self, index: Count, window: int, ids: Array, keys: Keys
+    ) -> tuple["KeyMap", Array]:
+        """`assign`, in one program for all vocabularies that have that `free_rows.window_size`."""
         keys = jax.tree.map(lambda x: _meshes.varying_like(x, ids), keys)
         *arrays, freed = operations.assign(
-            self.space.buckets, self.arrays, keys, ids, space=self.space, index=index
+            self.space.buckets, self.arrays, keys, ids, index, space=self.space, window=window
         )
         return KeyMap(self.space, KeyArrays(*arrays)), freed
 

@@ -176,16 +176,24 @@ def _lower_evict(
 
 
 def _lower_assign(
-    context: Context, arrays: KeyArrays, keys: Keys, ids: Array, space: KeySpace, index: int
+    context: Context,
+    arrays: KeyArrays,
+    keys: Keys,
+    ids: Array,
+    index: Array,
+    space: KeySpace,
+    window: int,
 ) -> tuple[KeyArrays, Array]:
-    def on_device(arrays: KeyArrays, own_keys: Keys, own_ids: Array) -> tuple[KeyArrays, Array]:
+    def on_device(
+        arrays: KeyArrays, own_keys: Keys, own_ids: Array, index: Array
+    ) -> tuple[KeyArrays, Array]:
         keys, ids = direct.from_everyone(context, (own_keys, own_ids))
-        arrays, freed = assigning.assign(context, space, arrays, index, keys, ids)
+        arrays, freed = assigning.assign(context, space, arrays, index, window, keys, ids)
         return arrays, direct.own_part(context, freed, len(own_ids))
 
     specs = KeyArrays.specs(space)
-    assign = context.per_device(on_device, (specs, _EVERYWHERE, _EVERYWHERE), (specs, _EVERYWHERE))
-    arrays, freed = assign(arrays, keys.reshape(-1), ids.ravel())
+    assign = context.per_device(on_device, (specs, *[_EVERYWHERE] * 3), (specs, _EVERYWHERE))
+    arrays, freed = assign(arrays, keys.reshape(-1), ids.ravel(), index)
     return arrays, freed.reshape(*ids.shape, 2)
 
 
@@ -207,7 +215,9 @@ def _admit_types(
     return [*jax.tree.leaves((arrays, stored)), *(_ids_type(arrays.buckets, x, bool) for x in keys)]
 
 
-def _assign_types(_: Stack, arrays: KeyArrays, keys: Keys, ids: Aval, **__: object) -> list[Aval]:
+def _assign_types(
+    _: Stack, arrays: KeyArrays, keys: Keys, ids: Aval, *__: object, **___: object
+) -> list[Aval]:
     mesh = _meshes.mesh_of((arrays, keys))
     return [*arrays, array_type((*ids.shape, 2), mesh, (), _meshes.varying(keys), jnp.int32)]
 
@@ -230,8 +240,8 @@ the `KeyArrays` with room for the next step's keys. Then the slot `LAST_CHANGE` 
 `tracked` stacks, with `step` in the rows that were freed. It waits for the `earlier` slots."""
 
 assign = Operation("assign", _assign_types, _lower_assign)
-"""`assign(stack, arrays, keys, ids, space=..., index=...)`: the new `KeyArrays`, and then the rows
-that were left without a key, padded with -1."""
+"""`assign(stack, arrays, keys, ids, index, space=..., window=...)`: the new `KeyArrays`, and then
+the rows that were left without a key, padded with -1."""
 
 insert = Operation("insert", lambda _, arrays, *__, **___: list(arrays), _lower_insert)
 """`insert(stack, arrays, index, new, space=...)`: the `KeyArrays` with cells for keys that they do

@@ -163,8 +163,8 @@ def test_what_save_delta_refuses(tmp_path, monkeypatch):
             tmp_path / "d", (model := make()).tables, snx.Optimizer(model, optax.sgd(0.1)), since=0
         )
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(files, "commit", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
-        patch.setattr("sparse_nnx.checkpoint.folder.tidy", lambda *_, **__: None)  # As if killed.
+        patch.setattr(files, "manifest_text", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr("sparse_nnx.checkpoint.folder._tidy", lambda *_, **__: None)  # As if killed.
         snx.save_delta(tmp_path / "d", *both, since=0)
     with pytest.raises(FileNotFoundError):
         snx.apply_delta(tmp_path / "d", both[0], at=0)
@@ -352,3 +352,20 @@ def test_another_optimizers_table_is_sent_whole_unless_that_one_is_given(tmp_pat
         assert_close(
             snx.apply_delta(tmp_path, new(), at=0)[0].b.get_table(), model.b.get_table(), 0
         )
+
+
+def test_a_first_delta_compiles_as_much_for_many_tables_as_for_one(tmp_path):
+    def compilations(count):
+        fields = {"keyed": True, "track_changes": True}
+        features = [feature(f"t{i}", 70 + 33 * i, 3, **fields) for i in range(count)]
+        (tables, state), served = init(*features), init(*features)[0]
+        for i in range(count):
+            tables = tables.assign(f"t{i}", [69 + 33 * i, i], [7, 8])
+        snx.save_delta(tmp_path, tables, state, since=0)
+        before = [x._cache_size() for x in programs]
+        served, _ = snx.apply_delta(tmp_path, served, at=0)
+        assert all(served.find(f"t{i}", [7, 8]).tolist() == [69 + 33 * i, i] for i in range(count))
+        return [x._cache_size() - n for x, n in zip(programs, before, strict=True)]
+
+    programs = applying._write, applying._change_of_digest
+    assert compilations(3) == [1, 1]
