@@ -58,6 +58,8 @@ def copies_by_vmap(eqns: Sequence[core.JaxprEqn], arrays: Sequence[StoredArray])
 def is_copied(array: StoredArray, copies: set[tuple[str, tuple[int, ...]]]) -> bool:
     """Whether one device's part of the array is copied, in any shape that kernels view it in."""
     storage, rows = array.storage, array.stack.shard_rows
+    if rows == 1:  # A read of its one row, such as a small vocabulary's only group, is a copy.
+        return False
     batch, kind = storage.batch_shape(array.value), _XLA_TYPES[storage.dtype.name]
     views = [storage.shape(rows), storage.decoded_shape(rows, storage.stride)]
     shapes = [batch + view for view in views] + [

@@ -176,9 +176,9 @@ def test_keys_that_are_split_over_a_mesh(explicit):
         assert_close(model.item(keys)[:, 0], np.where(np.asarray(expected) < 0, 0, 6))
 
 
-@pytest.mark.parametrize("backend", ["cpu", "xla"])
-def test_the_step_is_in_place(backend):
-    snx.assert_in_place(step, *make(10**5, backend=backend), snx.as_keys(np.arange(16)))
+@pytest.mark.parametrize("backend, capacity", [("cpu", 10**5), ("xla", 10**5), ("cpu", 64)])
+def test_the_step_is_in_place(backend, capacity):
+    snx.assert_in_place(step, *make(capacity, backend=backend), snx.as_keys(np.arange(16)))
     with pytest.raises(AssertionError, match="does not donate a vocabulary"):
         snx.assert_in_place(jax.jit(snx.Vocabulary.admit), snx.Vocabulary.init(9), snx.as_keys([1]))
 
