@@ -164,6 +164,8 @@ def train(
     checkpoint, delta, report = run_dir / "checkpoint", run_dir / "delta", run_dir / "aucs.csv"
     if (checkpoint / "manifest.json").exists():
         run = snx.restore(checkpoint, run)
+        if run["period"] + ahead >= len(task.periods):
+            raise ValueError(f"{run_dir} has a run past these periods. Pass a new --run_dir.")
         print(f"Resuming in {task.periods[run['period']].name}")
     model, optimizer, first = run["model"], run["optimizer"], run["period"]
     step = shipped = int(optimizer.step[...])
