@@ -19,7 +19,7 @@ def test_a_backend_that_cannot_compile_does_not_stop_the_rest():
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     tpu, cpu = done.stdout.split("backend='cpu'\n")
     assert done.returncode == 1 and done.stderr.endswith("FAILED: tpu (exit status 1)\n")
-    whole_models = 2
+    whole_models = 3
     assert "needs a TPU" in tpu and "FAILED" not in cpu
     assert cpu.count("  ok  ") == len(report.CASES | report.NARROW_CASES) + whole_models
 

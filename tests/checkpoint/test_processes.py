@@ -202,7 +202,7 @@ def test_a_killed_writer_leaves_a_whole_checkpoint(tmp_path):
 
     finish(start("killed_at_every_write", tmp_path), expected=-signal.SIGKILL)
     like, days = {"both": fresh(), "day": 0}, [contents(*fresh()), contents(*steps(fresh(), [0]))]
-    assert len(copies := list(tmp_path.iterdir())) == 27
+    assert len(copies := list(tmp_path.iterdir())) == 15
     for copy in copies:
         with ocp.CheckpointManager(copy / "managed") as manager:
             managed = manager.restore(manager.latest_step(), args=snx.RestoreArgs(like))

@@ -98,7 +98,6 @@ def test_a_recipe_works_in_place_at_any_size(name, backend):
     "name, where",
     [
         ("guard", "mesh"),
-        ("lion", "cuda"),
         *(
             pytest.param(*case, marks=pytest.mark.once)
             for case in [
@@ -116,7 +115,7 @@ def test_a_recipe_elsewhere(name, where):
 
 
 @pytest.mark.card
-@pytest.mark.parametrize("name", ["clip, schedule, mask", "guard"])
+@pytest.mark.parametrize("name", ["clip, schedule, mask", "guard", "lion"])
 def test_a_recipe_on_a_card(name):
     check(SPARSE[name])
 
@@ -126,8 +125,13 @@ def test_a_recipe_on_a_card(name):
 )
 def test_the_rule_is_fused(name):
     model = make(snx, backend="cpu")
-    text = step_of(snx).lower(model, snx.Optimizer(model, SPARSE[name]), BATCHES[0]).as_text()
-    assert text.count("@sparse_nnx_update(") == 1
+    text = (
+        step_of(snx)
+        .lower(model, snx.Optimizer(model, SPARSE[name]), BATCHES[0])
+        .compile()
+        .as_text()
+    )
+    assert text.count('custom_call_target="sparse_nnx_update"') == 1
 
 
 @pytest.mark.parametrize("name", WHOLE)

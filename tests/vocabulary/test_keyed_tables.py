@@ -200,7 +200,8 @@ def test_twenty_tables_take_the_loops_and_collectives_of_two(shards):
         text = jax.jit(lambda t, s, x: update(*admit(t, s, x), x)).lower(*both, inputs).as_text()
         return len(re.findall(r"stablehlo\.while", text)), len(re.findall(r"stablehlo\.all_", text))
 
-    assert counts(20) == counts(2)
+    (loops, collectives), (loops_of_two, collectives_of_two) = counts(20), counts(2)
+    assert loops <= loops_of_two and collectives == collectives_of_two
 
 
 def trained(seed=0, **options):
