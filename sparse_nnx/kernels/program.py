@@ -27,7 +27,8 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "select_n": lambda which, no, yes: jnp.where(which, yes, no),
 }
 REDUCTIONS = {"reduce_sum": "add", "reduce_max": "max", "reduce_min": "min"}
-_TRANSPARENT = {"broadcast_in_dim", "reshape", "squeeze", "copy", "stop_gradient"}
+# Under a mesh, broadcasting may add a `reshard`, which does nothing to one row.
+_TRANSPARENT = {"broadcast_in_dim", "reshape", "squeeze", "copy", "stop_gradient", "reshard"}
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call"}
 _DTYPES = ("float32", "int32", "bool")
 

@@ -10,6 +10,7 @@ import pytest
 from flax import linen, nnx
 
 import sparse_nnx as snx
+from sparse_nnx.kernels import program
 from tests.helpers import assert_close, every_backend, holding, init, mesh_of, normal
 from tests.nn.recipes import ADAM, CLIP, SGD, SPARSE, WARM, WHOLE, by_size, matrices
 
@@ -123,15 +124,18 @@ def test_a_recipe_on_a_card(name):
 @pytest.mark.parametrize(
     "name", ["adam", "guard", "lion", "schedule free", "centralize", "zero nans"]
 )
-def test_the_rule_is_fused(name):
-    model = make(snx, backend="cpu")
-    text = (
-        step_of(snx)
-        .lower(model, snx.Optimizer(model, SPARSE[name]), BATCHES[0])
-        .compile()
-        .as_text()
-    )
-    assert text.count('custom_call_target="sparse_nnx_update"') == 1
+@pytest.mark.parametrize("shards", [None, 2])
+def test_the_rule_is_fused(name, shards, monkeypatch):
+    def compile_anew(*args, compile_rule=program._compile.__wrapped__):
+        programs.append(compile_rule(*args))
+        return programs[-1]
+
+    programs = []
+    monkeypatch.setattr(program, "_compile", compile_anew)
+    model = make(snx, backend="cpu", mesh=shards and mesh_of(shards))
+    text = step_of(snx).lower(model, snx.Optimizer(model, SPARSE[name]), BATCHES[0]).as_text()
+    assert programs and None not in programs
+    assert shards or text.count("@sparse_nnx_update(") == 1
 
 
 @pytest.mark.parametrize("name", WHOLE)
