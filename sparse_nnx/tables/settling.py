@@ -207,10 +207,10 @@ def _take_marks(
                 shift = thawed[position]
                 moved = jnp.minimum(slots[LAST_STEP], step - shift) + shift
                 slots[LAST_STEP] = jnp.where((marks > 0) | is_replaced[position], step, moved)
-            # XLA would copy the marks unless it must read them first, and would make constant
-            # zeros before the loop, which is in every step.
-            marks, slots = jax.lax.optimization_barrier((marks, slots))
-            return jnp.minimum(marks, 0), slots
+            # XLA would copy the marks unless it must read them first, so the zeros that clear them
+            # are computed from the new slots. Constant ones would be made in every step.
+            never = sum(x.min() == np.iinfo(np.int32).min for x in slots.values())
+            return jnp.minimum(marks, jnp.asarray(never, marks.dtype)), slots
 
         return once_if(is_due, apply, arrays)
 
