@@ -28,14 +28,15 @@ def abstract(devices, **fields):
     return make, gpu.with_host_memory(jax.eval_shape(make), mesh)
 
 
-def check(devices, function, *args, donate=(), aliased=0, made=0):
+def check(devices, function, *args, donate=(), aliased=0, made=0, on_card=0):
     """The tables' arrays that are written in place, and the bytes that are new, all on the host."""
     memory = gpu.memory_with_host(devices, function, *args, donate=donate)
     assert memory.host_alias_size_in_bytes == aliased * TABLE // devices
     assert memory.host_output_size_in_bytes == (aliased * TABLE + made) // devices
     assert memory.host_temp_size_in_bytes == 0
     assert (
-        memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes < 2**30
+        memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+        < 2**30 + on_card // devices
     )
 
 
@@ -67,7 +68,8 @@ def test_rows_retrieval_and_conversion(devices):
         rows,
     )
     check(devices, lambda t, *xs: t.set_rows("t", *xs), tables, ids, rows, donate=0, aliased=1)
-    check(devices, lambda t: t.astype(jnp.int8), tables, made=ROWS * (WIDTH + 8))
+    # An integer copy keeps a hash of each original row on the card, to prove deltas.
+    check(devices, lambda t: t.astype(jnp.int8), tables, made=ROWS * (WIDTH + 8), on_card=4 * ROWS)
 
 
 @pytest.mark.parametrize("devices", [1, 8])
