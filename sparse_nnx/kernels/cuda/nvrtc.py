@@ -51,7 +51,8 @@ def architectures(capabilities: Collection[int]) -> list[str]:
     older cards too. PTX needs a driver as new as NVRTC, so it serves only a generation that NVRTC
     does not know, or a machine without cards.
     """
-    known = _call("nvrtcGetSupportedArchs")
+    # The kernels' parameters are `__grid_constant__`, which older cards lack.
+    known = [x for x in _call("nvrtcGetSupportedArchs") if x >= 70]
     if (oldest := min(capabilities, default=min(known))) < min(known):
         raise RuntimeError(
             f"backend='cuda' needs a card of compute capability {min(known) / 10} or more with "
