@@ -70,7 +70,7 @@ def _refitted(
         values = values if storage.per_row else values.astype(COMPUTE_DTYPE)
         return values.reshape(len(rows), 1, -1)
 
-    old = [read(slots[name], name) for name in storages]
+    old = context.kernels.finished(rows, lambda: [read(slots[name], name) for name in storages])
     new = jax.vmap(rule.slots_for_row)(read(weights, None), old, rates)
     packed = {
         name: storage.pack(x.reshape(storage.decoded_shape(len(rows), storage.width)))
