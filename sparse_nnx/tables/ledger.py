@@ -293,10 +293,10 @@ def after_rows(
     """
     storage, (history, marks, sources) = stack.word_storage, ledger
     contents = checksum((batch.ids, rows, keys))
-    flags = only(stack, batch.table) if flags is None else flags
-    history = _edited(history, flags, contents, total_invalid([batch]))
+    own = only(stack, batch.table) if flags is None else flags
+    history = _edited(history, own, contents, total_invalid([batch]))
     if keys is not None:
-        history = set_fields(history, flags, has_new_keys=1)
+        history = set_fields(history, own, has_new_keys=1)
     if marks is not None:
         ones = to_stored(jnp.ones(batch.ids.shape[:-1], np.uint32), storage.dtype)
         marks = by_id.set_rows(stack, storage, marks, batch, ones)
