@@ -26,7 +26,7 @@ def begin(folder: ObjectPath, records: Record) -> str:
     replaced = journals.replaced_files(folder, journals.names_in(folder), files.DELTA in records)
     nonce = secrets.token_hex(8)
     generation, journal = _generation(nonce), journals.path(folder, nonce)
-    own_files = list(journals.files_of(folder, records))
+    own_files = journals.files_of(folder, records)
     text = journals.text({"files": replaced | {generation: own_files}, "base": base})
     journal.write(text)
     try:

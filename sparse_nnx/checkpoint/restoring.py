@@ -76,10 +76,10 @@ def _read(
     """Each item's plan, and what it has read. Everything is compared before anything is read."""
     source.check(folder, manifest)
     items = inventory.items
-    cache, checksum = None, files.checksum_of(manifest)
-    reader, manifest = _open(folder, manifest, items)
+    saved, cache = manifest, None
+    reader, manifest = _open(folder, saved, items)
     if source.mapped is not None:
-        cache = Cache(source.mapped, str(folder), checksum, manifest["nonce"])
+        cache = Cache(source.mapped, str(folder), files.checksum_of(saved), manifest["nonce"])
         cache.remove_stale(_current_save)
     manifest = matching.renamed(manifest, source.rename)
     tables, leaves = matching.match(manifest, items, strict)
