@@ -175,7 +175,7 @@ def _read(owner: str, raw: ArrayInput) -> columns.Column:
 def _keys(owner: str, raw: ArrayInput) -> np.ndarray:
     if isinstance(raw, Keys):
         return np.asarray(raw)
-    if hasattr(raw, "null_count") and (arrow.is_text(raw.type) or arrow.is_integer(raw.type)):
+    if arrow.has_keys(raw):
         return arrow.keys_of(raw)
     check_not_cut(raw)
     column = _read(owner, raw)

@@ -136,7 +136,7 @@ def _fits_device(name: str, values: np.ndarray) -> None:
 
 def _assemble(epoch: _Epoch, parts: Sequence[Sequence[Block]]) -> Batch:
     """A batch on its devices, from the blocks of each part."""
-    split, examples, empty = epoch.split, epoch.examples, epoch.decoder.empty()
+    split, examples, empty = epoch.split, epoch.examples, epoch.decoder.empty
     parts = [blocks or [empty] for blocks in parts]
     inputs, columns = {}, {}
     for name in empty.ids:

@@ -1,6 +1,7 @@
 """Settles each column's form from the schemas of all files, and decodes their blocks into it."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -43,18 +44,14 @@ class _Numbers(NamedTuple):
     depth: int
 
 
-def _is_list(kind: Any) -> bool:
-    return hasattr(kind, "value_field")
-
-
 def _id_form(name: str, kind: Any) -> str:
     """Such as `"lists of text"`. It ends in `"nulls"` where a type does not tell."""
     kind = arrow.plain_type(kind)
     if types.is_map(kind):
         return f"weighted lists of {_id_form(name, kind.key_type)}"
-    if _is_list(kind) and types.is_struct(kind.value_type):
+    if arrow.is_list(kind) and types.is_struct(kind.value_type):
         return f"weighted lists of {_id_form(name, kind.value_type[0].type)}"
-    if _is_list(kind):
+    if arrow.is_list(kind):
         return f"lists of {_id_form(name, kind.value_type)}"
     if types.is_integer(kind) or types.is_floating(kind):  # pandas writes floats around a null.
         return "integers"
@@ -65,7 +62,7 @@ def _id_form(name: str, kind: Any) -> str:
 
 def _numbers_form(name: str, kind: Any) -> _Numbers | None:
     kind, depth = arrow.plain_type(kind), 0
-    while _is_list(kind):
+    while arrow.is_list(kind):
         kind, depth = arrow.plain_type(kind.value_type), depth + 1
     if types.is_decimal(kind):
         return _Numbers(np.dtype(np.float64), depth)
@@ -191,6 +188,7 @@ class Decoder:
         passed = {name: self._array(name, table[name], file.is_untyped) for name in self._passed}
         return Block(ids, passed, len(table))
 
+    @functools.cached_property
     def empty(self) -> Block:
         """A block of no examples, from which a batch of padding takes its forms."""
         ids = {}

@@ -121,7 +121,18 @@ def is_integer(kind: Any) -> bool:
     return pyarrow.types.is_integer(plain_type(kind))
 
 
+def is_list(kind: Any) -> bool:
+    """Whether an Arrow type is one of lists, of any layout."""
+    return hasattr(kind, "value_field")
+
+
+def has_keys(column: object) -> bool:
+    """Whether something is an Arrow column of text or integers, as `keys_of` takes."""
+    kind = getattr(column, "type", None)
+    return hasattr(column, "null_count") and (is_text(kind) or is_integer(kind))
+
+
 def keys_of(column: ArrowArray) -> Int64[np.ndarray, " n"]:
-    """The keys of a column whose type `is_text` or `is_integer`. A null's is -1."""
+    """The keys of an Arrow column of text or integers. A null's is -1."""
     keys = [_keys_of_chunk(chunk) for chunk in getattr(column, "chunks", [column])]
     return keys[0] if len(keys) == 1 else np.concatenate([np.zeros(0, np.int64), *keys])

@@ -86,7 +86,7 @@ def _plain_arrow(array: Any) -> Any:
 
 
 def is_arrow_lists(column: Any) -> bool:
-    return hasattr(getattr(column, "type", None), "value_field")
+    return arrow.is_list(getattr(column, "type", None))
 
 
 def _is_backed_by_arrow(pandas_type: Any) -> bool:

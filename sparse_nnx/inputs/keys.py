@@ -225,7 +225,7 @@ def to_keys(raw: ArrayInput) -> Keys:
         )
     check_not_cut(raw)
     stored = columns.as_arrow(raw)
-    if stored is not None and (arrow.is_text(stored.type) or arrow.is_integer(stored.type)):
+    if arrow.has_keys(stored):
         return keys_of_bits(arrow.keys_of(stored))
     try:
         column = columns.read(raw)
