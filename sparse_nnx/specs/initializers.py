@@ -25,6 +25,10 @@ class RowInitializer(abc.ABC):
     def row(self, key: Key, index: jax.Array, width: int) -> jax.Array:
         """Logical row `index`, of `width` columns, of the table whose random key is `key`."""
 
+    def __call__(self, key: Key, shape: Sequence[int], dtype: DTypeLike = jnp.float32) -> jax.Array:
+        rows = jax.vmap(lambda index: self.row(key, index, shape[1]))(jnp.arange(shape[0]))
+        return rows.astype(dtype)
+
 
 @dataclasses.dataclass(frozen=True)
 class ScaledNormal(RowInitializer):
@@ -33,10 +37,6 @@ class ScaledNormal(RowInitializer):
     def row(self, key: Key, index: jax.Array, width: int) -> jax.Array:
         own = jax.random.fold_in(unrolled(key), index)
         return jax.random.normal(own, (width,), jnp.float32) / width**0.5
-
-    def __call__(self, key: Key, shape: Sequence[int], dtype: DTypeLike = jnp.float32) -> jax.Array:
-        rows = jax.vmap(lambda index: self.row(key, index, shape[1]))(jnp.arange(shape[0]))
-        return rows.astype(dtype)
 
 
 @dataclasses.dataclass(frozen=True)

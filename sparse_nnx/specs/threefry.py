@@ -16,12 +16,14 @@ from jax.extend import random
 from sparse_nnx._types import Key
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+WIDEST_ROW = 2**15
+"""The most columns for which `bits_of_row` can find a position in 32-bit arithmetic."""
 
 
-def _hash(key: Array, count: Array) -> tuple[Array, Array]:
-    """Threefry-2x32 of the words `(0, count)`."""
+def _hash(key: Array, count: Array, high: Array | int = 0) -> tuple[Array, Array]:
+    """Threefry-2x32 of the words `(high, count)`."""
     keys = [key[0], key[1], key[0] ^ key[1] ^ np.uint32(0x1BD11BDA)]
-    x, y = keys[0], count + keys[1]
+    x, y = high + keys[0], count + keys[1]
     for i in range(5):
         for bits in _ROTATIONS[i % 2]:
             x += y
@@ -52,8 +54,20 @@ _UNROLLED = random.define_prng_impl(
 )
 
 
+def is_default(key: Key) -> bool:
+    """Whether a key's draws are those that this file computes."""
+    return jax.random.key_impl(key) == "threefry2x32" and jax.config.jax_threefry_partitionable
+
+
 def unrolled(key: Key) -> Key:
     """A key that gives the same `fold_in` and 32-bit draws, faster if it is of the default kind."""
-    if jax.random.key_impl(key) != "threefry2x32" or not jax.config.jax_threefry_partitionable:
+    if not is_default(key):
         return key
     return jax.random.wrap_key_data(jax.random.key_data(key), impl=_UNROLLED)
+
+
+def bits_of_row(key: Key, row: Array, width: int) -> Array:
+    """`jax.random.bits(key, (rows, width))[row]`, for any number of rows and a default key."""
+    row, columns = row.astype(np.uint32), jnp.arange(width, dtype=np.uint32)
+    high = ((row >> 16) * width + (((row & 0xFFFF) * width + columns) >> 16)) >> 16
+    return jnp.bitwise_xor(*_hash(jax.random.key_data(key), row * width + columns, high))

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend import core
 from jax.sharding import PartitionSpec
 from jaxtyping import Int32
 
@@ -20,6 +21,7 @@ from sparse_nnx.ops import row_order
 from sparse_nnx.ops.pretrained import loads_in_parts, write_in_parts
 from sparse_nnx.ops.row_order import constant_array
 from sparse_nnx.ops.rows import read_rows, write_rows
+from sparse_nnx.specs import elementwise
 from sparse_nnx.specs.initializers import Pretrained, RowInitializer, name_words, table_key
 from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.placement import Placement
@@ -173,20 +175,29 @@ def _fill_by_slices(
     return jax.lax.scan(put, stored, jnp.arange(-(-table.shard_rows // count), dtype=jnp.int32))[0]
 
 
-def _fill_whole(
-    stack: Stack, storage: Storage, table: Table, initializer: Initializer, stored: Stored, key: Key
-) -> Stored:
+def _traced_whole(table: Table, initializer: Initializer, key: Key) -> core.ClosedJaxpr:
     """Calls an initializer once, with the full shape: fan-based ones take their scale from it."""
     shape = (table.rows, table.width)
 
     def make(key: Key) -> Array:
-        values = draw(initializer, table_key(key, name_words(table.name)), shape)
+        values = draw(initializer, key, shape)
         if (found := getattr(values, "shape", type(values).__name__)) != shape:
             raise ValueError(
                 f"The initializer of table {table.name!r} must return an array of shape {shape}, "
                 f"but gave {found}. To shard a table, pass mesh= instead of wrapping it."
             )
         return jnp.asarray(values, COMPUTE_DTYPE)
+
+    return jax.make_jaxpr(make)(key)
+
+
+def _fill_whole(
+    stack: Stack, storage: Storage, table: Table, whole: core.ClosedJaxpr, stored: Stored, key: Key
+) -> Stored:
+    """Fills a table that must be drawn all at once, in a program of its own."""
+
+    def make(key: Key) -> Array:
+        return core.jaxpr_as_fun(whole)(table_key(key, name_words(table.name)))[0]
 
     def fill(stored: Stored, key: Key) -> Stored:
         if storage.on_host:
@@ -219,7 +230,11 @@ def initial_array(
             rows = row_order.rows_from_array(stack, table, storage, initializer.array())
             stored = _write(stack, storage, table, stored, rows)
         else:
-            stored = _fill_whole(stack, storage, table, initializer, stored, key)
+            whole = _traced_whole(table, initializer, key)
+            if (each_row := elementwise.by_row(whole, key)) is None:
+                stored = _fill_whole(stack, storage, table, whole, stored, key)
+            else:
+                by_row.setdefault((each_row, table.width), []).append(table)
     for (row_initializer, _), tables in by_row.items():
         stored = _fill_by_row(stack, storage, tables, row_initializer, stored, key)
     return stored

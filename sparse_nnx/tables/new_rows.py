@@ -18,6 +18,8 @@ from sparse_nnx._functions import fingerprint
 from sparse_nnx._types import COMPUTE_DTYPE, Count, Key, PyTree, Rows, Stored
 from sparse_nnx.exchange.context import Context
 from sparse_nnx.inputs.batch import Batch
+from sparse_nnx.specs import elementwise
+from sparse_nnx.specs.elementwise import Elementwise
 from sparse_nnx.specs.initializers import RowInitializer, ScaledNormal, name_words, table_key
 from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.hashes import GOLDEN, hash_keys, mix
@@ -157,12 +159,25 @@ class ResetScalars(NamedTuple):
     resets_slots: Sequence[Bool[Array, " vocabularies"]]
 
 
+def _for_single_rows(initializer: Initializer, table: Table) -> Initializer:
+    """The table's initializer, if possible in a form that is equal for tables of any size."""
+    if isinstance(initializer, RowInitializer):
+        return initializer
+    key = jax.random.key(0)
+    one_row = _small_draw(initializer, table, 1, key)
+    if one_row is None or one_row.out_avals[0].shape != (1, table.width):
+        return initializer
+    return elementwise.by_row(one_row, key) or initializer
+
+
 def _draw_by_row(
     initializer: Initializer, table: Table, ids: Array, keys: UInt32[Array, "n 2"]
 ) -> Rows:
     """Each row from a key of its own, so that it does not depend on the rows around it."""
     if initializer == ScaledNormal():
         return hashed_normal(keys, table.width) / table.width**0.5
+    if isinstance(initializer, Elementwise):  # Each is the first row that its key gives.
+        ids = jnp.zeros_like(ids)
 
     key = table_key(jax.random.key(0), name_words(table.name))
     if not isinstance(initializer, RowInitializer) and not _small_draw(initializer, table, 1, key):
@@ -201,14 +216,15 @@ class NewRows(NamedTuple):
 
     def drawn(self, initializer_of: Callable[[Table], Initializer], storage: Storage) -> Array:
         """The packed rows. Tables that draw alike do so together."""
-        alike = collections.defaultdict(list)
+        alike, initializers = collections.defaultdict(list), {}
         for table in self.tables:
-            own = initializer_of(table)
-            size = None if isinstance(own, RowInitializer) else table.rows  # It may set the scale.
-            alike[fingerprint(own), table.width, table.bounds, size].append(table)
+            own = initializers[table] = _for_single_rows(initializer_of(table), table)
+            # Any other initializer may take its scale from the table's size.
+            kind = own if isinstance(own, RowInitializer) else (fingerprint(own), table.rows)
+            alike[kind, table.width, table.bounds].append(table)
         packed = None
         for group in alike.values():
-            values = _draw_by_row(initializer_of(group[0]), group[0], self.ids, self.keys)
+            values = _draw_by_row(initializers[group[0]], group[0], self.ids, self.keys)
             rows = storage.pack(keep_in_bounds(values, group[0].bounds, storage.dtype))
             is_own = jnp.isin(
                 self.position, np.array([*map(self.context.stack.tables.index, group)])
