@@ -1,10 +1,13 @@
 """A stack's update: each touched row's gradients are summed, and its rule runs on it once."""
 
+import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
+import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.sharding import PartitionSpec
 
 from sparse_nnx._types import Arrays, Aval, Count, Flag, Hyperparameters, Rows, Token
@@ -22,54 +25,78 @@ from sparse_nnx.ops.operation import Operation
 from sparse_nnx.ops.processor import GradientClipConfig, Totals
 from sparse_nnx.storage.array import BFLOAT16
 from sparse_nnx.storage.rounding import bfloat16_bounds
+from sparse_nnx.storage.row_optimizer import RowOptimizer
 from sparse_nnx.storage.stack import Stack, Table
 
 
-class Controls(NamedTuple):
-    """The scalars of one update.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """One run of a rule over some of a stack's tables. All launches share the stack's exchange.
 
     Attributes:
+      optimizer: the rule, in place of the stack's own.
       where: if false, nothing changes.
+      flags: the same for single tables, by name.
+    """
+
+    tables: tuple[Table, ...] = dataclasses.field(metadata={"static": True})
+    optimizer: RowOptimizer = dataclasses.field(metadata={"static": True})
+    hyperparameters: Hyperparameters
+    where: Flag
+    flags: dict[str, Array]
+
+
+class Controls(NamedTuple):
+    """What decides an update besides its gradient.
+
+    Attributes:
       token: orders the update after the lookups that the gradient came from.
       seed: for stochastic rounding.
       has_new_rows: as for `Update`.
     """
 
-    hyperparameters: Hyperparameters
-    where: Flag
+    launches: Sequence[Launch]
     token: Token
     seed: Count
     has_new_rows: Flag | None = None
 
 
-def _rules(stack: Stack, hyperparameters: Hyperparameters) -> list[tuple[Rule, list[Table]]]:
-    """Groups a stack's tables by update rule, as pairs of a rule and the tables that use it.
+def _rules(stack: Stack, launch: Launch) -> list[tuple[Rule, list[Table]]]:
+    """Groups a launch's tables by update rule, as pairs of a rule and the tables that use it.
 
     Tables of different widths can share a rule if it updates each column independently.
     """
-    assert stack.rule is not None
+    optimizer = dataclasses.replace(stack, optimizer=launch.optimizer).rule
+    assert optimizer is not None
     shared: dict[Hashable, tuple[Rule, list[Table]]] = {}
-    for table in sorted(stack.tables, key=lambda table: -table.width):
+    for table in sorted(launch.tables, key=lambda table: -table.width):
         bounds = table.bounds
         if bounds is not None and stack.dtype == BFLOAT16:
             bounds = bfloat16_bounds(bounds)
-        rule = Rule(stack.rule, table.width, bounds)
-        program = compile_rule(rule, hyperparameters)
+        rule = Rule(optimizer, table.width, bounds)
+        program = compile_rule(rule, launch.hyperparameters)
         key = rule if program is None or program.reduces else program
         shared.setdefault(key, (rule, []))[1].append(table)
     return list(shared.values())
 
 
 def _only(
-    stack: Stack, tables: Sequence[Table], batches: list[Batch], values: list[Rows]
+    stack: Stack,
+    tables: Sequence[Table],
+    flags: Mapping[str, Array],
+    batches: list[Batch],
+    values: list[Rows],
 ) -> tuple[list[Batch], list[Rows]]:
-    """The part of a gradient that belongs to some of the stack's tables."""
+    """The part of a gradient that belongs to some of the stack's tables, if their flag is true."""
     wanted, every = set(tables), set(stack.tables)
-    is_wanted = jnp.array([*(table in wanted for table in stack.tables), False])
+    if wanted == every and not flags:
+        return batches, values
+    is_wanted = jnp.array([*(x in wanted and flags.get(x.name, True) for x in stack.tables), False])
 
     def own(batch: Batch) -> Batch:
         if batch.table in every:
-            return batch
+            return batch.masked(flags[batch.table.name]) if batch.table.name in flags else batch
         mine = is_wanted[norms.table_of_row(stack, batch.ids)]  # These ids are the shard's rows.
         return batch.replace(ids=jnp.where(mine, batch.ids, -1))
 
@@ -97,21 +124,17 @@ def _apply(
     if config is not None:
         rows, processed = norms.process(context, config, totals, batches, values)
         batches, values = [rows_batch(context, rows)], [processed]
-    enabled = controls.where & ordering.always_true(controls.token)
     has_new_rows = True if controls.has_new_rows is None else controls.has_new_rows
-    rules = _rules(stack, controls.hyperparameters)
-    for rule, tables in rules:
-        own = (batches, values) if len(rules) == 1 else _only(stack, tables, batches, values)
-        if own[0]:
-            gradient = context.kernels.gradient(*own, rule.width)
-            scalars = (
-                controls.hyperparameters,
-                enabled,
-                controls.seed,
-                has_new_rows,
-                stack.slot_dtype,
-            )
-            arrays = context.kernels.update(arrays, Update(stack.storage, gradient, rule, *scalars))
+    for launch in controls.launches:
+        enabled = launch.where & ordering.always_true(controls.token)
+        scalars = launch.hyperparameters, enabled, controls.seed, has_new_rows, stack.slot_dtype
+        for rule, tables in _rules(stack, launch):
+            own = _only(stack, tables, launch.flags, batches, values)
+            if own[0]:
+                update = Update(
+                    stack.storage, context.kernels.gradient(*own, rule.width), rule, *scalars
+                )
+                arrays = context.kernels.update(arrays, update)
     return progress._replace(arrays=arrays)
 
 
@@ -148,7 +171,9 @@ def _update_types(
     checks.check_terms(stack, terms.sparse)
     if terms.dense and stack.on_host:
         checks.check_accumulates(stack)
-    checks.check_replicas(stack, arrays, (terms.dense, controls.hyperparameters))
+    checks.check_replicas(
+        stack, arrays, (terms.dense, [x.hyperparameters for x in controls.launches])
+    )
     return list(arrays)
 
 

@@ -12,7 +12,7 @@ from sparse_nnx.inputs.prepare import term_of_rows
 from sparse_nnx.inputs.terms import Terms
 from sparse_nnx.kernels.registry import check_backend
 from sparse_nnx.ops.row_order import read_logical
-from sparse_nnx.ops.update import Controls, update
+from sparse_nnx.ops.update import Controls, Launch, update
 from sparse_nnx.storage.row_optimizer import RowOptimizer
 from sparse_nnx.storage.stack import Stack, Table
 
@@ -64,9 +64,9 @@ class SparseUpdate:
             for storage, x in zip(storages, [table, *slots], strict=True)
         ]
         terms = Terms((term_of_rows(place, ids, grads),))
-        controls = Controls(
-            tuple(map(jnp.asarray, hyperparameters)), jnp.bool(True), jnp.uint32(0), jnp.int32(0)
-        )
+        scalars = tuple(map(jnp.asarray, hyperparameters))
+        launch = Launch((place,), self.optimizer, scalars, jnp.bool(True), {})
+        controls = Controls([launch], jnp.uint32(0), jnp.int32(0))
         updated = update(stack, arrays, terms, controls, config=None)
         new, *new_slots = (
             read_logical(stack, place, *pair) for pair in zip(storages, updated, strict=True)

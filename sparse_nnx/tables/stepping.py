@@ -1,10 +1,8 @@
 """The update of a set of tables, and the controls that a caller has over it."""
 
-import dataclasses
 import functools
-import itertools
 import types
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
@@ -20,13 +18,13 @@ from sparse_nnx.inputs.counting import MOST, saturating_add, saturating_sum
 from sparse_nnx.inputs.terms import DenseTerm, SparseTerm, Terms
 from sparse_nnx.ops import checks
 from sparse_nnx.ops.lookup import count_once
-from sparse_nnx.ops.processor import GradientClipConfig, GradientProcessor
-from sparse_nnx.ops.update import Controls, joint_update
+from sparse_nnx.ops.processor import GradientProcessor
+from sparse_nnx.ops.update import Controls, Launch, joint_update
 from sparse_nnx.optim.base import OptimizerSpec
 from sparse_nnx.optim.scaling import scaled_hyperparameters
 from sparse_nnx.storage.array import BFLOAT16
 from sparse_nnx.storage.rounding import seed_of
-from sparse_nnx.storage.row_optimizer import LAST_CHANGE, OWNER, Bookkeeping
+from sparse_nnx.storage.row_optimizer import LAST_CHANGE, OWNER, Bookkeeping, RowOptimizer
 from sparse_nnx.storage.stack import Stack, Table
 from sparse_nnx.tables import faults, settling
 from sparse_nnx.tables import ledger as ledgers
@@ -145,48 +143,35 @@ class _StackStep(NamedTuple):
     steps: Mapping[str, RowStep]
 
 
-def _launches(
-    own: _StackStep, step: Count, where: Bool[Array, ""], rate_scale: RateScale, token: Token
-) -> Iterator[tuple[Stack, Terms, Controls]]:
-    """Yields the stack with its rule, the terms and the controls of each group of its tables."""
+def _operands(
+    own: _StackStep, step: Count, taken: Array, where: Where, rate_scale: RateScale, token: Token
+) -> tuple[Sequence[Stored], Terms, Controls]:
+    """The operands of a stack's update.
+
+    The terms of a table that `where` switches off stay as they are, and are dropped at their
+    owners. So the exchange of ids is the lookup's, and XLA runs it once for both.
+    """
     stack, spec = own.stack, cast(OptimizerSpec, own.stack.optimizer)
     for storage, x in zip([stack.storage, *stack.slot_storages.values()], own.arrays, strict=True):
         checks.check_stored(stack, storage, x)
     seed = seed_of(step) if BFLOAT16 in (stack.dtype, stack.slot_dtype) else jnp.int32(0)
     has_new_rows = Bookmark.of(own.bookmark).has_new_rows.any() if stack.counts_own_steps else None
+    launches, by_table = [], where if isinstance(where, Mapping) else {}
     for tables, scale, traced in _in_launches(stack, rate_scale, own.steps):
-        terms = own.terms.of(tables)
-        if terms:
-            scalars, ruled = _hyperparameters(stack, step, scale, traced.scalars), stack
-            enabled = where if traced.enabled is True else where & traced.enabled
-            if traced.function is not None:
-                rule = TracedRule(spec, traced.function, traced.slots, len(traced.scalars))
-                ruled = dataclasses.replace(stack, optimizer=rule)
-            if spec.replaces_rows():
-                enabled &= spec.get_learning_rate(step) * scale != 0
-            controls = Controls(scalars, enabled, token, seed, has_new_rows)
-            yield ruled, count_once(stack, own.arrays[0], terms), controls
-
-
-def _step_stacks(
-    stacks: Sequence[_StackStep],
-    step: Count,
-    where: Bool[Array, ""],
-    rate_scale: RateScale,
-    token: Token,
-    config: GradientClipConfig | None,
-) -> list[Sequence[Stored]]:
-    """The new weights and slots of each stack."""
-    arrays = [own.arrays for own in stacks]
-    for turn in itertools.zip_longest(
-        *(_launches(x, step, where, rate_scale, token) for x in stacks)
-    ):
-        due = [i for i, launch in enumerate(turn) if launch is not None]
-        operands = [(arrays[i], *turn[i][1:]) for i in due]
-        updated = joint_update([turn[i][0] for i in due], operands, config=config)
-        for i, new in zip(due, updated, strict=True):
-            arrays[i] = new
-    return arrays
+        if not own.terms.of(tables):
+            continue
+        enabled = taken if traced.enabled is True else taken & traced.enabled
+        if spec.replaces_rows():
+            enabled &= spec.get_learning_rate(step) * scale != 0
+        rule: RowOptimizer = spec
+        if traced.function is not None:
+            rule = TracedRule(spec, traced.function, traced.slots, len(traced.scalars))
+        scalars = _hyperparameters(stack, step, scale, traced.scalars)
+        flags = {x.name: as_flag(by_table[x.name]) for x in tables if x.name in by_table}
+        launches.append(Launch(tuple(tables), rule, scalars, enabled, flags))
+    terms = own.terms.of(table for launch in launches for table in launch.tables)
+    controls = Controls(launches, token, seed, has_new_rows)
+    return own.arrays, count_once(stack, own.arrays[0], terms), controls
 
 
 def next_step(step: Count, taken: Bool[Array, ""]) -> Count:
@@ -243,8 +228,11 @@ def is_step_sound(
 def _last_invalid(
     state: StateData, grad: SparseGrad, count: Count, names: Mapping[str, str]
 ) -> faults.Record:
+    # Unsealed outside the branch, so that XLA cancels that against the sealing.
+    findings, terms = findings_of(grad), terms_of(grad)
+
     def record() -> faults.Record:
-        findings, ids = findings_of(grad), faults.by_table(terms_of(grad), names)
+        ids = faults.by_table(terms, names)
         if findings is not None:
             ids += [(name, bits) for name, (_, bits) in findings.unlisted.items()]
         return faults.record_of(ids, state.step, state.last_invalid)
@@ -362,7 +350,7 @@ def update(
     check_grad(grad, tables.layout)
     checks.check_vma()
     taken, token = as_flag(whole_step_flag(where)) & is_sound, token_of(grad)
-    terms, step = only_where(terms_of(grad), where), state.step
+    terms, step = terms_of(grad), state.step
     # Ids that read as NaN are counted whatever `where` is, since their NaN may have set it.
     looked_up = saturating_add(found.nans, jnp.where(taken, found.padded, 0))
     written = jnp.where(taken, invalid_writes(tables), 0)
@@ -383,7 +371,8 @@ def update(
             for table, flag, scale in zip(stack.tables, flags, scales, strict=True):
                 trains[table.name] = flag & (scale != 0)
         tables, state = settling.settle(tables, state, i, taken, scales, flags)
-        contents = _hash_of_update(stack, own, step, scales, steps) + ledgers.hash_text(path)
+        contents = _hash_of_update(stack, only_where(own, where), step, scales, steps)
+        contents += ledgers.hash_text(path)
         ledger, is_trained = tables.ledgers[i], stack.optimizer is not None
         history, bookmark = ledgers.after_update(
             is_trained, ledger.history, state.bookmarks[i], step, taken, contents
@@ -396,8 +385,10 @@ def update(
 
     processor = state.processor
     config = None if processor is None or processor == GradientProcessor() else processor.config
-    stepped = _step_stacks(list(due.values()), step, taken, rate_scale, token, config)
-    for i, (weights, *slots) in zip(due, stepped, strict=True):
+    operands = {i: _operands(x, step, taken, where, rate_scale, token) for i, x in due.items()}
+    operands = {i: x for i, x in operands.items() if x[1]}
+    stepped = joint_update([due[i].stack for i in operands], [*operands.values()], config=config)
+    for i, (weights, *slots) in zip(operands, stepped, strict=True):
         tables = tables.with_stack(i, weights, tables.ledgers[i])
         named = dict(zip(due[i].stack.slot_storages, slots, strict=True))
         state = state.with_stack(i, named, state.bookmarks[i])
