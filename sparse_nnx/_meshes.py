@@ -4,7 +4,7 @@ A mesh axis is *manual* inside a `shard_map` over it, *Explicit* if types say ho
 along it, and *Auto* if the compiler decides.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
 import jax
@@ -31,6 +31,18 @@ def type_of(x: jax.Array | Aval) -> Aval:
 def varying(tree: PyTree) -> frozenset[str]:
     """The manual axes over which any leaf differs from device to device."""
     return frozenset().union(*(type_of(x).manual_axis_type.varying for x in jax.tree.leaves(tree)))
+
+
+def alike(trees: Iterable[PyTree]) -> list[list[int]]:
+    """The positions of some pytrees, in groups of one structure and type, which can be stacked.
+
+    XLA compiles a kernel for nearly each array that it makes, so work on many features is done on
+    such groups.
+    """
+    groups: dict[Hashable, list[int]] = {}
+    for i, (leaves, structure) in enumerate(map(jax.tree.flatten, trees)):
+        groups.setdefault((structure, *map(type_of, leaves)), []).append(i)
+    return list(groups.values())
 
 
 def mesh_of(tree: PyTree) -> AbstractMesh:

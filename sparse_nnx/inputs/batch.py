@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import AbstractMesh
-from jaxtyping import Bool, Float32, Int32, UInt32
+from jaxtyping import Bool, Float32, Int32
 
 from sparse_nnx import _meshes
 from sparse_nnx._arrays import align, sum_segments
@@ -160,12 +160,6 @@ class Batch:
     def count_unknown(self) -> Count:
         """How many keys had no row."""
         return ((self.effective_ids() == UNKNOWN) & self.is_of_keys).sum(dtype=jnp.int32)
-
-    def an_invalid_id(self) -> UInt32[Array, ""]:
-        """The bits of one invalid id, or 0 if there is none. Every table has a row 0."""
-        ids = self.without_unknown().effective_ids()
-        is_invalid = (ids < PADDING) | (ids >= self.table.rows)
-        return jnp.where(is_invalid, ids, 0).astype(np.uint32).max(initial=0)
 
     def count_valid(self) -> Count:
         ids = self.effective_ids()

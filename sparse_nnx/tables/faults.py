@@ -16,11 +16,13 @@ from jax import Array
 from jaxtyping import Bool, UInt32
 
 from sparse_nnx import _meshes
-from sparse_nnx._types import COMPUTE_DTYPE, Count, PyTree
+from sparse_nnx._arrays import align
+from sparse_nnx._types import COMPUTE_DTYPE, PADDING, Count, PyTree
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.counting import saturating_sum
 from sparse_nnx.inputs.terms import SparseTerm, Terms
 from sparse_nnx.ops.counts import count_ids
+from sparse_nnx.storage.stack import Table
 from sparse_nnx.tables.layout import Layout
 
 Result = TypeVar("Result")
@@ -71,9 +73,10 @@ def _on_any_device(flags: Iterable[Array]) -> Bool[Array, ""]:
 
 
 @jax.jit
-def _is_spoiled(term: SparseTerm) -> Bool[Array, ""]:
+def _is_spoiled(term: SparseTerm, rows: Count) -> Bool[Array, ""]:
     """Whether any row gets a gradient that is not finite. A bag without a valid id reaches none."""
-    batch, valid = term.batch, term.batch.valid()
+    batch, ids = term.batch, term.batch.effective_ids()
+    valid = (ids >= 0) & (ids < rows)
     has_rows = batch.sum_bags(valid[..., None].astype(COMPUTE_DTYPE))[..., 0] > 0
     # On a CPU, XLA fuses the test into a reduction of two arrays. For `any`, it stores the flags.
     flags, axis = [jnp.isnan(term.values), jnp.isinf(term.values)], [term.values.ndim - 1]
@@ -93,8 +96,8 @@ def is_not_finite(gradients: Iterable[tuple[Layout, Terms]], dense: PyTree) -> B
         own = terms.of(x for stack in layout.stacks if stack.optimizer for x in stack.tables)
         for term in (term for term in own.sparse if not term.batch.is_empty):
             # Features of one shape then share a trace.
-            table = term.table.of_array(term.table.rows, term.table.width)
-            flags.append(_is_spoiled(SparseTerm(term.batch.replace(table=table), term.values)))
+            nameless = term.batch.replace(table=Table.of_array(1, term.table.width))
+            flags.append(_is_spoiled(SparseTerm(nameless, term.values), np.int32(term.table.rows)))
         arrays += [term.values for term in own.dense]
     floats = (x for x in arrays if jnp.issubdtype(getattr(x, "dtype", int), jnp.inexact))
     return _on_any_device([*flags, *(~jnp.isfinite(x).all() for x in floats)])
@@ -108,13 +111,26 @@ def is_new_value(new: object, old: object) -> bool:
     return is_alike and jnp.issubdtype(new.dtype, jnp.floating)
 
 
-def an_invalid_id(batches: Iterable[Batch]) -> UInt32[Array, ""]:
-    """The bits of one invalid id of any device's batches, or 0."""
-    found = jnp.uint32(0)
-    for own in (batch.an_invalid_id() for batch in batches if not batch.is_empty):
-        axes = tuple(sorted(_meshes.varying(own)))
-        found = jnp.maximum(found, jax.lax.pmax(own, axes) if axes else own)
+def _invalid_id_of_each(batches: Sequence[Batch]) -> list[UInt32[Array, ""]]:
+    """For each batch, the bits of one invalid id on any device, or 0. Every table has a row 0."""
+    found = [jnp.uint32(0)] * len(batches)
+    nameless = [
+        x.replace(table=Table.of_array(1, 1), weights=None, combiner="sum") for x in batches
+    ]
+    for positions in (x for x in _meshes.alike(nameless) if not batches[x[0]].is_empty):
+        stacked = jax.tree.map(lambda *xs: jnp.stack(xs), *(nameless[i] for i in positions))
+        ids = stacked.without_unknown().effective_ids()
+        limits = align(jnp.array([batches[i].table.rows for i in positions], np.int32), ids)
+        bits = jnp.where((ids < PADDING) | (ids >= limits), ids, 0).astype(np.uint32)
+        bits, axes = bits.max(axis=range(1, ids.ndim)), tuple(sorted(_meshes.varying(bits)))
+        for i, own in zip(positions, jax.lax.pmax(bits, axes) if axes else bits, strict=True):
+            found[i] = own
     return found
+
+
+def an_invalid_id(batches: Sequence[Batch]) -> UInt32[Array, ""]:
+    """The bits of one invalid id of any device's batches, or 0."""
+    return functools.reduce(jnp.maximum, _invalid_id_of_each(batches), jnp.uint32(0))
 
 
 def record_of(ids: Sequence[tuple[str, Array]], step: Count, old: Record) -> Record:
@@ -145,7 +161,8 @@ def latest(records: Sequence[Record]) -> InvalidId | None:
 
 def by_table(terms: Terms, names: Mapping[str, str]) -> list[tuple[str, Array]]:
     """`an_invalid_id` of each table that has terms, under its entry in `names` if it has one."""
-    batches: dict[str, list[Batch]] = {}
-    for term in terms.sparse:
-        batches.setdefault(names.get(term.table.name, term.table.name), []).append(term.batch)
-    return [(name, an_invalid_id(own)) for name, own in batches.items()]
+    batches, found = [term.batch for term in terms.sparse], dict[str, Array]()
+    for batch, bits in zip(batches, _invalid_id_of_each(batches), strict=True):
+        name = names.get(batch.table.name, batch.table.name)
+        found[name] = jnp.maximum(found.get(name, bits), bits)
+    return list(found.items())

@@ -28,6 +28,7 @@ from sparse_nnx.kernels.cells import CellRequest
 from sparse_nnx.kernels.entries import run_starts
 from sparse_nnx.storage.hashes import mix
 from sparse_nnx.vocabulary import free_rows, groups
+from sparse_nnx.vocabulary.finding import for_each_key, runs_of_one_length
 from sparse_nnx.vocabulary.space import Counters, KeyArrays, KeySpace
 
 _SMALLEST_ROUND = 256
@@ -288,14 +289,13 @@ def admit(
       make_room: if given, it frees as many rows of each vocabulary as were lacking. The keys that
         were refused then try again.
     """
-    before, lengths = Counters.of(state[0].counters), [x.low.size for x in keys]
-    sums = jnp.stack([x.sum(dtype=np.uint32) for x in jax.lax.split(is_new, lengths)])
-    new = jax.ops.segment_sum(sums, np.array(indices), len(space.entries))
+    before, runs = Counters.of(state[0].counters), runs_of_one_length(keys)
+    by_run = jax.lax.split(is_new, [len(run) * keys[run[0]].low.size for run in runs])
+    sums = [x.reshape(len(run), -1).sum(1, np.uint32) for x, run in zip(by_run, runs, strict=True)]
+    new = jax.ops.segment_sum(jnp.concatenate(sums), np.array(indices), len(space.entries))
     new = context.over(jax.lax.psum, new, space.axes)
     turns = _Turns.of(space, before, new, len(is_new) * context.stack.shards)
-    index = jnp.concatenate(
-        [jnp.full(n, i, np.int32) for i, n in zip(indices, lengths, strict=True)]
-    )
+    index = for_each_key(jnp.array(indices, np.int32), keys)
     size = round_size(len(index))
     arrivals = _arrivals(context, turns, index, Keys.concatenate(keys), is_new, size + 1)
 

@@ -3,6 +3,7 @@
 On a mesh each key goes only to the owner of its group.
 """
 
+import itertools
 from collections.abc import Sequence
 
 import jax
@@ -17,8 +18,26 @@ from sparse_nnx.exchange.distinct import windows
 from sparse_nnx.exchange.plan import window_for
 from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.kernels.entries import range_of_row, run_numbers, run_starts
+from sparse_nnx.storage.placement import Placement
 from sparse_nnx.vocabulary import groups
 from sparse_nnx.vocabulary.space import BUCKETS_A_GROUP, GROUP_WIDTH
+
+
+def runs_of_one_length(keys: Sequence[Keys]) -> list[list[int]]:
+    """The positions of neighbouring flat arrays that are equally long. A run is one XLA kernel."""
+    return [list(run) for _, run in itertools.groupby(range(len(keys)), lambda i: keys[i].shape)]
+
+
+def for_each_key(values: Int32[Array, " arrays"], keys: Sequence[Keys]) -> Int32[Array, " n"]:
+    """Repeats the value of each flat array for each of its keys."""
+    return jnp.concatenate(
+        [
+            jnp.broadcast_to(
+                values[run[0] : run[-1] + 1, None], (len(run), *keys[run[0]].shape)
+            ).ravel()
+            for run in runs_of_one_length(keys)
+        ]
+    )
 
 
 def _counts_uses(stored: Stored, now: Array | None) -> bool:
@@ -108,15 +127,17 @@ def find_states(
     """
     stack, addresses = context.stack, []
     nowhere = -1 if stack.shards == 1 else stack.shards * stack.shard_rows
-    for index, own in zip(indices, keys, strict=True):
-        placement = stack.placement(stack.tables[index])
+    for run in runs_of_one_length(keys):
+        own = Keys.concatenate([keys[i] for i in run]).reshape(len(run), -1)
+        tables = [stack.tables[indices[i]] for i in run]
+        numbers = np.array([(x.rows, x.offset, x.rotation) for x in tables], np.int32)
+        placement = Placement(stack.shards, *numbers.T[..., None])
         group = groups.group_of(placement.rows, own)
         address = placement.shard_of(group) * stack.shard_rows + placement.row_of(group)
-        addresses.append(jnp.where(group < 0, nowhere, address))
+        addresses.append(jnp.where(group < 0, nowhere, address).ravel())
     joined, address = Keys.concatenate(keys), jnp.concatenate(addresses)
     if stack.shards > 1:
         return _probe_at_owners(context, stored, address.astype(jnp.uint32), joined, now)
     if now is not None:
-        times = [jnp.full(x.shape, now[i]) for i, x in zip(indices, keys, strict=True)]
-        now = jnp.concatenate(times)
+        now = for_each_key(now[np.array(indices)], keys)
     return _probe(context, stored, address, joined, now)
