@@ -32,6 +32,7 @@ except ModuleNotFoundError as error:
 WIDTH = 16
 BATCH = 512
 RULE = snx.RowwiseAdagradOptimizerSpec(0.03)
+DENSE_RATE = 2e-3
 SCORES = ["model", "int8 copy", "baseline"]
 
 
@@ -157,7 +158,7 @@ def train(
     model = Ranker(task, mesh, nnx.Rngs(0))
     run: dict[str, Any] = {
         "model": model,
-        "optimizer": snx.Optimizer(model, optax.adam(2e-3)),
+        "optimizer": snx.Optimizer(model, optax.adam(DENSE_RATE)),
         "period": 0,
         "position": iter(task.batches(0, mesh, seed=0)).get_state(),
     }
