@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <numeric>
 #include <stdexcept>
 #include <utility>
 #include <vector>
@@ -126,12 +127,37 @@ class Sorter {
 
   int64_t ranges() const { return starts_.size() - 1; }
 
+  // Lists the entries of a chunk that are rows, counted from `first`, and returns how many there are.
+  // Padding may come at random, so no loop here has a branch on it.
+  static int64_t ValidIn(const Group& group, int64_t first, int64_t last, uint32_t* __restrict kept) {
+    const uint32_t* const ids = reinterpret_cast<const uint32_t*>(group.ids) + first;
+    const uint32_t size = last - first;
+    uint32_t others = 0, n = 0;
+    for (uint32_t i = 0; i < size; ++i) kept[i] = i, others |= ids[i] >= group.limit;
+    if (others == 0) return size;
+    for (uint32_t i = 0; i < size; ++i) kept[n] = i, n += ids[i] < group.limit;
+    return n;
+  }
+
+  // Writes the bag of each entry of a chunk. `bag` is that of the entry before it, or any earlier one.
+  static void BagsIn(const Group& group, int64_t first, int64_t last, int64_t bag, uint32_t* __restrict bags) {
+    const int64_t size = last - first;
+    if (group.offsets == nullptr && group.length == 1) return std::iota(bags, bags + size, static_cast<uint32_t>(first));
+    while (group.StartOf(bag + 1) <= first) ++bag;
+    std::fill_n(bags, size, 0);
+    bags[0] = bag;
+    for (int64_t start; (start = group.StartOf(++bag)) < last;) bags[start - first] = bag;
+    uint32_t latest = 0;
+    for (int64_t i = 0; i < size; ++i) bags[i] = latest = std::max(latest, bags[i]);
+  }
+
   void Count(const Slice& slice, uint32_t* count) const {
     const Group group = *slice.group;
     const int shift = shift_;
-    for (int64_t e = group.StartOf(slice.first), end = group.StartOf(slice.last); e < end; ++e) {
-      const uint32_t id = group.ids[e];
-      if (id < group.limit) ++count[(group.first_row + id) >> shift];
+    for (int64_t first = group.StartOf(slice.first), end = group.StartOf(slice.last); first < end; first += kChunk) {
+      uint32_t kept[kChunk];
+      const int64_t n = ValidIn(group, first, std::min(first + kChunk, end), kept);
+      for (int64_t i = 0; i < n; ++i) ++count[(group.first_row + group.ids[first + kept[i]]) >> shift];
     }
   }
 
@@ -172,25 +198,28 @@ class Sorter {
     const uint32_t first_bag = numbers_.firsts[slice.group - groups_.data()];
     const int shift = shift_;
     Entry* const entries = entries_;
-    int64_t bag = slice.first - 1, end_of_bag = group.StartOf(slice.first);
-    float scale = 1.0f;
+    static thread_local std::vector<float> scales_memory;
+    const bool has_scales = kWeighted && group.combiner != Combiner::kSum;
+    float* const scales = AtLeast(scales_memory, has_scales ? slice.last - slice.first : 0);
+    for (int64_t bag = slice.first; has_scales && bag < slice.last; ++bag) {
+      scales[bag - slice.first] = group.Scale(group.StartOf(bag), group.StartOf(bag + 1));
+    }
+    int64_t bag = slice.first;
     for (int64_t first = group.StartOf(slice.first), end = group.StartOf(slice.last); first < end; first += kChunk) {
       const int64_t last = std::min(first + kChunk, end);
-      uint32_t places[kChunk];
-      for (int64_t e = first; e < last; ++e) {
-        const uint32_t id = group.ids[e];
-        if (id < group.limit) places[e - first] = next[range_of_bin_[(group.first_row + id) >> shift]]++;
-      }
-      for (int64_t e = first; e < last; ++e) {
-        while (e == end_of_bag) {
-          end_of_bag = group.StartOf(++bag + 1);
-          if constexpr (kWeighted) scale = group.Scale(e, end_of_bag);
+      const int32_t* const ids = group.ids + first;
+      uint32_t kept[kChunk], bags[kChunk], places[kChunk];
+      const int64_t n = ValidIn(group, first, last, kept);
+      BagsIn(group, first, last, bag, bags);
+      bag = bags[last - first - 1];
+      for (int64_t i = 0; i < n; ++i) places[i] = next[range_of_bin_[(group.first_row + ids[kept[i]]) >> shift]]++;
+      for (int64_t i = 0; i < n; ++i) {
+        const uint32_t e = kept[i];
+        entries[places[i]] = {group.first_row + ids[e], first_bag + bags[e]};
+        if constexpr (kWeighted) {
+          const float scale = has_scales ? scales[bags[e] - slice.first] : 1.0f;
+          weights_[places[i]] = group.weights != nullptr ? group.weights[first + e] * scale : scale;
         }
-        const uint32_t id = group.ids[e];
-        if (id >= group.limit) continue;
-        const uint32_t to = places[e - first];
-        entries[to] = {group.first_row + id, first_bag + static_cast<uint32_t>(bag)};
-        if constexpr (kWeighted) weights_[to] = group.weights != nullptr ? group.weights[e] * scale : scale;
       }
     }
   }
