@@ -5,7 +5,6 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jaxtyping import Bool, Int32
 
@@ -33,9 +32,8 @@ class ByOwner(NamedTuple):
         shards = context.stack.shards
         key = jnp.where(owners < 0, shards, owners).astype(jnp.uint32)
         (key,), positions, _ = context.kernels.sort_pairs([key], [shards.bit_length()], ())
-        limits = np.arange(shards + 1, dtype=np.uint32)
-        starts = jnp.searchsorted(key, limits, method="scan_unrolled")
-        return cls(positions, starts.astype(jnp.int32))
+        before = jnp.arange(-1, shards, dtype=jnp.int32)
+        return cls(positions, context.kernels.count_up_to(key.astype(jnp.int32), before))
 
     def window(
         self, first: Count | int, size: int

@@ -13,7 +13,7 @@ from sparse_nnx._arrays import pad_to
 from sparse_nnx._types import INVALID, PADDING, PyTree
 from sparse_nnx.inputs.batch import Batch, check_size
 from sparse_nnx.kernels.backend import Backend
-from sparse_nnx.kernels.entries import run_numbers, run_starts
+from sparse_nnx.kernels.entries import run_starts
 from sparse_nnx.storage.array import AnyArray
 from sparse_nnx.storage.stack import Stack, Table
 
@@ -127,12 +127,12 @@ def find_distinct(
     widths = [bits] if is_one_key else [shards.bit_length(), row_hash.bits]
     keys, order, payload = kernels.sort_pairs(keys, widths, payload)
     is_first = run_starts(*keys)
-    number = run_numbers(is_first)
+    number = kernels.running_sums(is_first) - 1
     owners, hashes = (
         (keys[0] >> row_hash.bits, keys[0] & (2**row_hash.bits - 1)) if is_one_key else keys
     )
     owners, shard_numbers = owners.astype(jnp.int32), jnp.arange(shards + 1, dtype=jnp.int32)
-    firsts = jnp.searchsorted(owners, shard_numbers, method="scan_unrolled")
+    firsts = kernels.count_up_to(owners, shard_numbers - 1)
     return Distinct(
         order,
         owners,

@@ -18,12 +18,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sparse_nnx._arrays import round_up
 from sparse_nnx._types import COMPUTE_DTYPE, Rows
 from sparse_nnx.exchange import pinned, splitting
 from sparse_nnx.exchange.context import Context
 from sparse_nnx.exchange.distinct import END, Distinct, RowHash
-from sparse_nnx.exchange.messages import send_together, send_used_rows
+from sparse_nnx.exchange.messages import send_sums, send_together, send_used_rows
 from sparse_nnx.exchange.plan import Route
 from sparse_nnx.exchange.routes import Feature, Routes, find_routes, gather_pooled_ids, owned_part
 from sparse_nnx.exchange.windows import fold_in_windows
@@ -56,9 +55,7 @@ def _sum_by_row(
 ) -> Rows:
     """`[rows, width]`: the gradient of a buffer that the batches' ids index."""
     storage, kernels = context.stack.in_float32.storage, context.backend
-    zeros = jnp.zeros(storage.shape(round_up(rows, storage.row_multiple)), storage.dtype)
-    gradient = kernels.gradient(batches, values, storage.width)
-    return storage.decode(kernels.scatter_add(zeros, storage, gradient))[:rows]
+    return kernels.sum_by_row(kernels.gradient(batches, values, storage.width), storage, rows)
 
 
 def _all_reduced(stacks: Sequence[Routes], values: Sequence[Sequence[Rows]]) -> list[list[_Part]]:
@@ -99,7 +96,7 @@ def _all_gathered(stacks: Sequence[Routes], values: Sequence[Sequence[Rows]]) ->
         ]
         for routes, by_bag in zip(stacks, values, strict=True)
     ]
-    gathered = send_together(lambda x: context.from_copies(context.from_shards(x)), own)
+    gathered = send_sums(context, lambda x: context.from_copies(context.from_shards(x)), own)
     in_batch_order = np.argsort(context.batch_positions().ravel())
 
     def part(routes: Routes, feature: Feature, by_device: Array) -> _Part:

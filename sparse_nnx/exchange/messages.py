@@ -14,11 +14,15 @@ from jaxtyping import Shaped
 
 from sparse_nnx._arrays import pad_to
 from sparse_nnx._types import Count, PyTree
+from sparse_nnx.exchange.context import Context
 from sparse_nnx.exchange.plan import message_sizes
 from sparse_nnx.inputs.batch import check_size
 
 Collective: TypeAlias = Callable[[Array], Array]
 """Takes `[peers, length]`, and gives `[senders, length]`."""
+
+_BYTES_WORTH_A_COLLECTIVE = 2**17
+"""From this size for each peer, packing and unpacking take a CPU longer than one more message."""
 
 
 def _as_words(arrays: Sequence[Array]) -> list[Array]:
@@ -46,6 +50,20 @@ def send_together(collective: Collective, tree: PyTree) -> PyTree:
     arrived = collective(jnp.concatenate(words, axis=1))
     parts = jax.lax.split(arrived, [x.shape[1] for x in words], axis=1)
     return jax.tree.unflatten(structure, map(_like, parts, arrays))
+
+
+def send_sums(context: Context, collective: Collective, tree: PyTree) -> PyTree:
+    """`send_together` for the sums of bags. On a CPU, large arrays go one by one instead."""
+    arrays, structure = jax.tree.flatten(tree)
+    apart = {
+        i: send_together(collective, x)
+        for i, x in enumerate(arrays)
+        if context.platform == "cpu" and x.nbytes >= len(x) * _BYTES_WORTH_A_COLLECTIVE
+    }
+    found = apart | send_together(
+        collective, {i: x for i, x in enumerate(arrays) if i not in apart}
+    )
+    return jax.tree.unflatten(structure, [found[i] for i in range(len(arrays))])
 
 
 def send_used_rows(

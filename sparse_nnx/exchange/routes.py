@@ -26,6 +26,9 @@ from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.storage.array import FLOAT32
 from sparse_nnx.storage.stack import Table
 
+_COPIES = 3
+"""How many copies of a message exist at once: as it is made, as it is sent, and as it arrives."""
+
 
 class Feature(NamedTuple):
     """One feature's batch on this device, with the route chosen for its exchange.
@@ -158,13 +161,36 @@ def gather_pooled_ids(collective: Collective, stacks: Sequence[Routes]) -> list[
     ]
 
 
+def _before_buffers(stacks: Sequence[Routes]) -> list[Routes]:
+    """Tells the backend how much memory the rows and gradients on these routes will take."""
+
+    def values(routes: Routes) -> int:
+        stack, bags = routes.context.stack, sum(x.batch.count for x in routes.taking(Route.POOL))
+        return stack.shards * (routes.plan.window + bags) * stack.storage.width
+
+    ids = [(x.requests, [feature.gathered_batch for feature in x.features]) for x in stacks]
+    nbytes = _COPIES * FLOAT32.itemsize * sum(map(values, stacks))
+    return [
+        dataclasses.replace(
+            routes,
+            requests=requests,
+            features=[
+                x._replace(gathered_batch=y) for x, y in zip(routes.features, pooled, strict=True)
+            ],
+        )
+        for routes, (requests, pooled) in zip(
+            stacks, stacks[0].context.backend.before_buffers(nbytes, ids), strict=True
+        )
+    ]
+
+
 def find_routes(contexts: Sequence[Context], shares: Sequence[Sequence[Share]]) -> list[Routes]:
     """Plans the exchange of some stacks on one mesh, and sends their ids, in three collectives."""
     context = contexts[0]
     stacks = gather_pooled_ids(context.from_shards, [*map(_planned, contexts, shares)])
     fetching = {i: routes for i, routes in enumerate(stacks) if routes.distinct is not None}
     if not fetching:
-        return stacks
+        return _before_buffers(stacks)
     requests = send_together(context.swap, [x.wanted(x.first_cursors) for x in fetching.values()])
 
     def extremes(routes: Routes) -> Array:
@@ -182,4 +208,4 @@ def find_routes(contexts: Sequence[Context], shares: Sequence[Sequence[Share]]) 
         stacks[i] = dataclasses.replace(
             routes, requests=own, longest=found[-1].astype(jnp.int32), first_left_out=~found[:-1]
         )
-    return stacks
+    return _before_buffers(stacks)

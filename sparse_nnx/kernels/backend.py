@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Int32
+from jaxtyping import Bool, Int32
 
 from sparse_nnx import _meshes
-from sparse_nnx._arrays import sum_segments
+from sparse_nnx._arrays import round_up, sum_segments
 from sparse_nnx._types import (
     Arrays,
     Count,
@@ -32,6 +32,7 @@ from sparse_nnx.kernels.buckets import Found, Pairs
 from sparse_nnx.kernels.cells import CellRequest, Placed
 from sparse_nnx.kernels.entries import (
     SortedEntries,
+    count_up_to,
     distinct_rows,
     only_if,
     range_of_row,
@@ -192,6 +193,23 @@ class Backend(abc.ABC):
         """
         return jnp.zeros_like(values).at[positions].set(values, mode="drop")
 
+    def positions_of(self, flags: Bool[Array, " n"]) -> tuple[Count, Int32[Array, " n"]]:
+        """How many flags are set, and their positions, followed by any positions."""
+        totals, positions = self.running_sums(flags), jnp.arange(len(flags), dtype=jnp.int32)
+        return totals[-1], self.move(positions, jnp.where(flags, totals - 1, len(flags)))
+
+    def running_sums(self, values: Array) -> Int32[Array, " n"]:
+        """The cumulative sums of flags or of int32."""
+        return jnp.cumsum(values, dtype=jnp.int32)
+
+    def count_up_to(self, rising: Int32[Array, " m"], values: Int32[Array, "*n"]) -> Array:
+        """For each value, how many of some rising numbers are at most that."""
+        return count_up_to(rising, values)
+
+    def before_buffers(self, nbytes: int, tree: PyTree) -> PyTree:
+        """Returns `tree`, after which about `nbytes` of temporary buffers will be in use."""
+        return tree
+
     def as_one_shard(self, stored: Stored, batch_axes: int) -> Stored:
         """An ensemble's array, with the rows of its members one after another."""
         return stored.reshape(-1, *stored.shape[batch_axes + 1 :])
@@ -199,6 +217,11 @@ class Backend(abc.ABC):
     def scatter_add(self, stored: Stored, storage: Storage, gradient: Gradient) -> Stored:
         """The array with a gradient added."""
         return self.update([stored], Update(storage, gradient, Rule(ADD, storage.width)))[0]
+
+    def sum_by_row(self, gradient: Gradient, storage: Storage, rows: int) -> Rows:
+        """`[rows, width]`: the gradient of a small float32 array, with zeros in untouched rows."""
+        zeros = jnp.zeros(storage.shape(round_up(rows, storage.row_multiple)), storage.dtype)
+        return storage.decode(self.scatter_add(zeros, storage, gradient))[:rows]
 
     def update(self, arrays: Sequence[Stored], update: Update) -> Arrays:
         """The new weights and slots, in the order of `update.storages`."""

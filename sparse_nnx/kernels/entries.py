@@ -133,9 +133,14 @@ def sort_by_row(entries: Entries, by_sorting: bool = True) -> tuple[Array, Array
     return rows, bags, weights
 
 
+def count_up_to(rising: Array | np.ndarray, values: Array) -> Array:
+    """For each value, how many of some rising numbers are at most that."""
+    return jnp.searchsorted(rising, values, side="right", method="scan_unrolled").astype(jnp.int32)
+
+
 def range_of_row(starts: Sequence[int], rows: Array) -> Array:
     """The index of the range that holds each row, given their `starts`. -1 gets `len(starts)`."""
-    index = jnp.searchsorted(np.array(starts, np.int32), rows, side="right", method="scan_unrolled")
+    index = count_up_to(np.array(starts, np.int32), rows)
     return jnp.where(rows < 0, len(starts), index - 1).astype(jnp.int32)
 
 

@@ -86,12 +86,11 @@ class _Turns(NamedTuple):
         place = (groups.group_of(count, keys).view(np.uint32) + (salt >> 1)) % count
         return self.firsts[index] + (lap * count + place).astype(np.int32)
 
-    def vocabulary(self, turns: Array) -> Int32[Array, " n"]:
+    def vocabulary(self, context: Context, turns: Array) -> Int32[Array, " n"]:
         """The index of each turn's vocabulary. Padding gets the last."""
         if len(self.space.entries) == 1:
             return jnp.zeros_like(turns)
-        found = jnp.searchsorted(self.firsts[1:-1], turns, side="right", method="scan_unrolled")
-        return found.astype(np.int32)
+        return context.backend.count_up_to(self.firsts[1:-1], turns)
 
 
 class _Arrivals(NamedTuple):
@@ -117,24 +116,18 @@ class _Arrivals(NamedTuple):
         )
         turn, high, low = (x.view(np.int32) for x in columns)
         is_last = jnp.roll(run_starts(turn, high, low), -1) & (turn < end)
-        length, lasts = positions_of(context, is_last)
-        totals = jnp.cumsum(counts, dtype=np.int32)[lasts]
+        length, lasts = context.backend.positions_of(is_last)
+        totals = context.backend.running_sums(counts)[lasts]
         counts = jnp.diff(totals, prepend=np.zeros(1, np.int32))
         turn = jnp.where(jnp.arange(len(turn)) < length, turn[lasts], end)
         return _Arrivals(turn, high[lasts], low[lasts], jnp.where(counts < 0, MOST, counts))
-
-
-def positions_of(context: Context, mask: Bool[Array, " n"]) -> tuple[Count, Int32[Array, " n"]]:
-    """How many elements of a mask are true, and their positions, followed by any values."""
-    totals, positions = jnp.cumsum(mask, dtype=jnp.int32), jnp.arange(len(mask), dtype=jnp.int32)
-    return totals[-1], context.kernels.move(positions, jnp.where(mask, totals - 1, len(mask)))
 
 
 def _arrivals(
     context: Context, turns: _Turns, index: Array, keys: Keys, is_new: Array, padding: int
 ) -> _Arrivals:
     """This device's distinct new keys, in order. It sorts only as many as it has to."""
-    full, (length, positions) = len(index), positions_of(context, is_new)
+    full, (length, positions) = len(index), context.backend.positions_of(is_new)
 
     def of_first(size: int) -> _Arrivals:
         own = keys[positions[:size]]
@@ -190,7 +183,7 @@ def _next_round(context: Context, turns: _Turns, ahead: _Arrivals) -> _Round:
     own = _Arrivals(*(x[:size] for x in ahead))
     if stack.shards == 1:
         return _Round(own, ahead.turn[0], jnp.int32(size), ahead.turn[size] == turns.end)
-    placement = stack.placements(turns.vocabulary(own.turn))
+    placement = stack.placements(turns.vocabulary(context, own.turn))
     owners = placement.shard_of(groups.group_of(placement.rows, own.keys))
     by_owner = ByOwner.of(context, jnp.where(own.turn < turns.end, owners, -1))
     window = round_window(size, stack.shards)
@@ -232,7 +225,7 @@ def _place(
     """Gives a round's keys their cells, and as many as need one and can have one their rows."""
     space, kernels, counters = turns.space, context.kernels, Counters.of(arrays.counters)
     turn, keys, count = new.arrivals.turn, new.arrivals.keys, new.arrivals.count
-    index, stored = turns.vocabulary(turn), arrays.buckets
+    index, stored = turns.vocabulary(context, turn), arrays.buckets
     pairs = groups.own_pairs(context, space.buckets.placements(index), stored, keys)
     pairs = jnp.where(turn[:, None] < turns.end, pairs, -1)
     if is_retry is not None:  # A key that got a cell the first time has its count there.
@@ -244,17 +237,19 @@ def _place(
     is_queued = wants_row & (placed.cell >= 0)
 
     totals = _by_vocabulary(space, index, [is_queued, wants_row, placed.forgets])
-    queued_before = jnp.cumsum(is_queued, dtype=np.int32) - is_queued
+    queued_before = kernels.running_sums(is_queued) - is_queued
     if context.stack.shards > 1:  # Each turn lies on one shard. Count those of the others too.
         offsets = jnp.where(is_queued, turn - new.first_turn, 0)
         own = jax.ops.segment_sum(is_queued.astype(np.int32), offsets, turns_a_round(space, size))
         every, totals = context.over(jax.lax.psum, (own, totals), space.axes)
-        queued_before += jnp.cumsum(every - own, dtype=np.int32)[offsets]
+        queued_before += kernels.running_sums(every - own)[offsets]
     queued, wanted, forgotten = totals
     rank = queued_before - (jnp.cumsum(queued, dtype=np.int32) - queued)[index]
     room = space.capacities - counters.size
     is_given = is_queued & (rank < room[index])
-    rows = free_rows.nth_free_row(space, arrays.free, counters.size, index, rank)
+    rows = free_rows.nth_free_row(
+        space, arrays.free, counters.size, index, rank, kernels.count_up_to
+    )
     cell = jnp.where(is_given, placed.cell, -1)
     stored = buckets.write(stored, pairs, cell, {buckets.STATE: rows + 1})
     if space.counts_uses:

@@ -17,7 +17,7 @@ from sparse_nnx.exchange.context import Context
 from sparse_nnx.exchange.distinct import windows
 from sparse_nnx.exchange.plan import window_for
 from sparse_nnx.inputs.keys import Keys
-from sparse_nnx.kernels.entries import range_of_row, run_numbers, run_starts
+from sparse_nnx.kernels.entries import range_of_row, run_starts
 from sparse_nnx.storage.placement import Placement
 from sparse_nnx.vocabulary import groups
 from sparse_nnx.vocabulary.space import BUCKETS_A_GROUP, GROUP_WIDTH
@@ -71,17 +71,16 @@ def _probe_at_owners(
     bits = ((stack.shards * stack.shard_rows + 1) * BUCKETS_A_GROUP).bit_length()
     (buckets,), order, asked = kernels.sort_pairs([buckets], [bits], [keys.low, keys.high])
     addresses, is_first = buckets // BUCKETS_A_GROUP, run_starts(buckets, *asked)
-    number = run_numbers(is_first)
+    number = kernels.running_sums(is_first) - 1
     targets = jnp.where(is_first, number, count)
     lines = (addresses % stack.shard_rows).astype(jnp.int32)
     requests = [kernels.move(x, targets) for x in (lines, *asked)]
     if _counts_uses(stored, now):
         requests.append(jax.ops.segment_sum(jnp.ones_like(number), number, count, True))
-    limits = np.arange(stack.shards + 1, dtype=np.uint32) * stack.shard_rows
-    firsts = jnp.searchsorted(addresses, limits, method="scan_unrolled")
+    owners = (addresses // stack.shard_rows).astype(jnp.int32)
+    firsts = kernels.count_up_to(owners, jnp.arange(-1, stack.shards, dtype=jnp.int32))
     starts = jnp.append(number, number[-1] + 1)[firsts]
     window = window_for(stack, count, count)
-    owners = (addresses // stack.shard_rows).astype(jnp.int32)
     rounds = -(-context.over(jax.lax.pmax, jnp.diff(starts).max(), context.axes) // window)
 
     def one_round(i: Count, state: tuple[Stored, Array]) -> tuple[Stored, Array]:

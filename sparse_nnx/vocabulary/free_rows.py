@@ -9,6 +9,7 @@ are its last `capacity - size` set bits. Only what frees a row writes it.
 """
 
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +18,13 @@ from jax import Array
 from jaxtyping import Bool, Int32, UInt32
 
 from sparse_nnx.exchange.context import Context
-from sparse_nnx.kernels.entries import range_of_row
+from sparse_nnx.kernels.entries import count_up_to, range_of_row
 from sparse_nnx.vocabulary.space import KeySpace
 
 _BITS = np.arange(32, dtype=np.uint32)[None]
 _WORDS_TOGETHER = 2**16
+_Search: TypeAlias = Callable[[Array, Array], Array]
+"""`count_up_to`, or a backend's."""
 
 
 def packed(words: UInt32[Array, " words"], start: Array | int = 0) -> Int32[Array, "2 words"]:
@@ -55,10 +58,11 @@ def _from_bit(words: UInt32[Array, " words"], first: Array) -> UInt32[Array, " w
     return jnp.where(cleared == 32, 0, words >> cleared << cleared)
 
 
-def nth_set_bit(free: Int32[Array, "2 words"], ranks: Int32[Array, "*n"]) -> Int32[Array, "*n"]:
+def nth_set_bit(
+    free: Int32[Array, "2 words"], ranks: Int32[Array, "*n"], search: _Search = count_up_to
+) -> Int32[Array, "*n"]:
     """The position of the set bit that has `ranks` others before it."""
-    word = jnp.searchsorted(free[1], ranks, side="right", method="scan_unrolled")
-    word = jnp.minimum(word, free.shape[1] - 1).astype(jnp.int32)
+    word = jnp.minimum(search(free[1], ranks), free.shape[1] - 1)
     # It is the highest bit from which on the word still has `after` set.
     bits = free[0, word].view(jnp.uint32)
     after = free[1, word] - ranks
@@ -70,7 +74,12 @@ def nth_set_bit(free: Int32[Array, "2 words"], ranks: Int32[Array, "*n"]) -> Int
 
 
 def nth_free_row(
-    space: KeySpace, free: Array, sizes: Array, index: Array | int, ranks: Array | int
+    space: KeySpace,
+    free: Array,
+    sizes: Array,
+    index: Array | int,
+    ranks: Array | int,
+    search: _Search = count_up_to,
 ) -> Array:
     """The free row of vocabulary `index` at each 0-based rank, counting from the lowest row.
 
@@ -78,12 +87,16 @@ def nth_free_row(
     """
     first_words = jnp.asarray(space.first_words)
     first = free[1, first_words[1:] - 1] - (space.capacities - sizes)
-    return nth_set_bit(free, first[index] + ranks) - 32 * first_words[index]
+    return nth_set_bit(free, first[index] + ranks, search) - 32 * first_words[index]
 
 
-def _lowest_free_row(space: KeySpace, free: Array, sizes: Array, index: Array | int) -> Array:
+def _lowest_free_row(
+    space: KeySpace, free: Array, sizes: Array, index: Array | int, search: _Search = count_up_to
+) -> Array:
     capacity = jnp.asarray(space.capacities)[index]
-    return jnp.where(sizes[index] == capacity, capacity, nth_free_row(space, free, sizes, index, 0))
+    return jnp.where(
+        sizes[index] == capacity, capacity, nth_free_row(space, free, sizes, index, 0, search)
+    )
 
 
 def current_words(
@@ -142,7 +155,9 @@ def with_freed(
     """
     first_words = jnp.asarray(space.first_words)
     size = min(_WORDS_TOGETHER, int(np.diff(space.first_words).max()))
-    lowest = _lowest_free_row(space, free, sizes, jnp.arange(len(sizes)))
+    lowest = _lowest_free_row(
+        space, free, sizes, jnp.arange(len(sizes), dtype=jnp.int32), context.backend.count_up_to
+    )
 
     def one_vocabulary(index: Array, free: Array) -> Array:
         first, end = first_words[index], first_words[index + 1]

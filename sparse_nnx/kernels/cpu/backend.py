@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 from jaxtyping import Float32, Int32, UInt32
 
 from sparse_nnx._types import COMPUTE_DTYPE, Arrays, Count, Packed, PyTree, RowIndices, Rows, Stored
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.keys import Keys
-from sparse_nnx.kernels.backend import COMBINERS, Backend, SortedPairs, sort_in_passes
+from sparse_nnx.kernels.backend import COMBINERS, Backend, SortedPairs
 from sparse_nnx.kernels.buckets import Found, Pairs
 from sparse_nnx.kernels.cells import CellRequest, Placed
 from sparse_nnx.kernels.cpu.assemble import assemble
@@ -25,6 +26,11 @@ from sparse_nnx.storage.array import Storage
 from sparse_nnx.storage.quantization import QuantizationConfig, quantization_step
 
 _FORMATS = ("float32", "bfloat16", "int8", "int4")  # As `Format` in src/kernels.h.
+_MAPPED_ANEW_BYTES = 2**25  # glibc keeps smaller blocks for the next call.
+
+
+def _like(x: Array, dtype: DTypeLike | None = None) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, dtype or x.dtype)
 
 
 class _Sorted(NamedTuple):
@@ -145,11 +151,41 @@ class CpuBackend(Backend):
         return _Sorted(*jax.ffi.ffi_call("sparse_nnx_sort", types)(*operands, groups=described))
 
     def sort_pairs(self, keys: Sequence[Array], bits: Sequence[int], values: PyTree) -> SortedPairs:
-        def sort_one(key: Array, bits: int) -> tuple[Array, Array]:
-            entries = self.sort([Batch.of_rows(key.astype(jnp.int32), 2**bits, 1)]).entries
-            return entries[:, 0], entries[:, 1].astype(jnp.int32)
+        if len(keys) == 1 and bits[0] <= 30:  # The sort of ids runs on several threads.
+            batch = Batch.of_rows(keys[0].astype(jnp.int32), 2 ** bits[0], 1)
+            entries = self.sort([batch]).entries
+            keys, order = [entries[:, 0]], entries[:, 1].astype(jnp.int32)
+        else:
+            types = [*map(_like, keys), _like(keys[0], jnp.int32)]
+            *keys, order = jax.ffi.ffi_call("sparse_nnx_sortkeys", types)(*keys)
+        return keys, order, jax.tree.map(lambda x: x[order], values)
 
-        return sort_in_passes(sort_one, 30, keys, bits, values)
+    def positions_of(self, flags: Array) -> tuple[Count, Array]:
+        types = [jax.ShapeDtypeStruct((), jnp.int32), _like(flags, jnp.int32)]
+        count, positions = jax.ffi.ffi_call("sparse_nnx_positions", types)(flags)
+        return count, positions
+
+    def running_sums(self, values: Array) -> Array:
+        values = values.astype(jnp.int32)
+        return jax.ffi.ffi_call("sparse_nnx_runningsums", _like(values))(values)
+
+    def count_up_to(self, rising: Array, values: Array) -> Array:
+        return jax.ffi.ffi_call("sparse_nnx_countupto", _like(values))(rising, values)
+
+    def before_buffers(self, nbytes: int, tree: PyTree) -> PyTree:
+        """Asks for huge pages for the temporary buffers that follow.
+
+        XLA takes one block from `malloc` for each run's temporaries. A large one is mapped anew,
+        and a fault for each 4 KiB of it takes longer than the work. This call has a result of
+        `nbytes` that it never touches, so later buffers reuse that part of the block.
+        """
+        arrays, structure = jax.tree.flatten(tree)
+        if nbytes < _MAPPED_ANEW_BYTES or not arrays:
+            return tree
+        types = [*map(_like, arrays), jax.ShapeDtypeStruct((nbytes // 4096, 4096), jnp.uint8)]
+        aliases = {i: i for i in range(len(arrays))}
+        call = jax.ffi.ffi_call("sparse_nnx_reserve", types, input_output_aliases=aliases)
+        return jax.tree.unflatten(structure, call(*arrays)[:-1])
 
     def sum_runs(self, gradient: Gradient) -> Rows:
         rows, bags, weights, _ = gradient.entries
@@ -214,6 +250,12 @@ class CpuBackend(Backend):
         ]
         rows, sums = jax.ffi.ffi_call("sparse_nnx_merge", types)(*operands, counts=counts)
         return rows, sums[:, :width]
+
+    def sum_by_row(self, gradient: Gradient, storage: Storage, rows: int) -> Rows:
+        operands, counts = _gradient_operands(gradient)
+        result = jax.ShapeDtypeStruct((rows, Storage.padded_width(gradient.width)), COMPUTE_DTYPE)
+        sums = jax.ffi.ffi_call("sparse_nnx_sumbyrow", result)(*operands, counts=counts)
+        return sums[:, : gradient.width]
 
     def norms(self, gradient: Gradient, starts: Sequence[int]) -> tuple[Array, Array]:
         operands, counts = _gradient_operands(gradient)

@@ -7,7 +7,7 @@ import jax
 
 from sparse_nnx import _native
 
-_INTERFACE = 10  # Equals kInterface in src/handlers.cc.
+_INTERFACE = 11  # Equals kInterface in src/handlers.cc.
 
 
 @functools.cache
@@ -21,6 +21,7 @@ def _load() -> ctypes.CDLL | str:
         "Sort",
         "Update",
         "Merge",
+        "SumByRow",
         "Norms",
         "Copy",
         "Probe",
@@ -28,6 +29,11 @@ def _load() -> ctypes.CDLL | str:
         "Hash",
         "Dots",
         "TopK",
+        "SortKeys",
+        "Positions",
+        "RunningSums",
+        "CountUpTo",
+        "Reserve",
     ):
         handler = jax.ffi.pycapsule(getattr(library, f"SparseNnx{name}"))
         jax.ffi.register_ffi_target(f"sparse_nnx_{name.lower()}", handler, platform="cpu")

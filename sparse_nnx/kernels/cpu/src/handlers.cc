@@ -7,6 +7,7 @@
 
 #include "cells.h"
 #include "huge_pages.h"
+#include "indices.h"
 #include "kernels.h"
 #include "operands.h"
 #include "probe.h"
@@ -17,7 +18,8 @@
 #pragma GCC visibility push(default)
 extern "C" {
 XLA_FFI_Handler SparseNnxGather, SparseNnxCount, SparseNnxSort, SparseNnxUpdate, SparseNnxMerge, SparseNnxNorms,
-    SparseNnxCopy, SparseNnxProbe, SparseNnxPlace, SparseNnxHash, SparseNnxDots, SparseNnxTopK;
+    SparseNnxCopy, SparseNnxProbe, SparseNnxPlace, SparseNnxHash, SparseNnxDots, SparseNnxTopK, SparseNnxSortKeys,
+    SparseNnxPositions, SparseNnxRunningSums, SparseNnxCountUpTo, SparseNnxReserve, SparseNnxSumByRow;
 int SparseNnxInterface();
 int SparseNnxFfiVersion();
 const char* SparseNnxOpcodes();
@@ -27,7 +29,7 @@ const char* SparseNnxOpcodes();
 namespace sparse_nnx {
 namespace {
 
-constexpr int kInterface = 10;               // Raise it, here and in library.py, with any change.
+constexpr int kInterface = 11;               // Raise it, here and in library.py, with any change.
 constexpr int64_t kWorkPerThread = 1 << 16;  // Floats moved that make one more thread worthwhile.
 
 int64_t UsefulThreads(int64_t entries, int64_t padded_width) {
@@ -208,6 +210,26 @@ ffi::Error Merge(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRe
   });
 }
 
+// Result: the sum of every row of an array, which is zero for a row without entries.
+ffi::Error SumByRow(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results, Ints counts) {
+  return Guarded([&] {
+    const Gradients gradients(args, 0, counts);
+    const Sorted& all = gradients.all;
+    const ffi::AnyBuffer result = Result(results, 0);
+    const int64_t rows = RowsOf(result, all.padded_width);
+    float* const sums = Data<float>(result, ffi::F32, rows * all.padded_width);
+    Require(all.size == 0 || all.entries[all.size - 1].row < rows, "a row is outside the table");
+    Team team(pool, UsefulThreads(rows + all.size, all.padded_width));
+    const auto shares = Shares(all);
+    auto start = [&](size_t i) { return sums + (i == shares.size() ? rows : shares[i].entries[0].row) * all.padded_width; };
+    std::fill(sums, start(0), 0.0f);
+    team.Run(shares.size(), [&](int64_t i) {
+      std::fill(start(i), start(i + 1), 0.0f);
+      BestKernels().merge(shares[i], nullptr, sums);
+    });
+  });
+}
+
 // Results: for each range of rows that begins at one of `starts`, its squared norm and its distinct rows.
 ffi::Error Norms(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results, Ints counts, Ints starts) {
   return Guarded([&] {
@@ -318,6 +340,52 @@ ffi::Error Place(ffi::Buffer<ffi::S32> buckets, ffi::RemainingArgs args, ffi::Re
   });
 }
 
+// Operands: some uint32 keys. Results: each of them sorted by all, and then the order.
+ffi::Error SortKeys(ffi::RemainingArgs args, ffi::RemainingRets results) {
+  return Guarded([&] {
+    const int64_t count = Argument(args, 0).element_count();
+    std::vector<const uint32_t*> keys;
+    for (size_t i = 0; i < args.size(); ++i) keys.push_back(Data<uint32_t>(Argument(args, i), ffi::U32, count));
+    int32_t* const order = Data<int32_t>(Result(results, keys.size()), ffi::S32, count);
+    SortByKeys(keys, order, count);
+    for (size_t i = 0; i < keys.size(); ++i) {
+      std::transform(order, order + count, Data<uint32_t>(Result(results, i), ffi::U32, count), [&](int32_t from) { return keys[i][from]; });
+    }
+  });
+}
+
+// Results: how many flags are set, and their positions.
+ffi::Error Positions(ffi::Buffer<ffi::PRED> flags, ffi::RemainingRets results) {
+  return Guarded([&] {
+    const int64_t count = flags.element_count();
+    int32_t* const positions = Data<int32_t>(Result(results, 1), ffi::S32, count);
+    *Data<int32_t>(Result(results, 0), ffi::S32, 1) = PositionsOf(flags.typed_data(), positions, count);
+  });
+}
+
+// Result: the cumulative sums, which wrap.
+ffi::Error RunningSums(ffi::AnyBuffer values, ffi::RemainingRets results) {
+  return Guarded([&] {
+    const int64_t count = values.element_count();
+    const uint32_t* const from = Data<uint32_t>(values, ffi::S32, count);
+    std::partial_sum(from, from + count, Data<uint32_t>(Result(results, 0), ffi::S32, count));
+  });
+}
+
+// Result: for each value, how many of the rising numbers are at most that.
+ffi::Error CountEachUpTo(ffi::Buffer<ffi::S32> rising, ffi::Buffer<ffi::S32> values, ffi::RemainingRets results) {
+  return Guarded([&] {
+    const int64_t count = values.element_count(), size = rising.element_count();
+    std::transform(values.typed_data(), values.typed_data() + count, Data<int32_t>(Result(results, 0), ffi::S32, count),
+                   [&](int32_t x) { return CountUpTo(rising.typed_data(), size, x); });
+  });
+}
+
+// Asks for huge pages for the last result, which it does not write. The others are its operands.
+ffi::Error Reserve(ffi::RemainingArgs, ffi::RemainingRets results) {
+  return Guarded([&] { Result(results, results.size() - 1); });
+}
+
 }  // namespace
 }  // namespace sparse_nnx
 
@@ -363,6 +431,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(SparseNnxUpdate, sparse_nnx::Update,
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     SparseNnxMerge, sparse_nnx::Merge,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attr<Ints>("counts"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    SparseNnxSumByRow, sparse_nnx::SumByRow,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attr<Ints>("counts"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(SparseNnxCopy, sparse_nnx::Copy,
@@ -420,6 +492,18 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(SparseNnxTopK, sparse_nnx::TopK,
                                   .Attr<int64_t>("stride")
                                   .Attr<int32_t>("format")
                                   .Attr<int64_t>("width"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(SparseNnxSortKeys, sparse_nnx::SortKeys, ffi::Ffi::Bind().RemainingArgs().RemainingRets());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(SparseNnxPositions, sparse_nnx::Positions,
+                              ffi::Ffi::Bind().Arg<ffi::Buffer<ffi::PRED>>().RemainingRets());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(SparseNnxRunningSums, sparse_nnx::RunningSums, ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().RemainingRets());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(SparseNnxCountUpTo, sparse_nnx::CountEachUpTo,
+                              ffi::Ffi::Bind().Arg<ffi::Buffer<ffi::S32>>().Arg<ffi::Buffer<ffi::S32>>().RemainingRets());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(SparseNnxReserve, sparse_nnx::Reserve, ffi::Ffi::Bind().RemainingArgs().RemainingRets());
 
 int SparseNnxFfiVersion() { return 1000 * XLA_FFI_API_MAJOR + XLA_FFI_API_MINOR; }
 

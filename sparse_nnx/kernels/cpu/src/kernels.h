@@ -144,7 +144,7 @@ struct Kernels {
   void (*scan)(const ScanJob&, int64_t first, int64_t last, BestRows&);
   // Runs the rule on each row.
   void (*update)(const UpdateJob&, const Sorted&);
-  // Writes the distinct rows, and the sum of each.
+  // Writes the distinct rows, and the sum of each. If `rows` is null, each sum goes to its own row of `sums`.
   void (*merge)(const Sorted&, int32_t* rows, float* sums);
   // The sum of the squares of those sums. It also counts the rows.
   double (*squares)(const Sorted&, int32_t* rows);

@@ -175,8 +175,8 @@ template <int N>
 struct MergeKernel {
   static void Run(const Sorted& sorted, int32_t* rows, float* out) {
     const RowSums<N> sums(sorted);
-    std::copy_n(sums.rows(), sums.count(), rows);
-    for (int64_t r = 0; r < sums.count(); ++r) sums.Sum(r, out + r * sorted.padded_width);
+    if (rows != nullptr) std::copy_n(sums.rows(), sums.count(), rows);
+    for (int64_t r = 0; r < sums.count(); ++r) sums.Sum(r, out + (rows != nullptr ? r : sums.rows()[r]) * sorted.padded_width);
   }
 };
 
