@@ -65,7 +65,7 @@ def one_round(job, cache):
 def main(_):
     with tempfile.TemporaryDirectory() as name:
         folder = pathlib.Path(name)
-        job = describe(purchases.write_weeks(folder / "weeks"))
+        job = describe(purchases.weeks_in(folder))
         rounds = [
             dict(one_round(job | {"seed": seed}, folder / f"cache-{seed}"))
             for seed in range(FLAGS.rounds)

@@ -9,13 +9,13 @@ from flax import nnx
 
 import sparse_nnx as snx
 from benchmarks.job import workload
-from sparse_nnx.examples import ranking
+from sparse_nnx.examples import cache, ranking
 
 
 class Ours:
     def __init__(self, job):
         jax.config.update("jax_compilation_cache_dir", job["cache"])
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        cache.keep_compiled_programs()
         weeks = [pathlib.Path(x) for x in job["weeks"]]
         self.task = ranking.Task(weeks, job["label"], job["ids"], job["capacities"], job["dense"])
         self.model = ranking.Ranker(self.task, None, nnx.Rngs(job["seed"]))
@@ -25,7 +25,7 @@ class Ours:
         return self.task.batches(week, None, seed)
 
     def train(self, batch):
-        ranking.train_step(self.model, self.optimizer, batch)
+        self.model, self.optimizer = ranking.train_step(self.model, self.optimizer, batch)
         return int(batch[2].sum())
 
     def wait(self):

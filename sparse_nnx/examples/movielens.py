@@ -24,7 +24,7 @@ from sparse_nnx.kernels.registry import BACKENDS, resolve
 try:
     import tqdm
 
-    from sparse_nnx.examples import data
+    from sparse_nnx.examples import cache, data
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f'{error}. Run: pip install ".[examples]"') from error
 
@@ -270,6 +270,7 @@ def main(argv: Sequence[str]) -> None:
             f"Unexpected argument {argv[1]!r}. To train on a file, pass --ratings."
         )
     options = flags.FLAGS
+    cache.keep_compiled_programs()
     try:
         ratings = data.from_file(options.ratings) if options.ratings else data.movielens()
         film = find_film(ratings, options.film or (None if options.ratings else "Toy Story"))

@@ -16,7 +16,7 @@ from absl import app, flags
 from flax import nnx
 
 import sparse_nnx as snx
-from sparse_nnx.examples import data
+from sparse_nnx.examples import cache, data
 
 WIDTH = 64
 WINDOW = 32  # How many of a user's latest items the model sees.
@@ -166,6 +166,7 @@ def main(argv: Sequence[str]) -> None:
     if argv[1:]:
         raise app.UsageError(f"Unexpected argument {argv[1]!r}. To train on a file, pass --events.")
     options = flags.FLAGS
+    cache.keep_compiled_programs()
     try:
         events = data.events(options.events)
         keys = np.asarray(snx.as_keys(events["item"]))

@@ -20,6 +20,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 import sparse_nnx as snx
+from sparse_nnx.examples import cache
 
 try:
     import pandas as pd
@@ -86,7 +87,7 @@ class Task:
 
 
 def groceries(folder: pathlib.Path) -> Task:
-    weeks = purchases.write_weeks(folder)
+    weeks = purchases.weeks_in(folder)
     columns = purchases.LABEL, purchases.IDS, purchases.CAPACITIES, purchases.DENSE
     return Task(weeks, *columns, purchases.LABEL_DELAY)
 
@@ -113,8 +114,9 @@ class Ranker(nnx.Module):
         return self.head(nnx.relu(self.hidden(x)))[:, 0]
 
 
-@nnx.jit(donate_argnums=(0, 1))
-def train_step(model: Ranker, optimizer: snx.Optimizer, batch: Any) -> None:
+@jax.jit(donate_argnums=(0, 1))
+def train_step(model: Ranker, optimizer: snx.Optimizer, batch: Any) -> tuple[Ranker, snx.Optimizer]:
+    """Gives the new model and optimizer. `nnx.jit` would spend as long in Python as this takes."""
     inputs, columns, mask = batch
     optimizer.admit(model.embed, inputs)
 
@@ -123,9 +125,10 @@ def train_step(model: Ranker, optimizer: snx.Optimizer, batch: Any) -> None:
         return optax.sigmoid_binary_cross_entropy(logits, labels).sum(where=mask)
 
     optimizer.update(model, snx.grad(loss)(model))
+    return model, optimizer
 
 
-predict = nnx.jit(Ranker.__call__)
+predict = jax.jit(Ranker.__call__)
 
 
 def auc(labels: np.ndarray, scores: np.ndarray) -> float:
@@ -174,22 +177,26 @@ def train(
     serving.embed = serving.embed.astype(jnp.int8)
     aucs = pd.read_csv(report, index_col=0) if report.exists() else pd.DataFrame(columns=SCORES)
 
+    def save() -> None:
+        position = {"period": period, "position": batches.get_state()}
+        snx.save(checkpoint, {"model": model, "optimizer": optimizer, **position})
+
     bar = tqdm.trange(first, len(task.periods) - ahead, unit="period")
     for period in bar:
         batches = iter(task.batches(period, mesh, seed=period))
         if period == first:
             batches.set_state(run["position"])
         for batch in batches:
-            train_step(model, optimizer, batch)
+            model, optimizer = train_step(model, optimizer, batch)
             step += 1
             if step % save_every == 0:
-                snx.save(checkpoint, run | {"period": period, "position": batches.get_state()})
+                save()
         snx.save_delta(delta, model, optimizer, since=shipped)
         serving, shipped = snx.apply_delta(delta, serving, at=shipped)
         aucs.loc[period + ahead] = evaluate(task, period + ahead, [model, serving], mesh)
         aucs.to_csv(report)
         bar.set_postfix_str(f"next AUC {aucs.model[period + ahead]:.3f}")
-    snx.save(checkpoint, run | {"period": period, "position": batches.get_state()})
+    save()
     return aucs
 
 
@@ -206,15 +213,13 @@ def main(argv: Sequence[str]) -> None:
         raise app.UsageError(f"Unexpected argument {argv[1]!r}. To train on files, pass --data.")
     options, mesh = flags.FLAGS, None
     run_dir = pathlib.Path(options.run_dir or tempfile.mkdtemp(prefix="ranking-"))
-    if not jax.config.jax_compilation_cache_dir:  # A second run then compiles nothing.
-        jax.config.update("jax_compilation_cache_dir", str(run_dir / "compiled"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    cache.keep_compiled_programs()
     try:
         if options.devices > 1:
             jax.config.update("jax_num_cpu_devices", options.devices)
             mesh = jax.make_mesh((options.devices,), ("x",), (jax.sharding.AxisType.Auto,))
         print(f"Data: {options.data}" if options.data else purchases.CREDIT)
-        task = own_task(options) if options.data else groceries(run_dir / "weeks")
+        task = own_task(options) if options.data else groceries(cache.FOLDER)
         task = dataclasses.replace(task, periods=task.periods[: options.periods])
         aucs = train(task, run_dir, mesh)
     except (ValueError, TypeError, OSError) as error:
