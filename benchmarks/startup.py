@@ -3,6 +3,8 @@
 python -m benchmarks.startup
 """
 
+import tempfile
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -44,6 +46,33 @@ def many_tables(count):
     yield "The same through `snx.grad`, with a loss term for each table", took
 
 
+def keyed_tables():
+    """A day of 30 keyed tables of different sizes, with a JAX initializer, in a cold process."""
+    workload = Workload(16, 256, (1,) * 30, rows=tuple(range(1000, 31_000, 1000)))
+    fields = {"keyed": True, "track_changes": True, "initializer": nnx.initializers.normal(0.02)}
+    features, rng = features_of(workload, SPECS["rowwise"], **fields), np.random.default_rng(0)
+    took, model = seconds(lambda: snx.EmbedCollection(features, rngs=nnx.Rngs(0)))
+    more, optimizer = seconds(lambda: snx.Optimizer(model, optax.sgd(0.1)))
+    yield "Initialize 30 keyed tables of different sizes, and their optimizer", took + more
+    served = nnx.clone(model, arrays=True)
+
+    @nnx.jit(donate_argnums=(0, 1))
+    def step(model, optimizer, keys, grads):
+        optimizer.admit(model, keys)
+        nnx_step(model, optimizer, keys, grads)
+        return optimizer.step[...] + 0
+
+    keys = {x.name: snx.as_keys(rng.integers(2**40, size=256)) for x in features}
+    grads = dict.fromkeys(keys, np.ones((256, 16), np.float32))
+    yield "Take their first step", seconds(lambda: step(model, optimizer, keys, grads))[0]
+    with tempfile.TemporaryDirectory() as folder:
+        delta, checkpoint, both = f"{folder}/delta", f"{folder}/checkpoint", (model, optimizer)
+        yield "Save their first delta", seconds(lambda: snx.save_delta(delta, *both, since=0))[0]
+        yield "Apply it", seconds(lambda: snx.apply_delta(delta, served, at=0))[0]
+        yield "Save their first checkpoint", seconds(lambda: snx.save(checkpoint, both))[0]
+        yield "Restore it", seconds(lambda: snx.restore(checkpoint, both))[0]
+
+
 def separate_tables():
     rows = np.linspace(0.5, 1.5, 30) * 2e9 / 30 / (4 * 64)
     rngs, spec = nnx.Rngs(0), SPECS["sgd"]
@@ -52,7 +81,11 @@ def separate_tables():
 
 
 def main(_):
-    rows = [separate_tables(), *(x for n in flags.FLAGS.tables for x in many_tables(int(n)))]
+    rows = [
+        *keyed_tables(),
+        separate_tables(),
+        *(x for n in flags.FLAGS.tables for x in many_tables(int(n))),
+    ]
     print(markdown(["", "seconds"], [[what, f"{took:.1f}"] for what, took in rows]))
 
 

@@ -71,11 +71,14 @@ def sum_segments(
     return sum_segments(sums, first, count).at[segments].add(rest, indices_are_sorted=True)
 
 
-def in_few_sizes(ids: np.ndarray, most: int) -> Iterator[np.ndarray]:
-    """Ids in parts, padded with -1 to one of four sizes, so that few programs are compiled."""
-    for start in range(0, len(ids), most):
-        part = ids[start : start + most]
-        size = next(min(size, most) for size in (256, 4096, 2**14, most) if size >= len(part))
+def in_equal_parts(ids: np.ndarray, rows: int, most: int) -> Iterator[np.ndarray]:
+    """Some ids of an array that has `rows`, in parts of at most `most`, padded with -1.
+
+    The parts' size does not depend on how many ids there are, so another day's compile nothing new.
+    """
+    size = min(most, rows, max(2048, 1 << (rows // 1024).bit_length()))
+    for start in range(0, len(ids), size):
+        part = ids[start : start + size]
         yield np.pad(part, (0, size - len(part)), constant_values=-1)
 
 

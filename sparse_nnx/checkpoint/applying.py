@@ -17,7 +17,7 @@ import numpy as np
 from etils import epath
 from jax import Array
 
-from sparse_nnx._arrays import in_few_sizes
+from sparse_nnx._arrays import in_equal_parts
 from sparse_nnx._types import ArrayInput, PyTree
 from sparse_nnx.checkpoint import files, restoring
 from sparse_nnx.checkpoint.deltas import VERSION, digests_of
@@ -32,7 +32,7 @@ from sparse_nnx.ops import by_id
 from sparse_nnx.ops.parts import rows_a_part
 from sparse_nnx.storage.array import FLOAT32, Storage
 from sparse_nnx.storage.hashes import WORD, digest_terms, from_stored, hash_rows
-from sparse_nnx.storage.stack import WEIGHTS, StoredArray, Table
+from sparse_nnx.storage.stack import WEIGHTS, Stack, StoredArray, Table
 from sparse_nnx.tables import ledger
 from sparse_nnx.tables.data import TablesData, data_of
 from sparse_nnx.tables.tables import EmbeddingTables
@@ -49,8 +49,9 @@ class _Rows(NamedTuple):
     weights: Any
     keys: Any
 
-    def in_few_sizes(self, width: int) -> Iterator["_Rows"]:
-        for positions in in_few_sizes(np.arange(len(self.ids)), rows_a_part(width)):
+    def in_equal_parts(self, stack: Stack) -> Iterator["_Rows"]:
+        limits = stack.shards * stack.shard_rows, rows_a_part(stack.storage.width)
+        for positions in in_equal_parts(np.arange(len(self.ids)), *limits):
             part = jax.tree.map(operator.itemgetter(positions), self)
             yield part._replace(ids=np.where(positions < 0, np.int32(-1), part.ids))
 
@@ -257,7 +258,7 @@ class _ApplyRows(Plan):
         if is_earlier and (digest & WORD).tolist() != record["digest"]:
             _refuse_earlier(name)
         alone, source = _only_stack(tables, index), _source_of(record)
-        for part in (part for x in rows for part in x.in_few_sizes(table.width)):
+        for part in (part for x in rows for part in x.in_equal_parts(stack)):
             target = _Target.of(tables, table.name, part.ids)
             digest = digest + np.asarray(_change_of_digest(alone, target, source, array.name, part))
         if (digest & WORD).tolist() != record["digest"]:
@@ -280,7 +281,7 @@ class _ApplyRows(Plan):
             source = _source_of(record)
             if record["keyed"] and record["rows"] < table.rows:
                 rows = [_erased_beyond(tables, table, source, record["rows"]), *rows]
-            for part in (part for x in rows for part in x.in_few_sizes(table.width)):
+            for part in (part for x in rows for part in x.in_equal_parts(stack)):
                 target = _Target.of(tables, table.name, part.ids)
                 new = jax.block_until_ready(
                     _write(_only_stack(tables, index), target, source, part)

@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from sparse_nnx._arrays import in_few_sizes
+from sparse_nnx._arrays import in_equal_parts
 from sparse_nnx._types import AnyMesh, Bounds, Count, Packed, RowIndices, Stored
 from sparse_nnx.inputs.batch import check_size
 from sparse_nnx.kernels import cpu, host_memory
@@ -122,9 +122,13 @@ def _take_rows(
 
 def read_scattered(storage: Storage, shard: Stored, rows: np.ndarray, width: int) -> np.ndarray:
     """Any rows of a single device's array, compacted."""
-    (device,), (padded,) = shard.devices(), in_few_sizes(rows, max(len(rows), rows_a_part(width)))
+    (device,), parts = (
+        shard.devices(),
+        in_equal_parts(rows, storage.rows_of(shard), rows_a_part(width)),
+    )
     with _where_it_is(shard):
-        return np.asarray(_take_rows(device.platform, storage, width, shard, padded))[: len(rows)]
+        found = [_take_rows(device.platform, storage, width, shard, part) for part in parts]
+    return np.concatenate(jax.device_get(found))[: len(rows)]
 
 
 def rows_a_part(width: int) -> int:

@@ -14,7 +14,7 @@ from jax import Array
 from jaxtyping import UInt32
 
 from sparse_nnx import _checks
-from sparse_nnx._arrays import in_few_sizes
+from sparse_nnx._arrays import in_equal_parts
 from sparse_nnx._tensors import as_sliceable
 from sparse_nnx._types import COMPUTE_DTYPE, PADDING, ArrayInput, Key
 from sparse_nnx.inputs.bags import Bags, Ids, RaggedBags
@@ -284,7 +284,7 @@ def evict(
         copy = functools.partial(jax.tree.map, lambda x: x if is_on_host(x) else jnp.copy(x))
         tables, state = copy((tables, state))
     evicted = [np.zeros(0, np.int64)]
-    for ids in in_few_sizes(stale, _EVICTED_TOGETHER):
+    for ids in in_equal_parts(stale, keys.space.entries[index].capacity, _EVICTED_TOGETHER):
         evicted.append(np.asarray(tables.vocabulary(name)[0].keys_of(index, ids))[ids >= 0])
         tables, state = (_evict_in_place if may_donate else _evict)(tables, state, ids, name)
         may_donate = True  # The arrays are now our own.
