@@ -6,7 +6,7 @@ step. All else waits behind a test of it.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax
@@ -20,7 +20,7 @@ from sparse_nnx._arrays import align
 from sparse_nnx._types import COMPUTE_DTYPE, PADDING, Count, PyTree
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.counting import saturating_sum
-from sparse_nnx.inputs.terms import SparseTerm, Terms
+from sparse_nnx.inputs.terms import Terms
 from sparse_nnx.ops.counts import count_ids
 from sparse_nnx.storage.stack import Table
 from sparse_nnx.tables.layout import Layout
@@ -72,18 +72,49 @@ def _on_any_device(flags: Iterable[Array]) -> Bool[Array, ""]:
     return saturating_sum(flag.astype(np.int32) for flag in flags) > 0
 
 
+class _Stacked(NamedTuple):
+    """Batches of one form and shape along a new first axis, which share their kernels.
+
+    Attributes:
+      positions: theirs among all the batches.
+      batch: its `table` stands for none of theirs.
+      rows: those of each one's table, shaped to broadcast against the ids.
+    """
+
+    positions: list[int]
+    batch: Batch
+    rows: Array
+
+
+def _stacked(batches: Sequence[Batch], others: Sequence[Array | None]) -> Iterator[_Stacked]:
+    """Groups the batches that are not empty. Those of a group have `others` of one type too."""
+    nameless = [x.replace(table=Table.of_array(1, 1), combiner="sum") for x in batches]
+    for positions in _meshes.alike(zip(nameless, others, strict=True)):
+        if not batches[positions[0]].is_empty:
+            batch = jax.tree.map(lambda *xs: jnp.stack(xs), *(nameless[i] for i in positions))
+            rows = jnp.array([batches[i].table.rows for i in positions], np.int32)
+            yield _Stacked(positions, batch, align(rows, batch.ids))
+
+
 @jax.jit
-def _is_spoiled(term: SparseTerm, rows: Count) -> Bool[Array, ""]:
-    """Whether any row gets a gradient that is not finite. A bag without a valid id reaches none."""
-    batch, ids = term.batch, term.batch.effective_ids()
+def _is_spoiled(batch: Batch, rows: Array, values: Sequence[Array]) -> Bool[Array, ""]:
+    """Whether any row gets a gradient that is not finite. A bag without a valid id reaches none.
+
+    Args:
+      batch, rows: as in `_Stacked`.
+      values: the gradient of each of those batches. They are too large to stack.
+    """
+    ids = batch.effective_ids()
     valid = (ids >= 0) & (ids < rows)
-    has_rows = batch.sum_bags(valid[..., None].astype(COMPUTE_DTYPE))[..., 0] > 0
-    # On a CPU, XLA fuses the test into a reduction of two arrays. For `any`, it stores the flags.
-    flags, axis = [jnp.isnan(term.values), jnp.isinf(term.values)], [term.values.ndim - 1]
+    has_rows = batch.sum_bags(valid[..., None].astype(COMPUTE_DTYPE)) > 0
+    reaching = (jnp.where(has, abs(x), 0) for has, x in zip(has_rows, values, strict=True))
+    worst = functools.reduce(jnp.maximum, reaching)  # A NaN wins.
+    # On a CPU, XLA fuses all this into a reduction of two arrays. For `any`, it stores the flags.
+    flags, axis = [jnp.isnan(worst), jnp.isinf(worst)], [values[0].ndim - 1]
     nans, infinities = jax.lax.reduce(
         flags, [False] * 2, lambda a, b: [a[0] | b[0], a[1] | b[1]], axis
     )
-    is_spoiled = (has_rows & (nans | infinities)).any()
+    is_spoiled = (nans | infinities).any()
     if batch.weights is None:
         return is_spoiled
     return is_spoiled | (valid & ~jnp.isfinite(batch.weights)).any()
@@ -94,10 +125,9 @@ def is_not_finite(gradients: Iterable[tuple[Layout, Terms]], dense: PyTree) -> B
     flags, arrays = [], jax.tree.leaves(dense)
     for layout, terms in gradients:
         own = terms.of(x for stack in layout.stacks if stack.optimizer for x in stack.tables)
-        for term in (term for term in own.sparse if not term.batch.is_empty):
-            # Features of one shape then share a trace.
-            nameless = term.batch.replace(table=Table.of_array(1, term.table.width))
-            flags.append(_is_spoiled(SparseTerm(nameless, term.values), np.int32(term.table.rows)))
+        values = [term.values for term in own.sparse]
+        for positions, batch, rows in _stacked([term.batch for term in own.sparse], values):
+            flags.append(_is_spoiled(batch, rows, [values[i] for i in positions]))
         arrays += [term.values for term in own.dense]
     floats = (x for x in arrays if jnp.issubdtype(getattr(x, "dtype", int), jnp.inexact))
     return _on_any_device([*flags, *(~jnp.isfinite(x).all() for x in floats)])
@@ -111,37 +141,35 @@ def is_new_value(new: object, old: object) -> bool:
     return is_alike and jnp.issubdtype(new.dtype, jnp.floating)
 
 
-def _invalid_id_of_each(batches: Sequence[Batch]) -> list[UInt32[Array, ""]]:
-    """For each batch, the bits of one invalid id on any device, or 0. Every table has a row 0."""
-    found = [jnp.uint32(0)] * len(batches)
-    nameless = [
-        x.replace(table=Table.of_array(1, 1), weights=None, combiner="sum") for x in batches
-    ]
-    for positions in (x for x in _meshes.alike(nameless) if not batches[x[0]].is_empty):
-        stacked = jax.tree.map(lambda *xs: jnp.stack(xs), *(nameless[i] for i in positions))
-        ids = stacked.without_unknown().effective_ids()
-        limits = align(jnp.array([batches[i].table.rows for i in positions], np.int32), ids)
-        bits = jnp.where((ids < PADDING) | (ids >= limits), ids, 0).astype(np.uint32)
+def _invalid_ids(batches: Sequence[Batch]) -> Iterator[tuple[list[int], UInt32[Array, " n"]]]:
+    """Some batches' positions, and for each the bits of one invalid id on any device.
+
+    0 stands for none, since every table has a row 0.
+    """
+    for positions, batch, rows in _stacked(batches, [None] * len(batches)):
+        ids = batch.without_unknown().effective_ids()
+        bits = jnp.where((ids < PADDING) | (ids >= rows), ids, 0).astype(np.uint32)
         bits, axes = bits.max(axis=range(1, ids.ndim)), tuple(sorted(_meshes.varying(bits)))
-        for i, own in zip(positions, jax.lax.pmax(bits, axes) if axes else bits, strict=True):
-            found[i] = own
-    return found
+        yield positions, jax.lax.pmax(bits, axes) if axes else bits
 
 
 def an_invalid_id(batches: Sequence[Batch]) -> UInt32[Array, ""]:
     """The bits of one invalid id of any device's batches, or 0."""
-    return functools.reduce(jnp.maximum, _invalid_id_of_each(batches), jnp.uint32(0))
+    return functools.reduce(jnp.maximum, (x.max() for _, x in _invalid_ids(batches)), jnp.uint32(0))
 
 
-def record_of(ids: Sequence[tuple[str, Array]], step: Count, old: Record) -> Record:
+NamedIds: TypeAlias = tuple[list[str], UInt32[Array, " n"]]
+"""The names of some tables, and for each the bits of an invalid id, or 0."""
+
+
+def record_of(ids: Sequence[NamedIds], step: Count, old: Record) -> Record:
     """The record of the first of some tables that has an invalid id. Without one, it is `old`."""
     if not ids:
         return old
-    texts = [
-        name.encode(errors="replace")[:_NAME_BYTES].ljust(_NAME_BYTES, b"\0") for name, _ in ids
-    ]
-    names = np.frombuffer(b"".join(texts), "<u4").reshape(len(ids), -1)
-    bits = jnp.stack([x for _, x in ids])
+    texts = [name.encode(errors="replace") for names, _ in ids for name in names]
+    padded = b"".join(text[:_NAME_BYTES].ljust(_NAME_BYTES, b"\0") for text in texts)
+    names = np.frombuffer(padded, "<u4").reshape(len(texts), -1)
+    bits = jnp.concatenate([x for _, x in ids])
     first = (bits != 0).argmax()
     head = jnp.stack([bits[first], step.astype(np.uint32)])
     return jnp.where(bits.any(), jnp.concatenate([head, jnp.asarray(names)[first]]), old)
@@ -159,10 +187,8 @@ def latest(records: Sequence[Record]) -> InvalidId | None:
     return InvalidId(name, int(row[:1].view("<i4")[0]), int(row[1]))
 
 
-def by_table(terms: Terms, names: Mapping[str, str]) -> list[tuple[str, Array]]:
-    """`an_invalid_id` of each table that has terms, under its entry in `names` if it has one."""
-    batches, found = [term.batch for term in terms.sparse], dict[str, Array]()
-    for batch, bits in zip(batches, _invalid_id_of_each(batches), strict=True):
-        name = names.get(batch.table.name, batch.table.name)
-        found[name] = jnp.maximum(found.get(name, bits), bits)
-    return list(found.items())
+def by_table(terms: Terms, names: Mapping[str, str]) -> list[NamedIds]:
+    """An invalid id of each term, under its table's entry in `names` if it has one."""
+    shown = [names.get(term.table.name, term.table.name) for term in terms.sparse]
+    found = _invalid_ids([term.batch for term in terms.sparse])
+    return [([shown[i] for i in positions], bits) for positions, bits in found]

@@ -234,7 +234,7 @@ def _last_invalid(
     def record() -> faults.Record:
         ids = faults.by_table(terms, names)
         if findings is not None:
-            ids += [(name, bits) for name, (_, bits) in findings.unlisted.items()]
+            ids += [([name], bits[None]) for name, (_, bits) in findings.unlisted.items()]
         return faults.record_of(ids, state.step, state.last_invalid)
 
     return faults.only_if(count > 0, record, state.last_invalid)
