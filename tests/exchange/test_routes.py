@@ -19,6 +19,7 @@ from tests.helpers import (
     contents,
     every_backend,
     feature,
+    holding,
     init,
     mesh_of,
     normal,
@@ -283,3 +284,47 @@ def test_the_routes_of_dlrm():
     routes = routes_in(summary := tables.summary(shapes))
     assert {name for name, x in routes.items() if x != "fetch"} == {"t19", "t20", "t21"}
     assert "at most" in summary and bytes_in(summary) < 600 * 2**20
+
+
+def exchanges_of_ids(function, *args):
+    text = jax.jit(function).lower(*args).compile().as_text()
+    found = re.findall(r"= \(?s32.*\b(?:all-to-all|all-gather)\(.*", text)
+    return sum("while" not in line for line in found)
+
+
+@every_backend
+@pytest.mark.parametrize("clips", [False, True])
+def test_ids_travel_once_with_flags_and_rates_by_table(backend, clips):
+    rng, lengths = np.random.default_rng(0), {"off": 1, "slow": 1, "pooled": 9, "plain": 1}
+    features = [holding(np.zeros((3000, 8)), snx.SGDOptimizerSpec(1.0), x) for x in lengths]
+    processor = snx.GradientProcessor(snx.GradientClipConfig(max_norm=1e6)) if clips else None
+    both = init(*features, mesh=mesh_of(2), backend=backend, processor=processor)
+    ids = {x: rng.integers(0, 3000, (64, n), np.int32) for x, n in lengths.items()}
+    d_out = dict.fromkeys(ids, np.ones((64, 8), np.float32)) | {"off": np.full((64, 8), np.nan)}
+
+    def step(tables, state, ids, flag):
+        out, pullback = tables.vjp(ids)
+        where, scale = {"off": ~flag, "pooled": flag}, {"slow": 0.5 * flag, "pooled": 2.0}
+        return state.update(tables, pullback(d_out), where, rate_scale=scale)[0], out
+
+    arguments = *both, ids, np.True_
+    assert exchanges_of_ids(step, *arguments) == exchanges_of_ids(lambda t, x: t(x), both[0], ids)
+    tables, _ = jax.jit(step)(*arguments)
+    for name, rate in {"off": 0, "slow": 0.5, "pooled": 2, "plain": 1}.items():
+        expected = -rate * np.bincount(ids[name].ravel(), minlength=3000)
+        np.testing.assert_array_equal(tables.get_table(name)[:, 0], expected)
+
+
+def test_messages_large_enough_for_huge_pages_and_collectives_of_their_own():
+    rng, lengths = np.random.default_rng(0), {"a": 12, "b": 12, "fetched": 1}
+    weights = rng.integers(0, 9, (20_000, 512)).astype(np.float32)
+    features = [holding(weights, snx.SGDOptimizerSpec(1.0), x) for x in lengths]
+    both = init(*features, mesh=mesh_of(2), backend="cpu")
+    ids = {x: rng.integers(0, 20_000, (3000, n), np.int32) for x, n in lengths.items()}
+    d_out = dict.fromkeys(ids, np.ones((3000, 512), np.float32))
+    assert train.lower(*both, ids, d_out).compile().as_text().count('"sparse_nnx_reserve"') == 1
+    tables, _, out = train(*both, ids, d_out)
+    for name, own in ids.items():
+        np.testing.assert_array_equal(out[name], weights[own].sum(axis=1))
+        counts = np.bincount(own.ravel(), minlength=20_000)
+        np.testing.assert_array_equal(tables.get_table(name), weights - counts[:, None])

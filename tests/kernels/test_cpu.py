@@ -131,3 +131,38 @@ def test_a_library_from_a_newer_jaxlib_is_not_loaded(monkeypatch):
     assert "built under a newer jaxlib" in _native.load.__wrapped__(
         "kernels/cpu", cpu.library._INTERFACE
     )
+
+
+@pytest.mark.parametrize("count", [1, 300, 9000])
+def test_operations_on_indices(backend, count):
+    rng = np.random.default_rng(count)
+    keys = [rng.integers(0, top, count, np.uint32) for top in (5, 1, 2**32)]
+    keys[2][::3] = keys[2][0]
+    found, order, _ = backend.sort_pairs([*map(jnp.asarray, keys)], [3, 32, 32], ())
+    np.testing.assert_array_equal(order, np.lexsort(keys[::-1]))
+    np.testing.assert_array_equal(found, np.array(keys)[:, order])
+
+    flags, numbers = keys[0] < 2, keys[2].view(np.int32)
+    length, positions = backend.positions_of(jnp.asarray(flags))
+    np.testing.assert_array_equal(positions[:length], np.flatnonzero(flags))
+    sums = backend.running_sums(jnp.asarray(numbers))
+    np.testing.assert_array_equal(sums, np.cumsum(numbers, dtype=np.int32))
+    for rising in np.sort(numbers[: count // 2]), np.sort(numbers):
+        counts = backend.count_up_to(jnp.asarray(rising), jnp.asarray(numbers))
+        np.testing.assert_array_equal(counts, np.searchsorted(rising, numbers, "right"))
+
+
+@pytest.mark.parametrize("combiner", ["sum", "mean"])
+def test_a_sort_of_empty_long_and_padded_bags(combiner):
+    rng = np.random.default_rng(0)
+    lengths = rng.choice([0, 0, 0, 1, 2, 255, 256, 257, 700], 200)
+    offsets = 3 + np.append(0, lengths.cumsum())
+    ids, weights = rng.integers(-1, 3, offsets[-1] + 5), 1 + rng.random(offsets[-1] + 5)
+    d_out, expected = normal(200, 2), np.zeros((3, 2))
+    for bag, own in enumerate(map(slice, offsets, offsets[1:])):
+        rows, factors = ids[own][ids[own] >= 0], weights[own][ids[own] >= 0]
+        factors = factors / factors.sum() if combiner == "mean" else factors
+        np.subtract.at(expected, rows, factors[:, None] * d_out[bag])
+    rule, bags = snx.SGDOptimizerSpec(1.0), snx.RaggedBags(ids, offsets, weights)
+    both = init(holding(np.zeros((3, 2)), rule, combiner=combiner), backend="cpu")
+    assert_close(train(*both, {"t": bags}, {"t": d_out})[0].get_table("t"), expected, 1e-4)
