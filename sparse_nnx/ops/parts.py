@@ -29,6 +29,7 @@ from sparse_nnx.storage.rounding import keep_in_bounds
 from sparse_nnx.storage.stack import Stack, StoredArray, Table
 
 _PART_VALUES = 2**22
+_FEWEST_VALUES = 2**16  # Smaller parts are padded to this, so that small tables share a program.
 
 
 class Part(NamedTuple):
@@ -49,8 +50,8 @@ def _power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def padded_to_power_of_two(rows: np.ndarray, fill: int = 0) -> np.ndarray:
-    missing = _power_of_two(len(rows)) - len(rows)
+def padded_to_power_of_two(rows: np.ndarray, fill: int = 0, fewest: int = 0) -> np.ndarray:
+    missing = _power_of_two(max(len(rows), fewest)) - len(rows)
     return (
         np.pad(rows, [(0, missing), (0, 0)][: rows.ndim], constant_values=fill) if missing else rows
     )
@@ -99,7 +100,8 @@ def read_part(storage: Storage, shard: Stored, member: int, rows: range, width: 
     """Consecutive rows of a single device's array, compacted."""
     per_line, lines = storage.rows_per_line, shard.shape[-storage.rank]
     first, last = rows.start // per_line, -(-rows.stop // per_line)
-    count = min(_power_of_two(last - first - 1) + 1, lines)
+    fewest = _FEWEST_VALUES // storage.line_width
+    count = min(_power_of_two(max(last - first - 1, fewest)) + 1, lines)
     first = min(first, lines - count)
     with _where_it_is(shard):
         packed = np.asarray(_take(storage, count, shard, np.int32(member), np.int32(first)))
@@ -272,8 +274,10 @@ class Builder:
         self, i: int, table: Table, source: Storage, member: int, ids: np.ndarray, rows: np.ndarray
     ) -> None:
         targets = self._stack.placement(table).row_of(ids).astype(np.int32)
-        where = np.int32(member * self._stack.shard_rows), padded_to_power_of_two(targets, -1)
-        rows = padded_to_power_of_two(rows)
+        fewest = min(_FEWEST_VALUES // self._storage.stride, self._stack.shard_rows)
+        targets = padded_to_power_of_two(targets, -1, fewest)
+        where = np.int32(member * self._stack.shard_rows), targets
+        rows = padded_to_power_of_two(rows, 0, fewest)
         (device,) = self._shards[i].devices()
         shard = self._shards[i].block_until_ready()  # Or parts would pile up in the device's queue.
         self._shards[i] = _put(
