@@ -158,10 +158,12 @@ def train(
     ahead = task.label_delay + 1  # The newest labels are this far behind the period to predict.
     if len(task.periods) <= ahead:
         raise ValueError(f"It takes {ahead + 1} periods to train and test. Give more files.")
-    model = Ranker(task, mesh, nnx.Rngs(0))
+    with jax.set_mesh(mesh):  # Dense arrays that started off the mesh would compile the step twice.
+        model = Ranker(task, mesh, nnx.Rngs(0))
+        optimizer = snx.Optimizer(model, optax.adam(DENSE_RATE))
     run: dict[str, Any] = {
         "model": model,
-        "optimizer": snx.Optimizer(model, optax.adam(DENSE_RATE)),
+        "optimizer": optimizer,
         "period": 0,
         "position": iter(task.batches(0, mesh, seed=0)).get_state(),
     }

@@ -200,5 +200,8 @@ def replicated_zeros(
     """Zeros on every device of a mesh."""
     if mesh is None or _meshes.manual_axes():
         return jnp.zeros(shape, dtype)
-    everywhere = jax.NamedSharding(mesh, PartitionSpec())
+    # This is how a step's results are typed on Explicit axes. Another spelling would compile again.
+    everywhere = jax.NamedSharding(
+        mesh, PartitionSpec(*[None] * len(shape) * bool(mesh.explicit_axes))
+    )
     return jax.jit(jnp.copy, out_shardings=everywhere)(np.zeros(shape, dtype))

@@ -148,10 +148,10 @@ class Transform:
                 leaves.append(slot() if i in self._slot_names else None)
                 continue
             # A step donates each leaf, so none may be another, or a weight.
+            # Under `jax.set_mesh`, the copy also puts a count on the mesh, as a step will.
             is_shared = node in values
-            x = (jnp.array if is_shared else jnp.asarray)(
-                evaluate_nodes([node], values)[0], node.dtype
-            )
+            x = jnp.asarray(evaluate_nodes([node], values)[0], node.dtype)
+            x = jnp.copy(x) if is_shared or not x.shape else x
             is_placed = isinstance(weight, Array) and not isinstance(weight, jax.core.Tracer)
             if is_placed and weight.shape == x.shape and len(weight.devices()) > 1:
                 x = jax.device_put(x, weight.sharding)

@@ -13,7 +13,7 @@ import pytest
 from flax import nnx
 
 import sparse_nnx as snx
-from tests.helpers import ADAGRAD, ROOT, feature, init, train
+from tests.helpers import ADAGRAD, ROOT, feature, init, mesh_of, train
 
 
 @contextlib.contextmanager
@@ -98,3 +98,21 @@ list(days({str(tmp_path / "delta")!r}, keyed_features(2, 100), [3]))
         environment, command = os.environ | {"PYTHONHASHSEED": seed}, [sys.executable, "-c", code]
         events = subprocess.check_output(command, cwd=ROOT, env=environment, text=True, timeout=300)
     assert events.count("compile_requests_use_cache") == events.count("cache_hits") > 10
+
+
+@pytest.mark.parametrize("explicit", [False, True])
+def test_a_model_that_is_made_under_its_mesh_compiles_its_step_once(explicit):
+    mesh = mesh_of(2, explicit=explicit)
+    with jax.set_mesh(mesh):
+        embed = snx.Embed(9, 4, mesh=mesh, rngs=nnx.Rngs(0))
+        model = nnx.Sequential(embed, nnx.Linear(4, 1, rngs=nnx.Rngs(0)))
+        both = model, snx.Optimizer(model, optax.adam(0.1))
+
+    @jax.jit
+    def plain_step(model, optimizer):
+        optimizer.update(model, snx.grad(lambda m: m(np.arange(4)).sum())(model))
+        return model, optimizer
+
+    with programs() as names:
+        plain_step(*plain_step(*both))
+    assert names == ["jit(plain_step)"]
