@@ -7,7 +7,7 @@ with the same result. Tables of all sizes then share one compiled program.
 
 import dataclasses
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -70,6 +70,10 @@ def _constant(value: Any, aval: Any) -> _Constant:
     return _Constant(aval.dtype, np.asarray(value, aval.dtype).tobytes())
 
 
+def _draws_all_at_once(params: Mapping[str, Any], shape: tuple[int, ...]) -> bool:
+    return (params["bit_width"], params["shape"], params.get("num_streams", 1)) == (32, shape, 1)
+
+
 def _add_steps(
     closed: core.ClosedJaxpr,
     arguments: Sequence[int | _Constant],
@@ -91,9 +95,7 @@ def _add_steps(
             raise _NotElementwiseError
         if name == "jit":
             results = _add_steps(params["jaxpr"], operands, shape, steps)
-        elif name == "random_bits" and (operands, shapes) == ((_KEY,), [shape]):
-            if params["bit_width"] != 32:
-                raise _NotElementwiseError
+        elif name == "random_bits" and _draws_all_at_once(params, shape):
             results = [_BITS]
         elif (name == "random_wrap" and operands == (_KEY,)) or (
             name == "broadcast_in_dim" and params["broadcast_dimensions"] != (1, 0)

@@ -175,11 +175,21 @@ def _fill_by_slices(
     return jax.lax.scan(put, stored, jnp.arange(-(-table.shard_rows // count), dtype=jnp.int32))[0]
 
 
-def _traced_whole(table: Table, initializer: Initializer, key: Key) -> core.ClosedJaxpr:
-    """Calls an initializer once, with the full shape: fan-based ones take their scale from it."""
+class _CanDrawByRow(Exception):  # noqa: N818
+    """Ends the trace of `_fill_whole`, with the `RowInitializer` that gives the same values."""
+
+
+def _fill_whole(
+    stack: Stack, storage: Storage, table: Table, initializer: Initializer, stored: Stored, key: Key
+) -> Stored:
+    """Calls an initializer once, with the full shape: fan-based ones take their scale from it.
+
+    Only that call, under the table's mesh, shows whether it is elementwise. If so, this raises
+    `_CanDrawByRow` before anything is compiled.
+    """
     shape = (table.rows, table.width)
 
-    def make(key: Key) -> Array:
+    def checked(key: Key) -> Array:
         values = draw(initializer, key, shape)
         if (found := getattr(values, "shape", type(values).__name__)) != shape:
             raise ValueError(
@@ -188,15 +198,10 @@ def _traced_whole(table: Table, initializer: Initializer, key: Key) -> core.Clos
             )
         return jnp.asarray(values, COMPUTE_DTYPE)
 
-    return jax.make_jaxpr(make)(key)
-
-
-def _fill_whole(
-    stack: Stack, storage: Storage, table: Table, whole: core.ClosedJaxpr, stored: Stored, key: Key
-) -> Stored:
-    """Fills a table that must be drawn all at once, in a program of its own."""
-
     def make(key: Key) -> Array:
+        whole = jax.make_jaxpr(checked)(key)
+        if (each_row := elementwise.by_row(whole, key)) is not None:
+            raise _CanDrawByRow(each_row)
         return core.jaxpr_as_fun(whole)(table_key(key, name_words(table.name)))[0]
 
     def fill(stored: Stored, key: Key) -> Stored:
@@ -230,11 +235,10 @@ def initial_array(
             rows = row_order.rows_from_array(stack, table, storage, initializer.array())
             stored = _write(stack, storage, table, stored, rows)
         else:
-            whole = _traced_whole(table, initializer, key)
-            if (each_row := elementwise.by_row(whole, key)) is None:
-                stored = _fill_whole(stack, storage, table, whole, stored, key)
-            else:
-                by_row.setdefault((each_row, table.width), []).append(table)
+            try:
+                stored = _fill_whole(stack, storage, table, initializer, stored, key)
+            except _CanDrawByRow as found:
+                by_row.setdefault((found.args[0], table.width), []).append(table)
     for (row_initializer, _), tables in by_row.items():
         stored = _fill_by_row(stack, storage, tables, row_initializer, stored, key)
     return stored

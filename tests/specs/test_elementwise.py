@@ -64,3 +64,20 @@ def test_new_rows_keep_the_scale_of_each_table():
     tables, _ = state.admit(tables, keys, jax.random.key(0))
     found = {name: float(x.std()) for name, x in tables(keys).items()}
     assert found == pytest.approx({"a": 1 / 20, "b": 1 / 80}, rel=0.05)
+
+
+@pytest.mark.parametrize("kind", ["by_row", "whole", "constrained"])
+def test_initializers_under_an_explicit_mesh(kind):
+    plain = WHOLE["normalized"] if kind == "whole" else BY_ROW["normal"]
+
+    def initializer(key, shape):
+        x = plain(key, shape)
+        return jax.lax.with_sharding_constraint(x, jax.P("x")) if kind == "constrained" else x
+
+    mesh = mesh_of(2, explicit=True)
+    with jax.set_mesh(mesh):
+        tables, _ = init(feature(initializer=initializer), mesh=mesh)
+    key = table_key(jax.random.key(0), name_words("t"))
+    np.testing.assert_array_equal(
+        tables.get_table("t"), jax.jit(plain, static_argnums=1)(key, (20, 4))
+    )
