@@ -4,6 +4,7 @@ python -m benchmarks.job --torch_python .venv-peers/bin/python
 """
 
 import json
+import os
 import pathlib
 import statistics
 import subprocess
@@ -19,7 +20,6 @@ from sparse_nnx.examples import purchases, ranking
 flags.DEFINE_string("torch_python", None, "A Python that has TorchRec and pyarrow.")
 flags.DEFINE_integer("rounds", 3, "How many turns each side takes, each with another seed.")
 flags.DEFINE_integer("eviction_interval", 20, "The steps between TorchRec's admissions of new ids.")
-flags.DEFINE_integer("torch_threads", 1, "PyTorch's threads for one operation.")
 FLAGS = flags.FLAGS
 
 
@@ -58,11 +58,12 @@ def one_round(job, cache):
     for name in ("ours, cold cache", "ours, warm cache"):
         yield name, run(sys.executable, "ours", job | {"cache": str(cache)})
     if FLAGS.torch_python:
-        own = {"eviction_interval": FLAGS.eviction_interval, "threads": FLAGS.torch_threads}
+        own = {"eviction_interval": FLAGS.eviction_interval}
         yield "TorchRec", run(FLAGS.torch_python, "torchrec_peer", job | own)
 
 
 def main(_):
+    os.environ["JAX_PLATFORMS"] = "cpu"  # As TorchRec's side is.
     with tempfile.TemporaryDirectory() as name:
         folder = pathlib.Path(name)
         job = describe(purchases.weeks_in(folder))

@@ -67,7 +67,7 @@ def read_week(job, names, week, seed):
 
 
 class Ranker(nn.Module):
-    """`sparse_nnx.examples.ranking.Ranker`, with the same initial distributions."""
+    """`sparse_nnx.examples.ranking.Ranker`, whose weights start with the same variances."""
 
     def __init__(self, job):
         super().__init__()
@@ -114,7 +114,6 @@ class Ranker(nn.Module):
 class TorchRec:
     def __init__(self, job):
         torch.manual_seed(job["seed"])
-        torch.set_num_threads(job["threads"])
         self.job, self.model = job, Ranker(job)
         dense = [x for layer in self.model.layers for x in layer.parameters()]
         self.optimizer = torch.optim.Adam(dense, job["dense_rate"], fused=True)
@@ -125,7 +124,7 @@ class TorchRec:
         names = self.model.names
         own = self.ahead.pop((week, seed), None)
         batches = own.result() if own else read_week(self.job, names, week, seed)
-        if seed is not None:
+        if seed is not None and week + 2 + self.job["label_delay"] < len(self.job["weeks"]):
             following = week + 1, seed + 1
             self.ahead[following] = self.reader.submit(read_week, self.job, names, *following)
         return batches

@@ -3,7 +3,8 @@
 import collections
 import contextlib
 import json
-import resource
+import pathlib
+import re
 import sys
 import time
 
@@ -62,11 +63,12 @@ def run(make_side):
             with clock.part("scoring"):
                 scored = [side.score(x) for x in side.batches(week + ahead, seed=None)]
                 aucs.append(auc(*map(np.concatenate, zip(*scored, strict=True))))
+    status = pathlib.Path("/proc/self/status").read_text()  # `getrusage` counts the parent's peak.
     found = {
         "examples": examples,
         "seconds": time.time() - clock.started,
         "first_step": clock.first_step,
-        "peak_bytes": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
+        "peak_bytes": 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1]),
         "auc": float(np.mean(aucs)),
         "parts": clock.seconds,
     }
