@@ -12,6 +12,7 @@ from jaxtyping import Float, Int32
 from sparse_nnx._types import PyTree
 
 _CHUNK = 256
+_SMALLEST_PART, _MOST_PARTS = 2048, 64  # They weigh a part's fixed cost against its padding.
 
 
 def round_up(x: int, multiple: int) -> int:
@@ -74,9 +75,9 @@ def sum_segments(
 def in_equal_parts(ids: np.ndarray, rows: int, most: int) -> Iterator[np.ndarray]:
     """Some ids of an array that has `rows`, in parts of at most `most`, padded with -1.
 
-    The parts' size does not depend on how many ids there are, so another day's compile nothing new.
+    The size follows from `rows` alone, so another number of ids compiles nothing new.
     """
-    size = min(most, rows, max(2048, 1 << (rows // 1024).bit_length()))
+    size = min(most, rows, max(_SMALLEST_PART, rows // _MOST_PARTS))
     for start in range(0, len(ids), size):
         part = ids[start : start + size]
         yield np.pad(part, (0, size - len(part)), constant_values=-1)

@@ -22,7 +22,7 @@ from sparse_nnx._types import COMPUTE_DTYPE, Rows
 from sparse_nnx.exchange import pinned, splitting
 from sparse_nnx.exchange.context import Context
 from sparse_nnx.exchange.distinct import END, Distinct, RowHash
-from sparse_nnx.exchange.messages import send_sums, send_together, send_used_rows
+from sparse_nnx.exchange.messages import send_large_apart, send_together, send_used_rows
 from sparse_nnx.exchange.plan import Route
 from sparse_nnx.exchange.routes import Feature, Routes, find_routes, gather_pooled_ids, owned_part
 from sparse_nnx.exchange.windows import fold_in_windows
@@ -96,7 +96,7 @@ def _all_gathered(stacks: Sequence[Routes], values: Sequence[Sequence[Rows]]) ->
         ]
         for routes, by_bag in zip(stacks, values, strict=True)
     ]
-    gathered = send_sums(context, lambda x: context.from_copies(context.from_shards(x)), own)
+    gathered = send_large_apart(context, lambda x: context.from_copies(context.from_shards(x)), own)
     in_batch_order = np.argsort(context.batch_positions().ravel())
 
     def part(routes: Routes, feature: Feature, by_device: Array) -> _Part:

@@ -52,8 +52,8 @@ def send_together(collective: Collective, tree: PyTree) -> PyTree:
     return jax.tree.unflatten(structure, map(_like, parts, arrays))
 
 
-def send_sums(context: Context, collective: Collective, tree: PyTree) -> PyTree:
-    """`send_together` for the sums of bags. On a CPU, large arrays go one by one instead."""
+def send_large_apart(context: Context, collective: Collective, tree: PyTree) -> PyTree:
+    """`send_together`, except that on a CPU each large array has a collective of its own."""
     arrays, structure = jax.tree.flatten(tree)
     apart = {
         i: send_together(collective, x)

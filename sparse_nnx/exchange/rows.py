@@ -16,7 +16,7 @@ from sparse_nnx._arrays import pad_to, round_up
 from sparse_nnx._types import COMPUTE_DTYPE, Count, Rows, Stored
 from sparse_nnx.exchange import pinned, splitting
 from sparse_nnx.exchange.context import Context
-from sparse_nnx.exchange.messages import send_sums, send_together, send_used_rows
+from sparse_nnx.exchange.messages import send_large_apart, send_together, send_used_rows
 from sparse_nnx.exchange.plan import Route, row_storage
 from sparse_nnx.exchange.routes import Feature, Routes, find_routes, owned_part
 from sparse_nnx.exchange.splitting import Share
@@ -117,7 +117,7 @@ def look_up(sources: Sequence[Source], shares: Sequence[Sequence[Share]]) -> lis
     stacks = find_routes([source.context for source in sources], shares)
     results: list[dict[int, Rows]] = [{} for _ in stacks]
     pooled = {i: features for i, x in enumerate(stacks) if (features := x.taking(Route.POOL))}
-    parts = send_sums(
+    parts = send_large_apart(
         context, context.swap, {i: _partial_sums(sources[i], x) for i, x in pooled.items()}
     )
     for i, features in pooled.items():

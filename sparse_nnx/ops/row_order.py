@@ -200,8 +200,7 @@ def replicated_zeros(
     """Zeros on every device of a mesh."""
     if mesh is None or _meshes.manual_axes():
         return jnp.zeros(shape, dtype)
-    # This is how a step's results are typed on Explicit axes. Another spelling would compile again.
-    everywhere = jax.NamedSharding(
-        mesh, PartitionSpec(*[None] * len(shape) * bool(mesh.explicit_axes))
-    )
+    # On Explicit axes a step's results list every axis, and any other spec would compile it again.
+    spec = [None] * len(shape) if mesh.explicit_axes else []
+    everywhere = jax.NamedSharding(mesh, PartitionSpec(*spec))
     return jax.jit(jnp.copy, out_shardings=everywhere)(np.zeros(shape, dtype))

@@ -77,7 +77,7 @@ class _Stacked(NamedTuple):
 
     Attributes:
       positions: theirs among all the batches.
-      batch: its `table` stands for none of theirs.
+      batch: its `table` is a placeholder.
       rows: those of each one's table, shaped to broadcast against the ids.
     """
 
@@ -163,7 +163,7 @@ NamedIds: TypeAlias = tuple[list[str], UInt32[Array, " n"]]
 
 
 def record_of(ids: Sequence[NamedIds], step: Count, old: Record) -> Record:
-    """The record of the first of some tables that has an invalid id. Without one, it is `old`."""
+    """The record of one of the invalid ids. Without any, it is `old`."""
     if not ids:
         return old
     texts = [name.encode(errors="replace") for names, _ in ids for name in names]

@@ -381,7 +381,8 @@ ffi::Error CountEachUpTo(ffi::Buffer<ffi::S32> rising, ffi::Buffer<ffi::S32> val
   });
 }
 
-// Asks for huge pages for the last result, which it does not write. The others are its operands.
+// Asks for huge pages for the last result, as `Result` does for any large one, and does not write it.
+// The other results are its operands.
 ffi::Error Reserve(ffi::RemainingArgs, ffi::RemainingRets results) {
   return Guarded([&] { Result(results, results.size() - 1); });
 }
