@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array
 from jax.extend import core
 
+from sparse_nnx import _meshes
 from sparse_nnx._types import Key
 from sparse_nnx.specs import threefry
 from sparse_nnx.specs.initializers import RowInitializer
@@ -60,6 +61,7 @@ class Elementwise(RowInitializer):
 
         for step in self.steps:
             operands = jnp.broadcast_arrays(*map(value, step.operands))
+            operands = [_meshes.varying_like(x, operands) for x in operands]
             values.append(step.primitive.bind(*operands, **dict(step.params)))
         return jnp.broadcast_to(value(self.result), (width,))
 
