@@ -4,6 +4,7 @@ import collections
 import gc
 import importlib.metadata
 import os
+import zlib
 
 import pytest
 
@@ -22,6 +23,7 @@ def pytest_addoption(parser):
     parser.addoption("--notebooks", action="store_true", help="also run the notebooks")
     parser.addoption("--slow", action="store_true", help="also run every test marked `once`")
     parser.addoption("--exhaustive", action="store_true", help="every case, not a seeded sample")
+    parser.addoption("--half", action="store_true", help="half of the cases of each test")
     parser.addoption("--all-chips", action="store_true", help="take every rule to every TPU")
 
 
@@ -41,6 +43,15 @@ def _beyond_the_sample(items):
                 yield item
 
 
+def _half_of_the_cases(items):
+    """Half of each test's cases, rounded down. A hash of their names picks them."""
+    cases = collections.defaultdict(list)
+    for item in items:
+        cases[item.nodeid.partition("[")[0]].append(item)
+    for own in cases.values():
+        yield from sorted(own, key=lambda item: zlib.crc32(item.nodeid.encode()))[: len(own) // 2]
+
+
 def pytest_collection_modifyitems(config, items):
     """Tests that need a flag are reported as deselected without it."""
     left_out = set() if config.getoption("--exhaustive") else set(_beyond_the_sample(items))
@@ -58,6 +69,8 @@ def pytest_collection_modifyitems(config, items):
             config.getoption("--accelerator") and item.get_closest_marker("card")
         ):
             left_out.add(item)
+    if config.getoption("--half"):
+        left_out |= set(_half_of_the_cases(item for item in items if item not in left_out))
     config.hook.pytest_deselected(items=[item for item in items if item in left_out])
     items[:] = [item for item in items if item not in left_out]
 
