@@ -60,8 +60,8 @@ class Elementwise(RowInitializer):
             return values[x] if isinstance(x, int) else np.frombuffer(x.data, x.dtype)[0]
 
         for step in self.steps:
-            operands = jnp.broadcast_arrays(*map(value, step.operands))
-            operands = [_meshes.varying_like(x, operands) for x in operands]
+            arrays = jnp.broadcast_arrays(*map(value, step.operands))
+            operands = [_meshes.varying_like(x, arrays) for x in arrays]
             values.append(step.primitive.bind(*operands, **dict(step.params)))
         return jnp.broadcast_to(value(self.result), (width,))
 
