@@ -18,7 +18,6 @@ from sparse_nnx.exchange.distinct import windows
 from sparse_nnx.exchange.plan import window_for
 from sparse_nnx.inputs.keys import Keys
 from sparse_nnx.kernels.entries import range_of_row, run_starts
-from sparse_nnx.storage.placement import Placement
 from sparse_nnx.vocabulary import groups
 from sparse_nnx.vocabulary.space import BUCKETS_A_GROUP, GROUP_WIDTH
 
@@ -128,9 +127,7 @@ def find_states(
     nowhere = -1 if stack.shards == 1 else stack.shards * stack.shard_rows
     for run in runs_of_one_length(keys):
         own = Keys.concatenate([keys[i] for i in run]).reshape(len(run), -1)
-        tables = [stack.tables[indices[i]] for i in run]
-        numbers = np.array([(x.rows, x.offset, x.rotation) for x in tables], np.int32)
-        placement = Placement(stack.shards, *numbers.T[..., None])
+        placement = stack.placements(jnp.array([[indices[i]] for i in run], jnp.int32))
         group = groups.group_of(placement.rows, own)
         address = placement.shard_of(group) * stack.shard_rows + placement.row_of(group)
         addresses.append(jnp.where(group < 0, nowhere, address).ravel())
