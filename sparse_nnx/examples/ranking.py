@@ -116,7 +116,7 @@ class Ranker(nnx.Module):
 
 @jax.jit(donate_argnums=(0, 1))
 def train_step(model: Ranker, optimizer: snx.Optimizer, batch: Any) -> tuple[Ranker, snx.Optimizer]:
-    """Gives the new model and optimizer. `nnx.jit` would spend as long in Python as this takes."""
+    """Gives the new model and optimizer, as `jax.jit` needs. `nnx.jit` is slower to call."""
     inputs, columns, mask = batch
     optimizer.admit(model.embed, inputs)
 

@@ -124,10 +124,8 @@ def _take_rows(
 
 def read_scattered(storage: Storage, shard: Stored, rows: np.ndarray, width: int) -> np.ndarray:
     """Any rows of a single device's array, compacted."""
-    (device,), parts = (
-        shard.devices(),
-        in_equal_parts(rows, storage.rows_of(shard), rows_a_part(width)),
-    )
+    (device,) = shard.devices()
+    parts = in_equal_parts(rows, storage.rows_of(shard), rows_a_part(width))
     with _where_it_is(shard):
         found = [_take_rows(device.platform, storage, width, shard, part) for part in parts]
     return np.concatenate(jax.device_get(found))[: len(rows)]

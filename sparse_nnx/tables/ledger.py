@@ -184,17 +184,14 @@ def hash_text(text: str) -> int:
 
 def checksum(tree: PyTree) -> UInt32[Array, ""]:
     """A hash of some ids and values, the same on every device. It only has to tell runs apart."""
-    total, leaves = (
-        jnp.uint32(0),
-        [*map(jnp.atleast_1d, jax.tree.leaves(jax.lax.stop_gradient(tree)))],
-    )
+    leaves = [jnp.atleast_1d(x) for x in jax.tree.leaves(jax.lax.stop_gradient(tree))]
+    total = jnp.uint32(0)
     for positions in _meshes.alike(leaves):  # Arrays of one type take one pass together.
         is_float = jnp.issubdtype(leaves[positions[0]].dtype, jnp.floating)
         x = jnp.uint32(0)
         for own in (leaves[i] for i in positions):
-            x = x * GOLDEN + (
-                own.astype(FLOAT32).view(np.uint32) if is_float else own.astype(np.uint32)
-            )
+            bits = own.astype(FLOAT32).view(np.uint32) if is_float else own.astype(np.uint32)
+            x = x * GOLDEN + bits
         if is_float and x.ndim > 1:  # Values are many, so a row is summed first.
             x = x.sum(axis=-1, dtype=np.uint32)
         salts = align(jnp.arange(len(x), dtype=np.uint32) * GOLDEN, x)
