@@ -9,7 +9,6 @@ from typing import ClassVar, TypeAlias, TypeVar
 import chex
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jaxtyping import Bool, Int32
 
@@ -90,28 +89,6 @@ def token_from_elements(arrays: Sequence[Array]) -> Token:
         one = x.sum() if any(_meshes.spec_of(x)) else x[(0,) * x.ndim]
         token |= jax.lax.bitcast_convert_type(one.real.astype(jnp.float32), jnp.uint32)
     return token
-
-
-def sort_in_passes(
-    sort_one: Callable[[Array, int], tuple[Array, Array]],
-    most_bits: int,
-    keys: Sequence[Array],
-    bits: Sequence[int],
-    values: PyTree,
-) -> SortedPairs:
-    """`Backend.sort_pairs`, from a stable sort by one key of at most `most_bits`.
-
-    `sort_one(key, bits)` gives the sorted key, and the position that each element came from.
-    """
-    if len(keys) == 1 and bits[0] <= most_bits:
-        key, order = sort_one(keys[0], bits[0])
-        return [key], order, jax.tree.map(lambda x: x[order], values)
-    order = jnp.arange(len(keys[0]), dtype=jnp.int32)
-    for key, width in reversed(list(zip(keys, bits, strict=True))):
-        step = -(-width // -(-width // most_bits))
-        for shift in range(0, width, step):
-            order = order[sort_one(key[order] >> shift & np.uint32(2**step - 1), step)[1]]
-    return [key[order] for key in keys], order, jax.tree.map(lambda x: x[order], values)
 
 
 class Backend(abc.ABC):

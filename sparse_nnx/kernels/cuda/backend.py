@@ -24,7 +24,7 @@ from sparse_nnx._types import (
 )
 from sparse_nnx.inputs.batch import Batch
 from sparse_nnx.inputs.keys import Keys
-from sparse_nnx.kernels.backend import Backend, SortedPairs, sort_in_passes
+from sparse_nnx.kernels.backend import Backend, SortedPairs
 from sparse_nnx.kernels.buckets import WIDTH, Found, Pairs
 from sparse_nnx.kernels.cuda import launcher, nvrtc, source
 from sparse_nnx.kernels.cuda.features import Features
@@ -168,7 +168,13 @@ class CudaBackend(Backend):
             found, order, *_ = self._sorter.sort(Unsorted(pairs, bits))
             return found.view(jnp.uint32), order
 
-        return sort_in_passes(sort_one, 32, keys, bits, values)
+        # The sort is stable, so the least significant key goes first.
+        found, order = sort_one(keys[-1], bits[-1])
+        for key, width in reversed(list(zip(keys[:-1], bits[:-1], strict=True))):
+            found, moves = sort_one(key[order], width)
+            order = order[moves]
+        rest, values = jax.tree.map(lambda x: x[order], (list(keys[1:]), values))
+        return [found, *rest], order, values
 
     def _for_each_row(
         self,
