@@ -56,13 +56,15 @@ def _checked_grad(path: str, tables: EmbeddingTables, grad: object) -> SparseGra
 
 def _scaled(grad: SparseGrad, factors: Mapping[str, jax.Array]) -> SparseGrad:
     """The gradient with some tables' multiplied."""
+    if not factors:
+        return grad
 
     def scaled(term: Any) -> Any:
         factor = factors.get(term.table.name)
         return term if factor is None else dataclasses.replace(term, values=term.values * factor)
 
     terms = Terms(*(tuple(map(scaled, own)) for own in terms_of(grad)))
-    return make_grad(layout_of(grad), terms, token_of(grad), findings_of(grad)) if factors else grad
+    return make_grad(layout_of(grad), terms, token_of(grad), findings_of(grad))
 
 
 def start(

@@ -57,12 +57,12 @@ class Seal:
     def close(self, x: Array) -> Array:
         """Wraps a 32-bit array as PRNG keys, so that arithmetic on it raises until `unseal`."""
         bits = jax.lax.bitcast_convert_type(x, jnp.uint32)
-        return jax.random.wrap_key_data(bits[..., None], impl=self._impl)
+        return jax.random.wrap_key_data(jax.lax.expand_dims(bits, [-1]), impl=self._impl)
 
 
 def unseal(sealed: Array, dtype: DTypeLike) -> Array:
     """The array that was sealed, which had type `dtype`."""
-    return jax.lax.bitcast_convert_type(jax.random.key_data(sealed)[..., 0], dtype)
+    return jax.lax.bitcast_convert_type(jax.lax.squeeze(jax.random.key_data(sealed), [-1]), dtype)
 
 
 _SEAL = Seal("sparse_nnx_ids", "SparseGrad ids: use snx.Optimizer, or tree.map with is_leaf")

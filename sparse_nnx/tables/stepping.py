@@ -30,6 +30,7 @@ from sparse_nnx.tables import faults, settling
 from sparse_nnx.tables import ledger as ledgers
 from sparse_nnx.tables.data import StateData, TablesData
 from sparse_nnx.tables.grad import (
+    Findings,
     SparseGrad,
     check_grad,
     findings_of,
@@ -226,11 +227,12 @@ def is_step_sound(
 
 
 def _last_invalid(
-    state: StateData, grad: SparseGrad, count: Count, names: Mapping[str, str]
+    state: StateData,
+    terms: Terms,
+    findings: Findings | None,
+    count: Count,
+    names: Mapping[str, str],
 ) -> faults.Record:
-    # Unsealed outside the branch, so that XLA cancels that against the sealing.
-    findings, terms = findings_of(grad), terms_of(grad)
-
     def record() -> faults.Record:
         ids = faults.by_table(terms, names)
         if findings is not None:
@@ -356,7 +358,7 @@ def update(
     written = jnp.where(taken, invalid_writes(tables), 0)
     state = state.replace(
         invalid_ids=saturating_add(state.invalid_ids, saturating_add(looked_up, written)),
-        last_invalid=_last_invalid(state, grad, looked_up, names),
+        last_invalid=_last_invalid(state, terms, findings_of(grad), looked_up, names),
     )
 
     state, steps = _with_own_transforms(state, terms, steps, taken, where)
