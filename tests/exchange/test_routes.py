@@ -315,15 +315,22 @@ def test_ids_travel_once_with_flags_and_rates_by_table(backend, clips):
         np.testing.assert_array_equal(tables.get_table(name)[:, 0], expected)
 
 
-def test_messages_large_enough_for_huge_pages_and_collectives_of_their_own():
+@pytest.mark.parametrize("in_shard_map", [False, True])
+def test_messages_large_enough_for_huge_pages_and_collectives_of_their_own(in_shard_map):
     rng, lengths = np.random.default_rng(0), {"a": 12, "b": 12, "fetched": 1}
     weights = rng.integers(0, 9, (20_000, 512)).astype(np.float32)
     features = [holding(weights, snx.SGDOptimizerSpec(1.0), x) for x in lengths]
-    both = init(*features, mesh=mesh_of(2), backend="cpu")
+    mesh, step = mesh_of(2), train
+    both = init(*features, mesh=mesh, backend="cpu")
+    if in_shard_map:
+        specs, split = [x.partition_specs() for x in both], jax.P(mesh.axis_names)
+        in_specs, out_specs = (*specs, split, split), (*specs, split)
+        step = jax.jit(jax.shard_map(train, mesh=mesh, in_specs=in_specs, out_specs=out_specs))
     ids = {x: rng.integers(0, 20_000, (3000, n), np.int32) for x, n in lengths.items()}
     d_out = dict.fromkeys(ids, np.ones((3000, 512), np.float32))
-    assert train.lower(*both, ids, d_out).compile().as_text().count('"sparse_nnx_reserve"') == 1
-    tables, _, out = train(*both, ids, d_out)
+    step = step.lower(*both, ids, d_out).compile()
+    assert step.as_text().count('"sparse_nnx_reserve"') == 1
+    tables, _, out = step(*both, ids, d_out)
     for name, own in ids.items():
         np.testing.assert_array_equal(out[name], weights[own].sum(axis=1))
         counts = np.bincount(own.ravel(), minlength=20_000)
