@@ -54,7 +54,10 @@ def _half_of_the_cases(items):
 
 def pytest_collection_modifyitems(config, items):
     """Tests that need a flag are reported as deselected without it."""
-    left_out = set() if config.getoption("--exhaustive") else set(_beyond_the_sample(items))
+    left_out = set()
+    if not config.getoption("--exhaustive"):
+        sampled = (item for item in items if item.get_closest_marker("sampled"))
+        left_out = {*_beyond_the_sample(items), *_half_of_the_cases(sampled)}
     if not (config.getoption("--slow") or config.getoption("--exhaustive")):
         slow = (item for item in items if item.get_closest_marker("once"))
         left_out |= {item for item in slow if item.path.parent.name != "kernels"}

@@ -126,9 +126,10 @@ def test_a_slow_save_is_overtaken_and_harms_nothing(url, monkeypatch):
     assert restored_number(url) == 2 and len(objects(url)) == 2
 
 
-def test_overlapping_saves(url, unpacked):
+def test_overlapping_saves(url, unpacked, request):
+    is_brief = url.startswith("s3:") and not request.config.getoption("--exhaustive")
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        for pair in range(50):
+        for pair in range(10 if is_brief else 50):  # On the server, a pair takes seconds.
             saves = {i: pool.submit(snx.save, url, numbered(i)) for i in (2 * pair, 2 * pair + 1)}
             errors = {i: save.exception() for i, save in saves.items()}
             assert all(x is None or "Another job" in str(x) for x in errors.values()), errors

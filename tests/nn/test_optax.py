@@ -79,6 +79,7 @@ def test_a_recipe_gives_what_dense_optax_does(name, backend):
 
 
 @pytest.mark.once
+@pytest.mark.sampled
 @every_backend
 @pytest.mark.parametrize("name", SPARSE)
 def test_a_recipe_works_in_place_at_any_size(name, backend):
