@@ -12,7 +12,8 @@ from jaxtyping import Float, Int32
 from sparse_nnx._types import PyTree
 
 _CHUNK = 256
-_SMALLEST_PART, _MOST_PARTS = 2048, 64  # They weigh a part's fixed cost against its padding.
+# These weigh a part's fixed cost against its padding, for which even a few ids pay.
+_SMALLEST_PART, _LARGEST_PART, _PARTS_AN_ARRAY = 2**11, 2**15, 64
 
 
 def round_up(x: int, multiple: int) -> int:
@@ -77,7 +78,7 @@ def in_equal_parts(ids: np.ndarray, rows: int, most: int) -> Iterator[np.ndarray
 
     The size follows from `rows` alone, so another number of ids compiles nothing new.
     """
-    size = min(most, rows, max(_SMALLEST_PART, rows // _MOST_PARTS))
+    size = min(most, rows, _LARGEST_PART, max(_SMALLEST_PART, rows // _PARTS_AN_ARRAY))
     for start in range(0, len(ids), size):
         part = ids[start : start + size]
         yield np.pad(part, (0, size - len(part)), constant_values=-1)
