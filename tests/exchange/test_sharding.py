@@ -109,6 +109,7 @@ def unsharded():
         (True, False, snx.grad),
     ],
 )
+@pytest.mark.sampled
 def test_a_model_under_jit(unsharded, explicit, sharded, grad):
     """Without a mesh of their own, tables are replicated and only the batch is split."""
     mesh = mesh_of(2, 2, explicit=explicit)

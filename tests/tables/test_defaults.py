@@ -135,6 +135,7 @@ def test_no_catch_up_for_the_time_before_a_thaw_or_a_write(mesh, frozen, tmp_pat
     ids=lambda rule: rule.short_name(),
 )
 @every_backend
+@pytest.mark.sampled
 def test_a_row_that_is_reset_or_added_trains_as_in_a_new_table(backend, mesh, rule, tmp_path):
     def new(rows):
         table = feature("t", rows, 2, rule, initializer=nnx.initializers.ones, track_changes=True)
