@@ -233,6 +233,8 @@ def _last_invalid(
     count: Count,
     names: Mapping[str, str],
 ) -> faults.Record:
+    """The caller unseals the terms: outside the branch, XLA cancels that against the sealing."""
+
     def record() -> faults.Record:
         ids = faults.by_table(terms, names)
         if findings is not None:
